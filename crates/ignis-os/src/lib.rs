@@ -1,0 +1,1 @@
+//! What differs between Linux and Windows. Internal to Ignis: not for direct use.
