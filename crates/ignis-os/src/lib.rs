@@ -1,1 +1,3 @@
 //! What differs between Linux and Windows. Internal to Ignis: not for direct use.
+
+pub mod locked;

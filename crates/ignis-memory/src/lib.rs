@@ -1,0 +1,14 @@
+//! Memory that devices can reach. Registering it with an RDMA adapter is left to `ignis-rdma`.
+//!
+//! ```
+//! let mut memory = ignis_memory::PinnedMemory::new(4096)?;
+//! memory.write(b"hello", 16)?;
+//! assert_eq!(memory.read(5, 16)?, b"hello");
+//! # Ok::<(), ignis_memory::Error>(())
+//! ```
+
+mod error;
+mod pinned;
+
+pub use error::{Error, Result};
+pub use pinned::PinnedMemory;
