@@ -1,3 +1,22 @@
 //! What differs between Linux and Windows. Internal to Ignis: not for direct use.
+//!
+//! Each folder has one interface in `mod.rs`, and selects `linux.rs` or `windows.rs` once.
 
+pub mod bell;
+pub mod cpu;
+pub mod fork;
+pub mod local;
 pub mod locked;
+pub mod process;
+pub mod segment;
+pub mod shared;
+pub mod socket;
+#[cfg(windows)]
+pub mod win32;
+
+/// A kernel object that can be passed to another process: a descriptor, or a Win32 handle.
+#[cfg(unix)]
+pub type Handle = std::os::fd::OwnedFd;
+/// A kernel object that can be passed to another process: a descriptor, or a Win32 handle.
+#[cfg(windows)]
+pub type Handle = std::os::windows::io::OwnedHandle;

@@ -1,0 +1,100 @@
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use socket2::{Domain, SockAddr};
+
+use super::{Cookie, Listener, MOST_HANDLES, Parcel, to_bytes, word_at};
+use crate::Handle;
+use crate::process::Process;
+use crate::socket::{self, Socket};
+
+/// The socket itself holds the name.
+#[derive(Debug)]
+pub struct Name;
+
+const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(MOST_HANDLES));
+
+fn address(name: &str) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0{name}"))
+}
+
+pub fn bind(name: &str) -> io::Result<Listener> {
+    let socket = Socket::open(Domain::UNIX)?.listen_at(&address(name)?)?;
+    Ok(Listener { socket, cookie: Cookie::default(), _name: Name })
+}
+
+pub fn connect(name: &str) -> io::Result<(Socket, Cookie)> {
+    let socket = Socket::open(Domain::UNIX)?;
+    socket.0.connect(&address(name)?)?;
+    Ok((socket, Cookie::default()))
+}
+
+pub fn numbered_names(prefix: &str) -> io::Result<Vec<u32>> {
+    let table = std::fs::read("/proc/net/unix")?;
+    let number = |line: &str| line.split_once(" @")?.1.strip_prefix(prefix)?.parse().ok();
+    let mut numbers: Vec<u32> = String::from_utf8_lossy(&table).lines().filter_map(number).collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    Ok(numbers)
+}
+
+/// Not rustix's, whose process id cannot be 0, as it is for a peer in another PID namespace.
+fn credentials(socket: &Socket) -> io::Result<libc::ucred> {
+    let mut found = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&found) as libc::socklen_t;
+    let descriptor = socket.0.as_raw_fd();
+    // SAFETY: the pointer and the size describe `found`.
+    match unsafe {
+        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut found).cast(), &mut size)
+    } {
+        0 => Ok(found),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub fn is_other_user(socket: &Socket) -> bool {
+    !credentials(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+pub fn peer_id(socket: &Socket) -> io::Result<Option<u32>> {
+    Ok(Some(credentials(socket)?.pid as u32))
+}
+
+pub fn send_parcel(socket: &Socket, _peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
+    let descriptors: Vec<_> = handles.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
+    // A Unix socket never splits a write this small.
+    net::sendmsg(&socket.0, &[IoSlice::new(&to_bytes(&words))], &mut ancillary, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
+    // The kernel drops descriptors that do not fit, so there is no second try.
+    crate::process::with_room_for_handles(|| {
+        [(); MOST_HANDLES].map(|()| socket.0.try_clone()).into_iter().collect::<io::Result<Vec<_>>>()
+    })?;
+    let mut bytes = [0; 16];
+    let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    let result =
+        net::recvmsg(&socket.0, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, RecvFlags::CMSG_CLOEXEC);
+    let Some(received) = socket::ready(result.map_err(Into::into))? else { return Ok(None) };
+    let mut handles = Vec::new();
+    for message in ancillary.drain() {
+        if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+            handles.extend(descriptors);
+        }
+    }
+    match received.bytes {
+        0 => Err(socket::closed()),
+        16 if !received.flags.contains(ReturnFlags::CTRUNC) => {
+            Ok(Some(Parcel { words: [word_at(&bytes, 0), word_at(&bytes, 1)], handles }))
+        }
+        _ => Err(io::Error::other("descriptors were lost on the way; raise `ulimit -n`")),
+    }
+}

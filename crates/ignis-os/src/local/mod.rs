@@ -1,0 +1,93 @@
+//! Connections between processes of one host, found by name, that can carry handles.
+//!
+//! Names need no file and vanish with their listener. On Linux they are abstract Unix sockets, so
+//! each network namespace has its own. On Windows an owner-only section holds a loopback port.
+
+#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod sys;
+
+use std::io;
+
+use crate::Handle;
+use crate::process::Process;
+use crate::socket::Socket;
+
+/// The most handles in one [`Parcel`].
+pub const MOST_HANDLES: usize = 4;
+
+/// Known only to the listener's user, where the system cannot tell who connected. Otherwise zero.
+pub type Cookie = [u8; 16];
+
+/// Holds a name, and accepts connections to it.
+#[derive(Debug)]
+pub struct Listener {
+    socket: Socket,
+    cookie: Cookie,
+    _name: sys::Name,
+}
+
+impl Listener {
+    /// Takes a name of at most 64 bytes. One that is held gives `AddrInUse`.
+    pub fn bind(name: &str) -> io::Result<Self> {
+        sys::bind(name)
+    }
+
+    /// The socket to watch and accept on.
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// What [`connect`] tells those who may open this name.
+    pub fn cookie(&self) -> Cookie {
+        self.cookie
+    }
+}
+
+/// Connects to a name. One that nobody holds gives `ConnectionRefused`.
+pub fn connect(name: &str) -> io::Result<(Socket, Cookie)> {
+    sys::connect(name)
+}
+
+/// The process ids `N` for which a name `{prefix}N` may be held.
+pub fn numbered_names(prefix: &str) -> io::Result<Vec<u32>> {
+    sys::numbered_names(prefix)
+}
+
+/// Whether the system says that the other end belongs to a different user.
+pub fn is_other_user(socket: &Socket) -> bool {
+    sys::is_other_user(socket)
+}
+
+/// The process at the other end. `claimed_id` is its own word, used only where the system has none.
+pub fn peer(socket: &Socket, claimed_id: u32) -> io::Result<Process> {
+    Process::open(sys::peer_id(socket)?.unwrap_or(claimed_id))
+}
+
+/// Two numbers and some handles, sent as one unit.
+#[derive(Debug)]
+pub struct Parcel {
+    /// Whatever the sender says about the handles.
+    pub words: [u64; 2],
+    /// The receiver's own copies.
+    pub handles: Vec<Handle>,
+}
+
+/// Sends a [`Parcel`] to `peer`, whole or not at all. A full socket gives `WouldBlock`.
+pub fn send_parcel(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
+    assert!(handles.len() <= MOST_HANDLES);
+    sys::send_parcel(socket, peer, words, handles)
+}
+
+/// The next parcel, if it has arrived. Call it only on a connection whose peer is trusted.
+pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
+    sys::receive_parcel(socket)
+}
+
+fn to_bytes(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn word_at(bytes: &[u8], index: usize) -> u64 {
+    u64::from_le_bytes(bytes.as_chunks().0[index])
+}

@@ -1,0 +1,67 @@
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::Fingerprint;
+
+#[derive(Debug)]
+pub struct Process(libc::pid_t);
+
+impl Process {
+    pub fn open(id: u32) -> io::Result<Self> {
+        Ok(Self(id as libc::pid_t))
+    }
+
+    pub fn read(
+        &self,
+        address: u64,
+        into: &mut [MaybeUninit<u8>],
+        fingerprint: Fingerprint,
+    ) -> io::Result<()> {
+        let range = |start: u64, len| libc::iovec { iov_base: start as _, iov_len: len };
+        let mut seen = !fingerprint.value;
+        let local = [range(into.as_mut_ptr() as u64, into.len()), range(&raw mut seen as u64, 8)];
+        let remote = [range(address, into.len()), range(fingerprint.address, 8)];
+        // SAFETY: the kernel writes only to `into` and `seen`, and checks the remote ranges itself.
+        if unsafe { libc::process_vm_readv(self.0, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // A short read stops before the fingerprint, so this covers it too.
+        if seen == fingerprint.value {
+            Ok(())
+        } else {
+            Err(io::Error::other("the memory is no longer there"))
+        }
+    }
+}
+
+/// Runs `open`, and once more with the soft limit on descriptors raised if that was in the way.
+pub fn with_room_for_handles<T>(open: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    match open() {
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+            let ceiling = getrlimit(Resource::Nofile).maximum;
+            let _ = setrlimit(Resource::Nofile, Rlimit { current: ceiling, maximum: ceiling });
+            open()
+        }
+        other => other,
+    }
+}
+
+pub fn host_hint() -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name());
+    let network = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
+    format!("{}/{network}", boot.trim())
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn allowed_processors() -> Vec<usize> {
+    match rustix::thread::sched_getaffinity(None) {
+        Ok(set) => (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect(),
+        Err(_) => (0..std::thread::available_parallelism().map_or(1, usize::from)).collect(),
+    }
+}

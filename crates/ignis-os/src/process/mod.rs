@@ -1,0 +1,63 @@
+//! This process, and others on its host.
+
+#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod sys;
+
+use std::io;
+use std::mem::MaybeUninit;
+
+pub(crate) use sys::with_room_for_handles;
+
+/// Another process on this host, or this one.
+#[derive(Debug)]
+pub struct Process(pub(crate) sys::Process);
+
+/// A value that a process keeps at an address of its own. It tells that process from a later one with its id.
+#[derive(Clone, Copy, Debug)]
+pub struct Fingerprint {
+    /// Where it lies in that process.
+    pub address: u64,
+    /// What must be there.
+    pub value: u64,
+}
+
+impl Process {
+    /// The process with this id.
+    pub fn open(id: u32) -> io::Result<Self> {
+        sys::Process::open(id).map(Self)
+    }
+
+    /// Copies from the process's memory with no help from it. Containers often forbid this.
+    pub fn read(
+        &self,
+        address: u64,
+        into: &mut [MaybeUninit<u8>],
+        fingerprint: Fingerprint,
+    ) -> io::Result<()> {
+        self.0.read(address, into, fingerprint)
+    }
+}
+
+/// Equal for processes that may be able to share memory: a hint, not a proof. Looks up no name.
+pub fn host_hint() -> String {
+    sys::host_hint()
+}
+
+/// The host's name for people to read. It may be empty.
+pub fn host_name() -> String {
+    sys::host_name()
+}
+
+/// The processors that this thread may run on, numbered across the whole host.
+pub fn allowed_processors() -> Vec<usize> {
+    sys::allowed_processors()
+}
+
+/// Runs `handler` when the process exits normally.
+pub fn at_exit(handler: extern "C" fn()) {
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    atexit(handler);
+}

@@ -1,0 +1,44 @@
+use std::io;
+use std::ptr::{NonNull, null_mut};
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::Handle;
+
+pub fn create(len: usize) -> io::Result<Handle> {
+    // Reserving more than there is would summon the out-of-memory killer instead of failing.
+    let system = rustix::system::sysinfo();
+    if len as u64 > (system.totalram + system.totalswap) * u64::from(system.mem_unit) {
+        return Err(io::ErrorKind::OutOfMemory.into());
+    }
+    let file = fs::memfd_create("ignis", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+pub fn discard(segment: &Handle, len: usize) {
+    let _ = fs::fallocate(segment, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, len as u64);
+}
+
+pub fn map(segment: &Handle, len: usize, writable: bool) -> io::Result<NonNull<u8>> {
+    let sealed = fs::fcntl_get_seals(segment)?.contains(SealFlags::SHRINK);
+    if !sealed || (fs::fstat(segment)?.st_size as u64) < len as u64 {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "the shared segment is too short, or not sealed",
+        ));
+    }
+    let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+    // SAFETY: the kernel picks an unused address.
+    let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, segment, 0)? };
+    NonNull::new(start.cast()).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
+}
+
+/// # Safety
+/// The range came from `map`, and is not used again.
+pub unsafe fn unmap(start: NonNull<u8>, len: usize) {
+    // SAFETY: the caller's promise.
+    let _ = unsafe { mm::munmap(start.as_ptr().cast(), len) };
+}

@@ -1,0 +1,65 @@
+//! Memory that other processes can map. It has no name, and goes when its last user does.
+
+#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod sys;
+
+use std::io;
+use std::ptr::NonNull;
+
+use crate::Handle;
+
+/// A view of a segment. Other processes may change its bytes, so it hands out only a pointer.
+#[derive(Debug)]
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, and gives no access without `unsafe`.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+/// Makes a zeroed segment and maps it. All its pages are reserved now, so no later access can fail.
+pub fn create(len: usize) -> io::Result<(Handle, Mapping)> {
+    let handle = crate::process::with_room_for_handles(|| sys::create(len))?;
+    let mapping = Mapping::writable(&handle, len)?;
+    Ok((handle, mapping))
+}
+
+/// Frees a segment's pages even though other processes still map it, where the system can.
+pub(crate) fn discard(handle: &Handle, len: usize) {
+    sys::discard(handle, len);
+}
+
+impl Mapping {
+    /// Maps the first `len` bytes. Refuses a segment that is shorter, or that could shrink.
+    pub fn writable(segment: &Handle, len: usize) -> io::Result<Self> {
+        Ok(Self { start: sys::map(segment, len, true)?, len })
+    }
+
+    /// As `writable`, for reading only.
+    pub fn read_only(segment: &Handle, len: usize) -> io::Result<Self> {
+        Ok(Self { start: sys::map(segment, len, false)?, len })
+    }
+
+    /// The first byte, on a page boundary.
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` returned, and it is unmapped once.
+        unsafe { sys::unmap(self.start, self.len) };
+    }
+}

@@ -1,0 +1,145 @@
+//! Stream sockets that never block, never raise `SIGPIPE`, and are not inherited by children.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+
+use socket2::{Domain, Type};
+
+#[cfg(unix)]
+const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
+#[cfg(windows)]
+const SEND_FLAGS: i32 = 0;
+
+/// The system lowers this to its own ceiling.
+const BACKLOG: i32 = 65535;
+
+/// A connected or listening socket.
+#[derive(Debug)]
+pub struct Socket(pub(crate) socket2::Socket);
+
+impl Socket {
+    fn adopt(socket: socket2::Socket) -> io::Result<Self> {
+        #[cfg(unix)]
+        crate::fork::sockets::remember(std::os::fd::AsRawFd::as_raw_fd(&socket));
+        let socket = Self(socket);
+        socket.0.set_nonblocking(true)?;
+        Ok(socket)
+    }
+
+    pub(crate) fn open(domain: Domain) -> io::Result<Self> {
+        Self::adopt(crate::process::with_room_for_handles(|| {
+            socket2::Socket::new(domain, Type::STREAM, None)
+        })?)
+    }
+
+    pub(crate) fn listen_at(self, address: &socket2::SockAddr) -> io::Result<Self> {
+        self.0.bind(address)?;
+        self.0.listen(BACKLOG)?;
+        Ok(self)
+    }
+
+    /// Listens for TCP. The IPv6 wildcard takes IPv4 as well.
+    pub fn listen(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::open(Domain::for_address(address))?;
+        if address.is_ipv6() {
+            socket.0.set_only_v6(false)?;
+        }
+        // Lets a job restart on its fixed port. On Windows the same flag would share a held port.
+        if cfg!(unix) && address.port() != 0 {
+            socket.0.set_reuse_address(true)?;
+        }
+        socket.listen_at(&address.into())
+    }
+
+    /// Starts a TCP connection. Its outcome shows in the first `receive`.
+    pub fn connect(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::open(Domain::for_address(address))?;
+        socket.0.set_tcp_nodelay(true)?;
+        match socket.0.connect(&address.into()) {
+            Err(error) if !is_under_way(&error) => Err(error),
+            _ => Ok(socket),
+        }
+    }
+
+    /// The next waiting connection, if there is one.
+    pub fn accept(&self) -> io::Result<Option<Self>> {
+        let Some((socket, from)) = ready(crate::process::with_room_for_handles(|| self.0.accept()))? else {
+            return Ok(None);
+        };
+        if from.as_socket().is_some() {
+            socket.set_tcp_nodelay(true)?;
+        }
+        Self::adopt(socket).map(Some)
+    }
+
+    /// This end's TCP address, with IPv4 in its own form.
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.0.local_addr().ok()?.as_socket().map(canonical)
+    }
+
+    /// The other end's TCP address, with IPv4 in its own form.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.0.peer_addr().ok()?.as_socket().map(canonical)
+    }
+
+    /// Sends as much as fits now, in one system call.
+    pub fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let sent = match parts {
+            [only] => self.0.send_with_flags(only, SEND_FLAGS),
+            _ => self.0.send_vectored_with_flags(parts, SEND_FLAGS),
+        };
+        Ok(ready(sent)?.unwrap_or(0))
+    }
+
+    /// Receives what has arrived, which may be nothing. A closed connection is `UnexpectedEof`.
+    pub fn receive(&self, into: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the layouts are equal, and the kernel writes only initialised bytes.
+        self.receive_uninit(unsafe { &mut *(into as *mut [u8] as *mut [MaybeUninit<u8>]) })
+    }
+
+    /// As `receive`, into memory that need not be initialised.
+    pub fn receive_uninit(&self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+        match self.0.recv(into) {
+            Ok(0) if !into.is_empty() => Err(closed()),
+            // Windows answers so while it connects, and reports a failure only when asked.
+            Err(error) if error.kind() == io::ErrorKind::NotConnected => {
+                self.0.take_error()?.map_or(Ok(0), Err)
+            }
+            other => Ok(ready(other)?.unwrap_or(0)),
+        }
+    }
+}
+
+#[cfg(unix)]
+impl Drop for Socket {
+    fn drop(&mut self) {
+        crate::fork::sockets::forget(std::os::fd::AsRawFd::as_raw_fd(&self.0));
+    }
+}
+
+pub(crate) fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")
+}
+
+/// Turns "not yet" from an error into `None`.
+pub(crate) fn ready<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}
+
+fn is_under_way(error: &io::Error) -> bool {
+    #[cfg(unix)]
+    return error.raw_os_error() == Some(libc::EINPROGRESS);
+    #[cfg(windows)]
+    return error.kind() == io::ErrorKind::WouldBlock;
+}
+
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
