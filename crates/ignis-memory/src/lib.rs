@@ -9,6 +9,8 @@
 
 mod error;
 mod pinned;
+mod shared;
 
 pub use error::{Error, Result};
 pub use pinned::PinnedMemory;
+pub use shared::SharedMemory;

@@ -1,0 +1,187 @@
+//! Instruction sets. The compiler vectorises the kernels once for each; this adds what it cannot derive.
+
+use std::fmt;
+
+use half::f16;
+
+use crate::arithmetic::Combine;
+use crate::kernel::{Fold, fold_all};
+use crate::storage::{Stored, each, f16_to_f32, f32_to_f16};
+
+/// The vector instructions that a kernel uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InstructionSet {
+    /// What every processor of the architecture has: SSE2 on x86-64, NEON on 64-bit Arm.
+    Baseline,
+    /// AVX2 with F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+}
+
+impl InstructionSet {
+    /// Those of this architecture, slowest first.
+    pub const ALL: &[Self] = if cfg!(target_arch = "x86_64") {
+        &[Self::Baseline, Self::Avx2, Self::Avx512]
+    } else {
+        &[Self::Baseline]
+    };
+
+    /// Whether this processor has it.
+    pub fn is_available(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            let avx2 = has!("avx2") && has!("f16c");
+            let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
+            [true, avx2, avx512][self as usize]
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        matches!(self, Self::Baseline)
+    }
+
+    /// The fastest that this processor has.
+    pub fn best() -> Self {
+        static BEST: std::sync::OnceLock<InstructionSet> = std::sync::OnceLock::new();
+        *BEST.get_or_init(|| {
+            Self::ALL.iter().copied().rfind(|set| set.is_available()).unwrap_or(Self::Baseline)
+        })
+    }
+
+    /// The kernel for elements `T` and operator `C`, working on `N` elements at a time.
+    pub(crate) fn kernel<T: Stored, C: Combine<T::Wide>, const N: usize>(self) -> unsafe fn(&Fold<'_>) {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => x86::fold_avx2::<T, C, N>,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => x86::fold_avx512::<T, C, N>,
+            _ => fold_all::<Baseline, T, C, N>,
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Baseline if cfg!(target_arch = "x86_64") => "SSE2",
+            Self::Baseline if cfg!(target_arch = "aarch64") => "NEON",
+            Self::Baseline => "portable",
+            Self::Avx2 => "AVX2 and F16C",
+            Self::Avx512 => "AVX-512",
+        })
+    }
+}
+
+/// An instruction set, as a type. Every method needs the processor to have it.
+pub trait Instructions {
+    #[inline(always)]
+    unsafe fn widen_f16<const N: usize>(elements: [f16; N]) -> [f32; N] {
+        each(elements, f16_to_f32)
+    }
+
+    #[inline(always)]
+    unsafe fn narrow_f16<const N: usize>(numbers: [f32; N]) -> [f16; N] {
+        each(numbers, f32_to_f16)
+    }
+
+    /// Writes whole cache lines, aligned, without first reading them into the cache.
+    #[inline(always)]
+    unsafe fn stream<B>(to: *mut B, block: B) {
+        // SAFETY: the caller's promise.
+        unsafe { to.write_unaligned(block) }
+    }
+}
+
+pub struct Baseline;
+
+impl Instructions for Baseline {}
+
+/// Orders streamed stores before any that follow.
+pub fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::*;
+
+    macro_rules! instruction_set {
+        ($name:ident, $fold:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
+            struct $name;
+
+            #[target_feature(enable = $features)]
+            pub unsafe fn $fold<T: Stored, C: Combine<T::Wide>, const N: usize>(fold: &Fold<'_>) {
+                // SAFETY: the caller's promise.
+                unsafe { fold_all::<$name, T, C, N>(fold) }
+            }
+
+            impl Instructions for $name {
+                #[inline(always)]
+                unsafe fn widen_f16<const N: usize>(elements: [f16; N]) -> [f32; N] {
+                    let mut numbers = [0.0; N];
+                    let (from, to) =
+                        (elements.as_ptr().cast::<$halves>(), numbers.as_mut_ptr().cast::<$singles>());
+                    for index in 0..size_of_val(&elements) / size_of::<$halves>() {
+                        // SAFETY: `index` stays inside both arrays.
+                        unsafe { to.add(index).write_unaligned($widen(from.add(index).read_unaligned())) };
+                    }
+                    numbers
+                }
+
+                #[inline(always)]
+                unsafe fn narrow_f16<const N: usize>(numbers: [f32; N]) -> [f16; N] {
+                    let mut elements = [f16::ZERO; N];
+                    let (from, to) =
+                        (numbers.as_ptr().cast::<$singles>(), elements.as_mut_ptr().cast::<$halves>());
+                    for index in 0..size_of_val(&numbers) / size_of::<$singles>() {
+                        // SAFETY: `index` stays inside both arrays.
+                        unsafe {
+                            let rounded =
+                                $narrow::<_MM_FROUND_TO_NEAREST_INT>(from.add(index).read_unaligned());
+                            to.add(index).write_unaligned(rounded);
+                        }
+                    }
+                    elements
+                }
+
+                #[inline(always)]
+                unsafe fn stream<B>(to: *mut B, block: B) {
+                    let from = (&raw const block).cast::<$singles>();
+                    for index in 0..size_of::<B>() / size_of::<$singles>() {
+                        // SAFETY: `index` stays inside the block, and the caller aligned `to`.
+                        unsafe {
+                            $stream(to.cast::<$singles>().add(index).cast(), from.add(index).read_unaligned())
+                        };
+                    }
+                }
+            }
+        };
+    }
+
+    instruction_set!(
+        Avx2,
+        fold_avx2,
+        "avx2,f16c",
+        __m128i,
+        __m256,
+        _mm256_cvtph_ps,
+        _mm256_cvtps_ph,
+        _mm256_stream_ps
+    );
+    instruction_set!(
+        Avx512,
+        fold_avx512,
+        "avx512f,avx512bw,avx512dq,avx512vl",
+        __m256i,
+        __m512,
+        _mm512_cvtph_ps,
+        _mm512_cvtps_ph,
+        _mm512_stream_ps
+    );
+}

@@ -1,0 +1,240 @@
+//! The one loop behind every reduction: load a block of each operand in turn, combine, store.
+
+use half::{bf16, f16};
+
+use crate::arithmetic::{And, Combine, Max, Min, Number, Or, Product, Sum, Xor};
+use crate::instructions::{Baseline, InstructionSet, Instructions, finish_streaming};
+use crate::storage::{Stored, each};
+use crate::{DataType, Op, float_mode};
+
+const LINE: usize = 64;
+
+/// One input of a [`Fold`]. It need not be aligned.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    /// The first element.
+    pub start: *const u8,
+    /// Whether it was written with [`Store::Partial`].
+    pub partial: bool,
+}
+
+/// What a [`Fold`] writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    /// An unfinished reduction, of [`DataType::partial_size`] bytes an element.
+    Partial,
+    /// Finished elements.
+    Result,
+    /// Finished elements, written past the cache: for results too large to stay in it.
+    StreamedResult,
+}
+
+/// `into[i] = operands[0][i] op operands[1][i] op ...`
+#[derive(Clone, Copy, Debug)]
+pub struct Fold<'a> {
+    /// Where the result goes. It need not be aligned.
+    pub into: *mut u8,
+    /// At least one.
+    pub operands: &'a [Operand],
+    /// The number of elements.
+    pub count: usize,
+    /// What an average divides by.
+    pub ranks: u32,
+    /// What is written.
+    pub store: Store,
+}
+
+/// The reduction for one type and operator.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    function: unsafe fn(&Fold<'_>),
+    averages: bool,
+}
+
+impl Kernel {
+    /// The fastest kernel on this processor, or `None` if the operator does not apply to the type.
+    pub fn new(data_type: DataType, op: Op) -> Option<Self> {
+        Self::using(InstructionSet::best(), data_type, op)
+    }
+
+    /// As `new`, for one instruction set. `None` if the processor lacks it.
+    pub fn using(set: InstructionSet, data_type: DataType, op: Op) -> Option<Self> {
+        macro_rules! integer {
+            // Only ordering and division tell signed from unsigned, so the rest is compiled once.
+            ($own:ty, $unsigned:ty, $lanes:literal) => {
+                match op {
+                    Op::Sum => set.kernel::<$unsigned, Sum, $lanes>(),
+                    Op::Product => set.kernel::<$unsigned, Product, $lanes>(),
+                    Op::Min => set.kernel::<$own, Min, $lanes>(),
+                    Op::Max => set.kernel::<$own, Max, $lanes>(),
+                    Op::Avg => set.kernel::<$own, Sum, $lanes>(),
+                    Op::And => set.kernel::<$unsigned, And, $lanes>(),
+                    Op::Or => set.kernel::<$unsigned, Or, $lanes>(),
+                    Op::Xor => set.kernel::<$unsigned, Xor, $lanes>(),
+                }
+            };
+        }
+        macro_rules! float {
+            ($own:ty, $lanes:literal) => {
+                match op {
+                    Op::Sum | Op::Avg => set.kernel::<$own, Sum, $lanes>(),
+                    Op::Product => set.kernel::<$own, Product, $lanes>(),
+                    Op::Min => set.kernel::<$own, Min, $lanes>(),
+                    Op::Max => set.kernel::<$own, Max, $lanes>(),
+                    Op::And | Op::Or | Op::Xor => return None,
+                }
+            };
+        }
+        let function = match data_type {
+            DataType::I8 => integer!(i8, u8, 64),
+            DataType::U8 => integer!(u8, u8, 64),
+            DataType::I16 => integer!(i16, u16, 32),
+            DataType::U16 => integer!(u16, u16, 32),
+            DataType::I32 => integer!(i32, u32, 32),
+            DataType::U32 => integer!(u32, u32, 32),
+            DataType::I64 => integer!(i64, u64, 16),
+            DataType::U64 => integer!(u64, u64, 16),
+            DataType::F16 => float!(f16, 32),
+            DataType::Bf16 => float!(bf16, 32),
+            DataType::F32 => float!(f32, 32),
+            DataType::F64 => float!(f64, 16),
+        };
+        set.is_available().then_some(Self { function, averages: op == Op::Avg })
+    }
+
+    /// Runs a fold.
+    ///
+    /// # Safety
+    /// Every pointer is valid for `count` elements of its kind. `into` may equal an operand of the
+    /// same element size, and overlaps no operand otherwise.
+    #[inline]
+    pub unsafe fn run(self, mut fold: Fold<'_>) {
+        assert!(!fold.operands.is_empty() && fold.ranks > 0);
+        if !self.averages {
+            fold.ranks = 1;
+        }
+        // SAFETY: the caller's promise, and `using` checked the instruction set.
+        float_mode::with_default(|| unsafe { (self.function)(&fold) });
+    }
+}
+
+/// Copies bytes, past the cache if `streamed`.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline]
+pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool) {
+    if !streamed {
+        // SAFETY: the caller's promise.
+        return unsafe { std::ptr::copy_nonoverlapping(from, into, bytes) };
+    }
+    let operands = &[Operand { start: from, partial: false }];
+    let fold = Fold { into, operands, count: bytes, ranks: 1, store: Store::StreamedResult };
+    // SAFETY: the caller's promise. A fold of one operand's bytes is a copy.
+    unsafe { InstructionSet::best().kernel::<u8, Or, 64>()(&fold) }
+}
+
+/// Multiplies `count` elements by `factor`, which holds one element's bytes.
+///
+/// # Safety
+/// Both pointers are valid for `count` elements, and they are equal or do not overlap.
+pub unsafe fn scale(data_type: DataType, from: *const u8, into: *mut u8, count: usize, factor: &[u8]) {
+    const STEP: usize = 1024;
+    let size = data_type.size();
+    let factors = factor[..size].repeat(STEP.min(count));
+    let product = Kernel::new(data_type, Op::Product).expect("every type multiplies");
+    for at in (0..count).step_by(STEP) {
+        let operands =
+            &[from.wrapping_add(at * size), factors.as_ptr()].map(|start| Operand { start, partial: false });
+        let (into, count) = (into.wrapping_add(at * size), STEP.min(count - at));
+        // SAFETY: the caller's promise, and `factors` holds at least `count` elements.
+        unsafe { product.run(Fold { into, operands, count, ranks: 1, store: Store::Result }) };
+    }
+}
+
+/// # Safety
+/// As for [`Kernel::run`], and the processor has the instructions `I`.
+#[inline(always)]
+pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: usize>(
+    fold: &Fold<'_>,
+) {
+    // Below this, reaching a line's start costs more than stores that straddle lines.
+    const WORTH_ALIGNING: usize = 4096;
+    let fold = *fold;
+    let to_line = fold.into.addr().wrapping_neg() % LINE;
+    let aligns = fold.store != Store::Partial
+        && fold.count * size_of::<T>() >= WORTH_ALIGNING
+        && to_line.is_multiple_of(size_of::<T>());
+    let streams = aligns && fold.store == Store::StreamedResult;
+    let mut at = if aligns { to_line / size_of::<T>() } else { 0 };
+    // SAFETY: the caller's promise. The ranges together are `0..count`, and streamed blocks are aligned lines.
+    unsafe {
+        if at > 0 {
+            fold_edge::<T, C>(&fold, 0, at);
+        }
+        while fold.count - at >= N {
+            fold_block::<I, T, C, N>(&fold, at, streams);
+            at += N;
+        }
+        if at < fold.count {
+            fold_edge::<T, C>(&fold, at, fold.count);
+        }
+    }
+    if streams {
+        finish_streaming();
+    }
+}
+
+/// What is left around the whole blocks. All instruction sets share it.
+#[inline(never)]
+unsafe fn fold_edge<T: Stored, C: Combine<T::Wide>>(fold: &Fold<'_>, mut at: usize, end: usize) {
+    // SAFETY: the caller's promise for `at..end`.
+    unsafe {
+        while end - at >= 4 {
+            fold_block::<Baseline, T, C, 4>(fold, at, false);
+            at += 4;
+        }
+        for at in at..end {
+            fold_block::<Baseline, T, C, 1>(fold, at, false);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn fold_block<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: usize>(
+    fold: &Fold<'_>,
+    at: usize,
+    streams: bool,
+) {
+    // SAFETY: the caller's promise for `at..at + N`, and there is at least one operand.
+    unsafe {
+        let (first, rest) = fold.operands.split_first().unwrap_unchecked();
+        let mut total = load::<I, T, N>(first, at);
+        for operand in rest {
+            let next = load::<I, T, N>(operand, at);
+            for lane in 0..N {
+                total[lane] = C::combine(total[lane], next[lane]);
+            }
+        }
+        if fold.store == Store::Partial {
+            return fold.into.cast::<T::Wide>().add(at).cast::<[T::Wide; N]>().write_unaligned(total);
+        }
+        if fold.ranks > 1 {
+            total = each(total, |sum| sum.divide(fold.ranks));
+        }
+        let (into, result) = (fold.into.cast::<T>().add(at).cast::<[T; N]>(), T::narrow::<I, N>(total));
+        if streams { I::stream(into, result) } else { into.write_unaligned(result) }
+    }
+}
+
+#[inline(always)]
+unsafe fn load<I: Instructions, T: Stored, const N: usize>(operand: &Operand, at: usize) -> [T::Wide; N] {
+    // SAFETY: the caller's promise for `at..at + N`.
+    unsafe {
+        if size_of::<T>() != size_of::<T::Wide>() && operand.partial {
+            operand.start.cast::<T::Wide>().add(at).cast::<[T::Wide; N]>().read_unaligned()
+        } else {
+            T::widen::<I, N>(operand.start.cast::<T>().add(at).cast::<[T; N]>().read_unaligned())
+        }
+    }
+}

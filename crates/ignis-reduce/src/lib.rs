@@ -1,0 +1,19 @@
+//! Element types, operators and vectorised reduction kernels. Internal to Ignis: not for direct use.
+//!
+//! The arithmetic is the same on every instruction set:
+//! - operands are combined left to right;
+//! - f16 and bf16 are widened to f32, and rounded once, to nearest even;
+//! - min and max propagate NaN and order -0 below +0, and every NaN result is the canonical one;
+//! - integers wrap, and an average divides the finished sum once, integers toward zero;
+//! - the caller's flush-to-zero and rounding modes do not apply.
+
+mod arithmetic;
+mod float_mode;
+mod instructions;
+mod kernel;
+mod storage;
+mod types;
+
+pub use instructions::InstructionSet;
+pub use kernel::{Fold, Kernel, Operand, Store, copy, scale};
+pub use types::{DataType, Element, Op};

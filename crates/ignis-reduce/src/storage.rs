@@ -1,0 +1,134 @@
+//! How elements become the numbers that reductions compute in, and back.
+
+use half::{bf16, f16};
+
+use crate::arithmetic::Number;
+use crate::instructions::Instructions;
+
+/// An element type as it lies in memory.
+pub trait Stored: Copy + Default {
+    type Wide: Number;
+
+    /// # Safety
+    /// The processor has the instructions `I`.
+    unsafe fn widen<I: Instructions, const N: usize>(elements: [Self; N]) -> [Self::Wide; N];
+
+    /// Rounds to nearest even, and makes every NaN the canonical one.
+    ///
+    /// # Safety
+    /// The processor has the instructions `I`.
+    unsafe fn narrow<I: Instructions, const N: usize>(numbers: [Self::Wide; N]) -> [Self; N];
+}
+
+/// `array::map` is not always inlined, and so would miss the caller's instruction set.
+#[inline(always)]
+pub fn each<A: Copy, B: Copy + Default, const N: usize>(from: [A; N], convert: impl Fn(A) -> B) -> [B; N] {
+    let mut to = [B::default(); N];
+    for index in 0..N {
+        to[index] = convert(from[index]);
+    }
+    to
+}
+
+macro_rules! lane_by_lane {
+    ($($stored:ty => $wide:ty, $widen:expr, $narrow:expr;)*) => {$(
+        impl Stored for $stored {
+            type Wide = $wide;
+
+            #[inline(always)]
+            unsafe fn widen<I: Instructions, const N: usize>(elements: [Self; N]) -> [$wide; N] {
+                each(elements, $widen)
+            }
+
+            #[inline(always)]
+            unsafe fn narrow<I: Instructions, const N: usize>(numbers: [$wide; N]) -> [Self; N] {
+                each(numbers, $narrow)
+            }
+        }
+    )*};
+}
+
+lane_by_lane! {
+    i8 => i8, same, same;
+    u8 => u8, same, same;
+    i16 => i16, same, same;
+    u16 => u16, same, same;
+    i32 => i32, same, same;
+    u32 => u32, same, same;
+    i64 => i64, same, same;
+    u64 => u64, same, same;
+    f32 => f32, same, canonical_f32;
+    f64 => f64, same, canonical_f64;
+    bf16 => f32, bf16_to_f32, f32_to_bf16;
+}
+
+impl Stored for f16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    unsafe fn widen<I: Instructions, const N: usize>(elements: [Self; N]) -> [f32; N] {
+        // SAFETY: the caller's promise.
+        unsafe { I::widen_f16(elements) }
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<I: Instructions, const N: usize>(numbers: [f32; N]) -> [Self; N] {
+        // SAFETY: the caller's promise.
+        unsafe { I::narrow_f16(each(numbers, canonical_f32)) }
+    }
+}
+
+#[inline(always)]
+fn same<T>(value: T) -> T {
+    value
+}
+
+#[inline(always)]
+fn canonical_f32(value: f32) -> f32 {
+    f32::from_bits(if value.is_nan() { 0x7fc0_0000 } else { value.to_bits() })
+}
+
+#[inline(always)]
+fn canonical_f64(value: f64) -> f64 {
+    f64::from_bits(if value.is_nan() { 0x7ff8 << 48 } else { value.to_bits() })
+}
+
+#[inline(always)]
+fn bf16_to_f32(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
+#[inline(always)]
+fn f32_to_bf16(value: f32) -> bf16 {
+    let bits = canonical_f32(value).to_bits();
+    bf16::from_bits(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+}
+
+/// For processors with no instruction for it.
+#[inline(always)]
+pub fn f16_to_f32(value: f16) -> f32 {
+    const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
+    let bits = u32::from(value.to_bits());
+    let moved = (bits & 0x7fff) << 13;
+    let magnitude = if bits & 0x7c00 == 0x7c00 {
+        moved | 0x7f80_0000
+    } else {
+        (f32::from_bits(moved) * REBIAS).to_bits()
+    };
+    f32::from_bits(magnitude | (bits & 0x8000) << 16)
+}
+
+/// For processors with no instruction for it.
+#[inline(always)]
+pub fn f32_to_f16(value: f32) -> f16 {
+    let magnitude = value.to_bits() & 0x7fff_ffff;
+    let rounded = if value.is_nan() {
+        0x7e00
+    } else if magnitude < (127 - 14) << 23 {
+        // The last place of 0.5 is that of a subnormal f16, so the addition does the rounding.
+        (value.abs() + 0.5).to_bits() - 0.5f32.to_bits()
+    } else {
+        ((magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13).min(0x7c00)
+    };
+    f16::from_bits((rounded | value.to_bits() >> 16 & 0x8000) as u16)
+}

@@ -1,0 +1,126 @@
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// The type of a buffer's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum DataType {
+    I8,
+    U8,
+    I16,
+    U16,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl DataType {
+    /// Every type, in the order of its code on the wire.
+    #[doc(hidden)]
+    pub const ALL: [Self; 12] = {
+        use DataType::*;
+        [I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64]
+    };
+
+    /// The size of one element in bytes.
+    #[inline]
+    pub const fn size(self) -> usize {
+        [1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8][self as usize]
+    }
+
+    /// The size of one element of an unfinished reduction: f16 and bf16 travel as f32.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn partial_size(self) -> usize {
+        if matches!(self, Self::F16 | Self::Bf16) { 4 } else { self.size() }
+    }
+
+    /// Whether this is a floating-point type.
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"];
+        formatter.pad(names[*self as usize])
+    }
+}
+
+/// How a reduction combines elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The sum. Integers wrap.
+    Sum,
+    /// The product. Integers wrap.
+    Product,
+    /// The least element. NaN wins, and -0 is below +0.
+    Min,
+    /// The greatest element. NaN wins, and +0 is above -0.
+    Max,
+    /// The sum divided by the number of ranks. Integers round toward zero.
+    Avg,
+    /// Bitwise and, for integers.
+    And,
+    /// Bitwise or, for integers.
+    Or,
+    /// Bitwise exclusive or, for integers.
+    Xor,
+}
+
+impl Op {
+    /// Every operator, in the order of its code on the wire.
+    #[doc(hidden)]
+    pub const ALL: [Self; 8] =
+        [Self::Sum, Self::Product, Self::Min, Self::Max, Self::Avg, Self::And, Self::Or, Self::Xor];
+
+    /// Whether the operator is defined for a type.
+    #[inline]
+    pub const fn supports(self, data_type: DataType) -> bool {
+        !(data_type.is_float() && matches!(self, Self::And | Self::Or | Self::Xor))
+    }
+
+    /// Whether the order of the operands can change the result.
+    #[doc(hidden)]
+    pub const fn depends_on_order(self, data_type: DataType) -> bool {
+        data_type.is_float() && matches!(self, Self::Sum | Self::Product | Self::Avg)
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(["sum", "product", "min", "max", "avg", "and", "or", "xor"][*self as usize])
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A Rust type that collectives carry. Every bit pattern is a valid value. This trait is sealed.
+pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
+    /// The type, as a value.
+    const DATA_TYPE: DataType;
+}
+
+macro_rules! elements {
+    ($($rust:ty: $name:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DATA_TYPE: DataType = DataType::$name;
+        }
+    )*};
+}
+
+elements!(i8: I8, u8: U8, i16: I16, u16: U16, i32: I32, u32: U32, i64: I64, u64: U64);
+elements!(f16: F16, bf16: Bf16, f32: F32, f64: F64);
