@@ -42,10 +42,9 @@ pub fn numbered_names(prefix: &str) -> io::Result<Vec<u32>> {
 }
 
 /// Not rustix's, whose process id cannot be 0, as it is for a peer in another PID namespace.
-fn credentials(socket: &Socket) -> io::Result<libc::ucred> {
+fn credentials(descriptor: i32) -> io::Result<libc::ucred> {
     let mut found = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut size = size_of_val(&found) as libc::socklen_t;
-    let descriptor = socket.0.as_raw_fd();
     // SAFETY: the pointer and the size describe `found`.
     match unsafe {
         libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut found).cast(), &mut size)
@@ -56,11 +55,15 @@ fn credentials(socket: &Socket) -> io::Result<libc::ucred> {
 }
 
 pub fn is_other_user(socket: &Socket) -> bool {
-    !credentials(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+    !credentials(socket.0.as_raw_fd()).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 pub fn peer_id(socket: &Socket) -> io::Result<Option<u32>> {
-    Ok(Some(credentials(socket)?.pid as u32))
+    Ok(Some(credentials(socket.0.as_raw_fd())?.pid as u32))
+}
+
+pub fn inherited_peer_id(descriptor: i32) -> Option<u32> {
+    credentials(descriptor).ok().map(|peer| peer.pid as u32)
 }
 
 pub fn send_parcel(socket: &Socket, _peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {

@@ -64,6 +64,11 @@ pub fn peer(socket: &Socket, claimed_id: u32) -> io::Result<Process> {
     Process::open(sys::peer_id(socket)?.unwrap_or(claimed_id))
 }
 
+/// The process at the other end of a Unix socket that this one inherited, if that is what `descriptor` is.
+pub fn inherited_peer_id(descriptor: i32) -> Option<u32> {
+    sys::inherited_peer_id(descriptor)
+}
+
 /// Two numbers and some handles, sent as one unit.
 #[derive(Debug)]
 pub struct Parcel {

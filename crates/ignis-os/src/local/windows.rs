@@ -116,6 +116,10 @@ pub fn peer_id(_socket: &Socket) -> io::Result<Option<u32>> {
     Ok(None)
 }
 
+pub fn inherited_peer_id(_descriptor: i32) -> Option<u32> {
+    None
+}
+
 pub fn send_parcel(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
     let mut all = [0; 2 + MOST_HANDLES];
     all[..2].copy_from_slice(&words);

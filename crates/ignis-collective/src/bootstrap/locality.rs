@@ -1,0 +1,79 @@
+//! Proves that ranks share memory. Equal hints only say whom to try: a *follower* passes a segment with
+//! a nonce in it to its *leader*, the first rank with its hint, which must read that nonce there.
+
+use std::io::{self, IoSlice};
+use std::time::{Duration, Instant};
+
+use ignis_os::bell::{Bell, Watch};
+use ignis_os::local::{self, Listener};
+use ignis_os::segment::{self, Mapping};
+use ignis_os::socket::Socket;
+
+use crate::net::Key;
+
+const SEGMENT_BYTES: usize = 4096;
+/// Everything here was sent before it is waited for, so this covers only the way through the kernel.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+fn nonce(key: &Key, rank: usize) -> [u8; 32] {
+    key.sign(&("locality", rank))
+}
+
+/// Fails if this process cannot make shared memory at all.
+pub fn probe() -> io::Result<()> {
+    segment::create(SEGMENT_BYTES).map(drop)
+}
+
+/// The follower's half. The socket must stay open until the leader has looked.
+pub fn offer(
+    leader_name: &str,
+    leader_process: u32,
+    key: &Key,
+    rank: usize,
+    bell: &Bell,
+) -> io::Result<Socket> {
+    let (socket, _) = local::connect(leader_name)?;
+    let (handle, mapping) = segment::create(SEGMENT_BYTES)?;
+    // SAFETY: the segment is longer than the nonce, and nobody else has it yet.
+    unsafe { mapping.start().cast::<[u8; 32]>().write(nonce(key, rank)) };
+    bell.sleep(&mut [Watch::new(&socket, false, true)], PATIENCE);
+    // Parcels are taken only from those who show that they belong to the job.
+    socket.send(&[IoSlice::new(&key.sign(&"locality"))])?;
+    local::send_parcel(&socket, &local::peer(&socket, leader_process)?, [rank as u64, 0], &[&handle])?;
+    Ok(socket)
+}
+
+/// The leader's half: the followers whose nonces it has read. `offers` have been made.
+pub fn examine(listener: &Listener, offers: usize, key: &Key, bell: &Bell) -> Vec<usize> {
+    let (begun, mut proven, mut judged) = (Instant::now(), Vec::new(), 0);
+    let mut callers: Vec<(Socket, [u8; 32], usize)> = Vec::new();
+    while let Some(left) = PATIENCE.checked_sub(begun.elapsed()).filter(|_| judged < offers) {
+        let sockets = callers.iter().map(|caller| &caller.0).chain([listener.socket()]);
+        bell.sleep(&mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(), left);
+        callers.extend(
+            std::iter::from_fn(|| listener.socket().accept().ok()?).map(|socket| (socket, [0; 32], 0)),
+        );
+        callers.retain_mut(|(socket, pass, have)| {
+            if *have < pass.len() {
+                let Ok(got) = socket.receive(&mut pass[*have..]) else { return false };
+                *have += got;
+            }
+            if *have < pass.len() || !key.verify(&"locality", *pass) {
+                return *have < pass.len();
+            }
+            let Some(parcel) = local::receive_parcel(socket).transpose() else { return true };
+            judged += 1;
+            proven.extend(parcel.ok().and_then(|parcel| {
+                let (rank, view) = (
+                    parcel.words[0] as usize,
+                    Mapping::read_only(parcel.handles.first()?, SEGMENT_BYTES).ok()?,
+                );
+                // SAFETY: the view is longer than the nonce.
+                (unsafe { view.start().cast::<[u8; 32]>().read_volatile() } == nonce(key, rank))
+                    .then_some(rank)
+            }));
+            false
+        });
+    }
+    proven
+}

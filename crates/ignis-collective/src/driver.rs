@@ -1,0 +1,266 @@
+//! Decides which thread runs the engine: the caller when it can, and a progress thread otherwise.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::task::{Context, Poll};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use crate::call::{Call, Checked, Message};
+use crate::engine::{Engine, Job};
+use crate::health::Node;
+use crate::ticket::Ticket;
+use crate::{Error, ErrorKind, Received, Result, lock};
+
+/// Asked every few hundredths of a second during a wait. Answering true aborts the communicator.
+pub type Interrupted<'a> = Option<&'a dyn Fn() -> bool>;
+
+/// A communicator's calls, on untyped memory and from any thread.
+pub struct Driver {
+    pub(crate) node: Arc<Node>,
+    engine: Mutex<Engine>,
+    progress: OnceLock<Option<Thread>>,
+    closed: AtomicBool,
+    /// In nanoseconds; the largest value is none.
+    timeout: AtomicU64,
+}
+
+/// A call in flight. Dropping it changes nothing about the call.
+#[derive(Clone)]
+pub struct Started {
+    driver: Arc<Driver>,
+    ticket: Arc<Ticket>,
+}
+
+impl Driver {
+    pub(crate) fn new(node: Arc<Node>, timeout: Option<Duration>) -> Arc<Self> {
+        let engine = Mutex::new(Engine::new(Arc::clone(&node)));
+        let driver = Self {
+            node,
+            engine,
+            progress: OnceLock::new(),
+            closed: AtomicBool::new(false),
+            timeout: AtomicU64::new(0),
+        };
+        driver.set_timeout(timeout);
+        Arc::new(driver)
+    }
+
+    /// The timeout of calls that give none.
+    #[inline]
+    pub fn timeout(&self) -> Option<Duration> {
+        Some(self.timeout.load(Ordering::Relaxed))
+            .filter(|&nanos| nanos != u64::MAX)
+            .map(Duration::from_nanos)
+    }
+
+    /// Sets the timeout of later calls that give none.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        let nanos = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
+        self.timeout.store(nanos.unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+
+    #[inline]
+    fn check(self: &Arc<Self>, mut call: Call) -> Result<Checked> {
+        self.node.check_process()?;
+        call.timeout = call.timeout.or_else(|| self.timeout());
+        call.check(self.node.rank, self.node.layout.size()).inspect_err(|_| self.refuse())
+    }
+
+    /// Uses up a collective's number, for a call that was refused before it got here.
+    #[cold]
+    pub fn refuse(self: &Arc<Self>) {
+        if self.node.check_process().is_ok() {
+            let is_next = self.node.outstanding() == 0;
+            let started = self.submit(|ticket| Job::Collective(None, ticket));
+            if is_next { drop(started.wait(None)) } else { self.wake_progress_thread() }
+        }
+    }
+
+    #[inline]
+    fn try_engine(&self) -> Option<MutexGuard<'_, Engine>> {
+        match self.engine.try_lock() {
+            Ok(engine) => Some(engine),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Runs a collective, and returns when it has ended.
+    ///
+    /// # Safety
+    /// The call's memory is valid. Nothing else writes its input, or uses its output, meanwhile.
+    #[inline]
+    pub unsafe fn run(self: &Arc<Self>, call: Call, interrupted: Interrupted<'_>) -> Result<()> {
+        let call = self.check(call)?;
+        if let Some(mut engine) = self.try_engine() {
+            engine.attend();
+            if self.node.outstanding() == 0 {
+                // SAFETY: the caller's promise.
+                return unsafe { engine.run(&call, interrupted) };
+            }
+        }
+        self.submit(|ticket| Job::Collective(Some(call), ticket)).wait(interrupted).map(drop)
+    }
+
+    /// Queues a collective. It advances once it is waited for, or after [`Self::wake_progress_thread`].
+    ///
+    /// # Safety
+    /// As for `run`, until the call has ended.
+    pub unsafe fn queue(self: &Arc<Self>, call: Call) -> Result<Started> {
+        let call = self.check(call)?;
+        Ok(self.submit(|ticket| Job::Collective(Some(call), ticket)))
+    }
+
+    /// Checks a send or a receive, so that a group can be refused before any of it is queued.
+    pub fn check_message(&self, message: &Message) -> Result<()> {
+        self.node.check_process().and_then(|()| message.check(self.node.layout.size()))
+    }
+
+    /// Queues a send or a receive, as `queue` does a collective.
+    ///
+    /// # Safety
+    /// As for `queue`.
+    pub unsafe fn queue_message(self: &Arc<Self>, mut message: Message) -> Result<Started> {
+        self.check_message(&message)?;
+        message.timeout = message.timeout.or_else(|| self.timeout());
+        Ok(self.submit(|ticket| Job::Message(message, ticket)))
+    }
+
+    fn submit(self: &Arc<Self>, job: impl FnOnce(Arc<Ticket>) -> Job) -> Started {
+        let ticket = Arc::new(Ticket::default());
+        self.node.submit(job(Arc::clone(&ticket)));
+        // A thread that is running the engine may be asleep. Any later one finds the job by itself.
+        if self.try_engine().is_none() {
+            self.node.bell.ring();
+        }
+        Started { driver: Arc::clone(self), ticket }
+    }
+
+    /// Makes queued calls advance with nobody waiting for them.
+    pub fn wake_progress_thread(self: &Arc<Self>) {
+        let spawn = || {
+            let driver = Arc::clone(self);
+            let spawned =
+                thread::Builder::new().name("ignis-progress".into()).spawn(move || driver.make_progress());
+            spawned
+                .map_err(|error| self.node.fail(Error::system("start the progress thread", error)))
+                .ok()
+                .map(|it| it.thread().clone())
+        };
+        match self.progress.get_or_init(spawn) {
+            Some(thread) if !self.closed.load(Ordering::SeqCst) => thread.unpark(),
+            // The communicator has failed, so this ends the calls at once.
+            _ => self.drain(),
+        }
+    }
+
+    /// Waits until no call is in flight.
+    pub(crate) fn drain(&self) {
+        let mut engine = lock(&self.engine);
+        engine.attend();
+        engine.drive(Engine::is_idle, None);
+    }
+
+    fn make_progress(&self) {
+        while !self.closed.load(Ordering::SeqCst) {
+            if self.node.outstanding() > 0 { self.drain() } else { thread::park() }
+        }
+    }
+
+    /// Waits for every call in flight, then until the peers are known to have made the same calls.
+    /// The peers need not call it.
+    pub fn finish(&self) -> Result<()> {
+        self.node.check_process()?;
+        self.drain();
+        self.node.verify(self.timeout())
+    }
+
+    /// The error that failed the communicator, if one has.
+    pub fn fault(&self) -> Option<Error> {
+        self.node.check_process().err().or_else(|| self.node.fault())
+    }
+
+    /// Fails the communicator on every rank. Returns at once.
+    pub fn abort(&self) {
+        if self.node.check_process().is_ok() {
+            self.node.abort();
+        }
+    }
+
+    /// Aborts calls in flight, says goodbye, and ends the links. Later calls fail.
+    pub fn shut_down(&self) {
+        if self.node.check_process().is_err() || self.closed.load(Ordering::SeqCst) {
+            return;
+        }
+        if self.node.outstanding() > 0 {
+            let rank = self.node.rank;
+            self.node.fail(Error::about(
+                ErrorKind::Aborted,
+                [rank],
+                format!("rank {rank} dropped its communicator during a call"),
+            ));
+        }
+        self.node.leave();
+        self.closed.store(true, Ordering::SeqCst);
+        lock(&self.engine).close();
+        self.progress.get().into_iter().flatten().for_each(Thread::unpark);
+    }
+}
+
+impl Started {
+    /// Whether the call has ended.
+    pub fn is_done(&self) -> bool {
+        self.ticket.is_done()
+    }
+
+    /// Waits until the call has ended, running the engine unless another thread is.
+    pub fn wait(&self, interrupted: Interrupted<'_>) -> Result<Received> {
+        /// Waking from sleep takes about as long as this.
+        const YIELD_FOR: Duration = Duration::from_micros(50);
+        let (driver, mut begun) = (&self.driver, None);
+        driver.node.check_process()?;
+        loop {
+            if let Some(outcome) = self.ticket.outcome(None) {
+                return outcome;
+            }
+            if let Some(mut engine) = driver.try_engine() {
+                engine.drive(|_| self.ticket.is_done(), interrupted);
+            } else if begun.get_or_insert_with(Instant::now).elapsed() < YIELD_FOR {
+                thread::yield_now();
+            } else if interrupted.is_some_and(|interrupted| interrupted()) {
+                driver.abort();
+                driver.drain();
+            } else {
+                // Whoever runs the engine now may stop before this call ends.
+                driver.wake_progress_thread();
+                self.ticket.sleep(Duration::from_millis(if interrupted.is_some() { 50 } else { 60_000 }));
+            }
+        }
+    }
+
+    /// Waits for at most `limit`, and leaves the call running if it has not ended. Needs the progress thread.
+    pub fn wait_for(&self, limit: Duration) -> Option<Result<Received>> {
+        let begun = Instant::now();
+        while let Some(left) = limit
+            .checked_sub(begun.elapsed())
+            .filter(|_| !self.is_done() && self.driver.node.check_process().is_ok())
+        {
+            self.ticket.sleep(left.min(Duration::from_secs(60)));
+        }
+        self.driver.node.check_process().map_or_else(|error| Some(Err(error)), |()| self.ticket.outcome(None))
+    }
+
+    /// For futures. Needs the progress thread.
+    pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<Received>> {
+        self.driver.node.check_process()?;
+        self.ticket.outcome(Some(context.waker())).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Holds `memory` until the call ends, and drops it then, on whichever thread runs the engine.
+    pub fn keep(&self, memory: impl Send + 'static) {
+        if self.driver.node.check_process().is_ok() {
+            self.ticket.keep(Box::new(memory));
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! A rank's links, connected on first use, and which of them it is waiting for.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use crate::health::{Lane, Node};
+use crate::link::{Direction, Link};
+
+/// A link that had no room, or no data.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Blocked {
+    pub lane: Lane,
+    pub peer: usize,
+    pub direction: Direction,
+}
+
+pub struct Links {
+    pub node: Arc<Node>,
+    /// By peer, then lane.
+    table: Vec<[Link; 2]>,
+    /// Filled only while `noting`, which keeps it off the fast path.
+    pub blocked: Vec<Blocked>,
+    pub noting: bool,
+}
+
+impl Links {
+    pub fn new(node: Arc<Node>) -> Self {
+        let table = (0..node.layout.size()).map(|_| [Link::Absent, Link::Absent]).collect();
+        let mut links = Self { node, table, blocked: Vec::new(), noting: false };
+        links.install(Lane::Messages, links.node.rank, Link::own());
+        links
+    }
+
+    #[inline]
+    pub fn get(&mut self, lane: Lane, peer: usize) -> &mut Link {
+        let link = &mut self.table[peer][lane as usize];
+        if matches!(link, Link::Absent) {
+            *link = Link::Requested;
+            self.node.request_link(peer, lane);
+        }
+        link
+    }
+
+    pub fn install(&mut self, lane: Lane, peer: usize, link: Link) {
+        self.table[peer][lane as usize] = link;
+    }
+
+    /// Why a link is of no use, if it is not.
+    pub fn failure(&self, lane: Lane, peer: usize) -> Option<crate::Error> {
+        let Link::Broken(error) = &self.table[peer][lane as usize] else { return None };
+        let message = format!("rank {} lost its link to rank {peer}: {error}", self.node.rank);
+        Some(crate::Error::about(error.kind(), [peer], message))
+    }
+
+    #[inline]
+    pub fn note_blocked(&mut self, lane: Lane, peer: usize, direction: Direction) {
+        if self.noting {
+            self.blocked.push(Blocked { lane, peer, direction });
+        }
+    }
+
+    /// Wakes those of `peers` that sleep, after progress that they may be waiting for.
+    #[inline]
+    pub fn wake(&mut self, lane: Lane, peers: impl Iterator<Item = usize>) {
+        fence(Ordering::SeqCst);
+        peers.for_each(|peer| self.table[peer][lane as usize].wake_peer());
+    }
+
+    /// Tells the peers of the blocked links whether to ring this rank's bell.
+    pub fn set_asleep(&mut self, asleep: bool) {
+        for blocked in &self.blocked {
+            if let Some(carrier) = self.table[blocked.peer][blocked.lane as usize].carrier() {
+                carrier.set_asleep(asleep);
+            }
+        }
+        fence(Ordering::SeqCst);
+    }
+
+    pub fn sleep(&self, limit: Duration) {
+        let watch =
+            |blocked: &Blocked| self.table[blocked.peer][blocked.lane as usize].watch(blocked.direction);
+        self.node.bell.sleep(&mut self.blocked.iter().filter_map(watch).collect::<Vec<_>>(), limit);
+    }
+
+    /// After this, no peer takes this rank's memory for good data.
+    pub fn withdraw(&mut self) {
+        self.table.iter_mut().flatten().filter_map(Link::carrier).for_each(|carrier| carrier.withdraw());
+    }
+
+    pub fn close(&mut self) {
+        self.table.iter_mut().flatten().for_each(|link| *link = Link::Requested);
+    }
+}

@@ -1,0 +1,94 @@
+//! The ranks that this one talks to, and which of them are gone.
+//!
+//! A rank always talks to its *neighbours*, those a power of two away, so news reaches everyone in
+//! O(log N) steps at O(log N) messages each. Any other rank becomes a contact when there is a reason.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::message::Message;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Absence {
+    /// Its connection was closed, or its port is: it is certain to do nothing more.
+    Exited,
+    /// It may be running still, out of reach.
+    Silent,
+}
+
+#[derive(Default)]
+pub struct Contact {
+    /// When it was last heard from, or else first called.
+    pub heard: Duration,
+    pub has_spoken: bool,
+    /// Never changes once set, so that two sides of a partition stay apart.
+    pub absence: Option<Absence>,
+    /// The calls that it had completed, if it has said goodbye.
+    pub left_after: Option<u64>,
+    /// When it was found absent, or said goodbye.
+    pub since: Duration,
+}
+
+pub struct Contacts {
+    pub rank: usize,
+    pub size: usize,
+    pub now: Duration,
+    pub neighbours: BTreeSet<usize>,
+    pub known: BTreeMap<usize, Contact>,
+    pub outbox: Vec<(usize, Message)>,
+}
+
+impl Contacts {
+    pub fn new(rank: usize, size: usize, now: Duration) -> Self {
+        let distances = (0..).map(|power| 1 << power).take_while(|&distance| distance < size);
+        let neighbours = distances
+            .flat_map(|distance| [(rank + distance) % size, (rank + size - distance) % size])
+            .collect();
+        Self { rank, size, now, neighbours, known: BTreeMap::new(), outbox: Vec::new() }
+    }
+
+    pub fn entry(&mut self, peer: usize) -> &mut Contact {
+        self.known.entry(peer).or_insert_with(|| Contact { heard: self.now, ..Contact::default() })
+    }
+
+    pub fn absence(&self, peer: usize) -> Option<Absence> {
+        self.known.get(&peer)?.absence
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.rank).chain(self.rank + 1..self.size)
+    }
+
+    /// From now on, the peer's silence or exit is noticed.
+    pub fn send(&mut self, peer: usize, message: Message) {
+        if peer != self.rank && self.entry(peer).absence.is_none() {
+            self.outbox.push((peer, message));
+        }
+    }
+
+    /// Makes a contact of the peer, if it is not one.
+    pub fn watch(&mut self, peer: usize) {
+        if !self.known.contains_key(&peer) {
+            self.send(peer, Message::Heartbeat);
+        }
+    }
+
+    pub fn tell_all(&mut self, message: &Message) {
+        let present = self.known.iter().filter(|(_, contact)| contact.absence.is_none());
+        self.outbox.extend(present.map(|(&peer, _)| (peer, message.clone())));
+    }
+
+    /// Returns whether this is news.
+    pub fn mark(&mut self, peer: usize, absence: Absence) -> bool {
+        let now = self.now;
+        let contact = self.entry(peer);
+        let is_news = contact.absence.is_none();
+        if is_news {
+            contact.absence = Some(absence);
+            contact.since = if contact.left_after.is_some() { contact.since } else { now };
+        }
+        is_news
+    }
+}

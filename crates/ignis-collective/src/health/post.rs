@@ -1,0 +1,259 @@
+//! One communicator's connections, in the health thread. It opens links for the engine, and carries
+//! the membership's messages.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use ignis_os::bell::Watch;
+
+use super::contacts::Absence;
+use super::membership::{Event, Membership, Notice};
+use super::message::Message;
+use super::{Lane, Node};
+use crate::Error;
+use crate::bootstrap::Site;
+use crate::link::{Link, Opening};
+use crate::net::{Caller, Channel, Dial, Failure, Greeter, Intro, Listeners, Reason};
+
+/// How long a closing post waits for its peers to read its last words. Closing first could destroy them.
+pub const LINGER: Duration = Duration::from_millis(250);
+/// The most messages taken from one peer at a time, so that none is kept waiting.
+const BATCH: usize = 64;
+
+/// A pair has one connection for each lane.
+enum Line {
+    /// With the control messages that wait for it.
+    Dialing(Box<Dial>, Vec<Message>),
+    Control(Channel),
+    Opening(Opening),
+    /// Handed to the engine, or over.
+    Done,
+}
+
+pub struct Post {
+    pub node: Arc<Node>,
+    pub site: Arc<Site>,
+    pub membership: Membership,
+    greeter: Greeter,
+    lines: BTreeMap<(usize, Lane), Line>,
+    closing_until: Option<Duration>,
+    /// When to serve it even if no socket is ready.
+    pub wake: Duration,
+}
+
+impl Post {
+    pub fn new(node: Arc<Node>, site: Arc<Site>, listeners: Listeners, now: Duration) -> Self {
+        let membership =
+            Membership::new(site.rank, site.places.len(), site.settings.peer_timeout, site.heartbeat, now);
+        let greeter = Greeter::new(listeners, site.key, false);
+        Self { node, site, membership, greeter, lines: BTreeMap::new(), closing_until: None, wake: now }
+    }
+
+    pub fn handle(&mut self, event: Event, now: Duration) {
+        if matches!(event, Event::Close) {
+            if self.closing_until.is_some() {
+                return;
+            }
+            self.closing_until = Some(now + LINGER);
+            self.greeter.stop_listening();
+        }
+        self.membership.handle(event, now, &self.node.journal);
+        self.wake = now;
+    }
+
+    fn line(&mut self, peer: usize, lane: Lane, now: Duration) -> &mut Line {
+        self.lines.entry((peer, lane)).or_insert_with(|| {
+            let intro =
+                Intro { from: self.site.rank, to: peer, purpose: lane as u8, process: std::process::id() };
+            // A little before the peer counts as silent, since this can say what was tried.
+            let deadline = now + self.site.settings.peer_timeout.mul_f64(0.95);
+            Line::Dialing(
+                Box::new(Dial::new(self.site.addresses(peer), self.site.key, intro, deadline)),
+                Vec::new(),
+            )
+        })
+    }
+
+    pub fn connect(&mut self, peer: usize, lane: Lane, now: Duration) {
+        self.line(peer, lane, now);
+        self.wake = now;
+    }
+
+    /// Does all that can be done now. Returns false once the post has closed.
+    pub fn serve(&mut self, now: Duration) -> bool {
+        self.greeter.poll(now).into_iter().for_each(|caller| self.answer(caller));
+        for (peer, lane) in self
+            .lines
+            .iter()
+            .filter(|(_, line)| !matches!(line, Line::Done))
+            .map(|(&key, _)| key)
+            .collect::<Vec<_>>()
+        {
+            let line =
+                self.lines.insert((peer, lane), Line::Done).map(|line| self.advance(peer, lane, line, now));
+            self.lines.extend(line.map(|line| ((peer, lane), line)));
+        }
+        self.wake = self.membership.advance(now, &self.node.journal).min(self.greeter.next_wake());
+        for (peer, message) in std::mem::take(&mut self.membership.contacts.outbox) {
+            match self.line(peer, Lane::Control, now) {
+                Line::Dialing(_, waiting) if message != Message::Heartbeat || waiting.is_empty() => {
+                    waiting.push(message)
+                }
+                Line::Control(channel) => channel.send(&message),
+                _ => {}
+            }
+        }
+        for notice in std::mem::take(&mut self.membership.notices) {
+            match notice {
+                Notice::Ready => self.node.answer(|answers| answers.ready = true),
+                Notice::Verified => self.node.answer(|answers| answers.verified = true),
+                Notice::Shrunk(outcome) => self.node.answer(|answers| answers.shrunk = Some(outcome)),
+                Notice::Failed(error, spares) => drop(self.node.take_fault(error, spares)),
+                Notice::Verdict(error) => self.node.deliver(|inbox| inbox.verdict = Some(error)),
+            }
+        }
+        for line in self.lines.values() {
+            if let Line::Dialing(dial, _) = line {
+                self.wake = self.wake.min(dial.next_wake());
+            }
+        }
+        let Some(until) = self.closing_until else { return true };
+        self.wake = self.wake.min(until);
+        let is_owed = |(&(peer, lane), line): (&(usize, Lane), &Line)| {
+            lane == Lane::Control
+                && !matches!(line, Line::Done)
+                && self.membership.contacts.absence(peer).is_none()
+        };
+        now < until && self.lines.iter().any(is_owed)
+    }
+
+    /// When two ranks call each other at once, the lower one's call stands.
+    fn answer(&mut self, caller: Caller) {
+        let Intro { from: peer, to, purpose, process } = caller.intro;
+        let lane = [Lane::Collectives, Lane::Messages, Lane::Control].get(usize::from(purpose));
+        let Some(&lane) =
+            lane.filter(|_| to == self.site.rank && peer != to && peer < self.site.places.len())
+        else {
+            return caller.deny();
+        };
+        let waiting = match self.lines.get_mut(&(peer, lane)) {
+            None => Vec::new(),
+            Some(Line::Dialing(_, waiting)) if peer < to => std::mem::take(waiting),
+            Some(_) => return caller.put_off(),
+        };
+        let line = self.open(peer, lane, caller.accept(), process, waiting);
+        self.lines.insert((peer, lane), line);
+    }
+
+    fn open(
+        &mut self,
+        peer: usize,
+        lane: Lane,
+        mut channel: Channel,
+        process: u32,
+        waiting: Vec<Message>,
+    ) -> Line {
+        if lane == Lane::Control {
+            waiting.iter().for_each(|message| channel.send(message));
+            return Line::Control(channel);
+        }
+        let (kind, ring_bytes) = (self.node.link_kind(peer), self.node.layout.ring_bytes());
+        tracing::debug!(rank = self.site.rank, peer, ?lane, "connected over {kind}");
+        Opening::begin(kind, channel.socket, process, &self.node.bell, ring_bytes)
+            .map_or_else(|error| self.hand_over(peer, lane, Err(error)), Line::Opening)
+    }
+
+    fn hand_over(&self, peer: usize, lane: Lane, link: io::Result<Link>) -> Line {
+        let link = link.unwrap_or_else(|error| {
+            let mut link = Link::Requested;
+            match error.kind() {
+                // The engine may not be waiting for this link, but its peer is.
+                io::ErrorKind::OutOfMemory | io::ErrorKind::StorageFull => {
+                    drop(
+                        self.node.fail(
+                            Error::system(format_args!("set up a link to rank {peer}"), error)
+                                .on_rank(self.site.rank),
+                        ),
+                    );
+                }
+                _ => link.fail(error),
+            }
+            link
+        });
+        self.node.deliver(|inbox| inbox.links.push((peer, lane, link)));
+        Line::Done
+    }
+
+    fn advance(&mut self, peer: usize, lane: Lane, line: Line, now: Duration) -> Line {
+        match line {
+            Line::Dialing(mut dial, waiting) => match dial.poll(now) {
+                Poll::Pending => Line::Dialing(dial, waiting),
+                Poll::Ready(Ok((channel, process))) => {
+                    let line = self.open(peer, lane, channel, process, waiting);
+                    self.advance(peer, lane, line, now)
+                }
+                Poll::Ready(Err(Failure { reason, tried })) if lane == Lane::Control => {
+                    let absence = if matches!(reason, Reason::Unreachable | Reason::Busy) {
+                        Absence::Silent
+                    } else {
+                        Absence::Exited
+                    };
+                    self.handle(Event::Unreached(peer, absence, tried), now);
+                    Line::Done
+                }
+                Poll::Ready(Err(Failure { tried, .. })) => {
+                    self.hand_over(peer, lane, Err(io::Error::other(format!("tried {tried}"))))
+                }
+            },
+            Line::Opening(opening) => {
+                let mut slot = None;
+                match opening.advance(&mut slot) {
+                    Poll::Ready(link) => self.hand_over(peer, lane, link),
+                    Poll::Pending => slot.map_or(Line::Done, Line::Opening),
+                }
+            }
+            Line::Control(channel) => self.listen(peer, channel, now),
+            Line::Done => Line::Done,
+        }
+    }
+
+    /// The connection to a silent peer stays open: closing it would tell the peer that this rank has exited.
+    fn listen(&mut self, peer: usize, mut channel: Channel, now: Duration) -> Line {
+        use io::ErrorKind::{ConnectionAborted, ConnectionReset, UnexpectedEof};
+        for _ in 0..BATCH {
+            let event = match channel.receive() {
+                Ok(None) => break,
+                Ok(Some(message)) => Event::Message(peer, message),
+                Err(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted) => {
+                    Event::Closed(peer)
+                }
+                Err(error) => {
+                    Event::Unreached(peer, Absence::Silent, format!("the open connection ({error})"))
+                }
+            };
+            let is_last =
+                !matches!(&event, Event::Message(_, message) if !matches!(message, Message::Closing { .. }));
+            self.handle(event, now);
+            if is_last {
+                return Line::Done;
+            }
+        }
+        Line::Control(channel)
+    }
+
+    pub fn watches(&self) -> Vec<Watch<'_>> {
+        let mut watches: Vec<_> = self.greeter.watches().collect();
+        for line in self.lines.values() {
+            match line {
+                Line::Dialing(dial, _) => watches.extend(dial.watches()),
+                Line::Control(channel) => watches.push(channel.watch()),
+                Line::Opening(opening) => watches.push(Watch::new(opening.socket(), true, false)),
+                Line::Done => {}
+            }
+        }
+        watches
+    }
+}

@@ -1,0 +1,68 @@
+//! All-reduce and its kin, between processes or threads, over shared memory and TCP.
+//!
+//! Every rank holds a [`Communicator`] and makes the same calls in the same order. A call that does
+//! not match its peers', or whose peer is gone, is an [`Error`] that names the ranks; it never hangs.
+//!
+//! ```
+//! use ignis::{Communicator, Op};
+//!
+//! // Under `ignis run`, torchrun, Slurm or mpirun, each process calls `Communicator::from_env()`.
+//! let ranks = Communicator::local(4)?;
+//! std::thread::scope(|scope| {
+//!     for mut comm in ranks {
+//!         scope.spawn(move || {
+//!             let mut gradients = vec![comm.rank() as f32; 1000];
+//!             comm.all_reduce(&mut gradients, Op::Avg).unwrap();
+//!             assert_eq!(gradients[0], 1.5);
+//!         });
+//!     }
+//! });
+//! # Ok::<(), ignis::Error>(())
+//! ```
+
+mod bootstrap;
+mod buffer;
+mod builder;
+mod call;
+mod communicator;
+mod driver;
+mod engine;
+mod error;
+mod health;
+mod journal;
+mod layout;
+mod link;
+mod net;
+mod pending;
+mod plan;
+#[doc(hidden)]
+pub mod raw;
+mod settings;
+mod signature;
+mod ticket;
+
+pub use bootstrap::UniqueId;
+pub use buffer::{Buffer, BufferMut, Buffers, OwnedBuffer, OwnedBuffers};
+pub use builder::Builder;
+pub use call::{Received, Source};
+pub use communicator::{AbortHandle, Communicator, Group, ShrinkOptions, Shrunk};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use ignis_reduce::{DataType, Element, Op};
+pub use journal::CallRecord;
+pub use link::LinkKind;
+pub use pending::{Failed, Pending};
+pub use settings::Transport;
+
+/// Memory that peers and devices can reach.
+pub mod memory {
+    pub use ignis_memory::*;
+}
+
+/// The most ranks in one communicator.
+const MOST_RANKS: usize = 1 << 16;
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

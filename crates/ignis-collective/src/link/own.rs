@@ -1,0 +1,41 @@
+//! A rank's link to itself, so that sending to oneself is no special case.
+
+use std::io;
+
+use super::{Carrier, Cursor, Header, Lending, Lent};
+
+const CHUNK: usize = 64 << 10;
+
+/// Holds one header and one chunk.
+#[derive(Default)]
+pub struct Own {
+    header: Option<Header>,
+    chunk: Vec<u8>,
+    taken: usize,
+}
+
+impl Carrier for Own {
+    fn send(&mut self, header: &Header, payload: &[u8], _: Lending, cursor: &mut Cursor) -> io::Result<()> {
+        if self.header.is_none() && self.taken == self.chunk.len() {
+            self.header = (!cursor.begun).then_some(*header);
+            self.chunk.clear();
+            self.chunk.extend_from_slice(&payload[cursor.bytes..payload.len().min(cursor.bytes + CHUNK)]);
+            self.taken = 0;
+            *cursor = Cursor { begun: true, bytes: cursor.bytes + self.chunk.len() };
+        }
+        Ok(())
+    }
+
+    fn header(&mut self) -> io::Result<Option<Header>> {
+        Ok(self.header.take())
+    }
+
+    fn borrow(&mut self, _least: usize, _left: usize) -> io::Result<Lent> {
+        Ok(Lent::of(&self.chunk[self.taken..]))
+    }
+
+    fn release(&mut self, bytes: usize) -> io::Result<()> {
+        self.taken += bytes;
+        Ok(())
+    }
+}

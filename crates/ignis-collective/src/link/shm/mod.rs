@@ -1,0 +1,344 @@
+//! Messages through shared memory.
+//!
+//! A payload travels in the frame itself, in chunks through the ring, or as a *loan*: the reader maps
+//! the sender's buffer, or has the kernel copy from it. A reader that cannot take a loan refuses it,
+//! and the sender carries on through the ring. So the first loan is also the probe.
+
+mod regions;
+mod ring;
+mod segment;
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use ignis_os::bell::Bell;
+use ignis_os::local::{self, Parcel};
+use ignis_os::process::{Fingerprint, Process};
+use ignis_os::shared::Region;
+use ignis_os::socket::Socket;
+
+use self::ring::{Frame, Reader, Writer};
+use self::segment::Segment;
+use super::{Carrier, Cursor, Header, Lending, Lent, garbled, receive_by_borrowing};
+
+// A frame's label is one of these, and above it the length of an inline payload or a chunk.
+// Its first three words are the message's header, and the other four its body.
+/// The body is the payload.
+const INLINE: u32 = 0;
+/// The body is an offset in the ring.
+const CHUNK: u32 = 1;
+/// The body is a length and an address in the sender's process.
+const PULL: u32 = 2;
+/// The body is a length, an offset, a slot and a count of parcels.
+const MAP: u32 = 3;
+const KIND_BITS: u32 = 2;
+
+const INLINE_BYTES: usize = 32;
+/// A loan costs a reply. Below these sizes, copying twice costs less.
+const LEAST_MAPPED: usize = 8 << 10;
+const LEAST_PULLED: usize = 32 << 10;
+/// How much of a loan is taken at a time, so that other work goes on meanwhile.
+const MAP_STEP: usize = 256 << 10;
+const PULL_STEP: usize = 1 << 20;
+const LEAST_CHUNK: usize = 8 << 10;
+
+/// A link that has sent its own half, and waits for the peer's.
+pub struct Opening {
+    socket: Socket,
+    peer: Process,
+    outgoing: Segment,
+}
+
+impl Opening {
+    pub fn begin(socket: Socket, process: u32, bell: &Bell, ring_bytes: usize) -> io::Result<Self> {
+        let peer = local::peer(&socket, process)?;
+        let (handle, outgoing) = Segment::create(ring_bytes)?;
+        let (fingerprint, value) = (&outgoing.control().owner.fingerprint, getrandom::u64()?);
+        fingerprint.store(value, Release);
+        local::send_parcel(&socket, &peer, [fingerprint.as_ptr() as u64, value], &[&handle, bell.handle()])?;
+        Ok(Self { socket, peer, outgoing })
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub fn receive_offer(&self) -> io::Result<Option<Parcel>> {
+        local::receive_parcel(&self.socket)
+    }
+
+    pub fn finish(self, offer: Parcel) -> io::Result<Shm> {
+        let Self { socket, peer, outgoing } = self;
+        let [segment, bell] = offer.handles.try_into().map_err(|_| garbled("the wrong number of handles"))?;
+        Ok(Shm {
+            incoming: Segment::open(&segment, outgoing.ring_bytes())?,
+            writer: Writer::new(outgoing.ring_bytes()),
+            outgoing,
+            reader: Reader::default(),
+            frame: Frame::default(),
+            left: 0,
+            position: 0,
+            repaid: 0,
+            loan: None,
+            refused: 0,
+            peer_bell: Bell::from_handle(bell),
+            fingerprint: Fingerprint { address: offer.words[0], value: offer.words[1] },
+            given: regions::Given::default(),
+            taken: regions::Taken::default(),
+            socket,
+            peer,
+        })
+    }
+}
+
+pub struct Shm {
+    outgoing: Segment,
+    writer: Writer,
+    /// While a payload is lent: its kind, and what had been repaid before it.
+    loan: Option<(u32, u64)>,
+    refused: u64,
+    given: regions::Given,
+
+    incoming: Segment,
+    reader: Reader,
+    /// The frame being read, the bytes of it that are left, and how many came before them.
+    frame: Frame,
+    left: usize,
+    position: usize,
+    repaid: u64,
+    taken: regions::Taken,
+
+    socket: Socket,
+    peer: Process,
+    peer_bell: Bell,
+    fingerprint: Fingerprint,
+}
+
+fn frame(kind: u32, len: usize, header: &Header, body: [u64; 4]) -> Frame {
+    let ([a, b, c], [d, e, f, g]) = (*header, body);
+    Frame { label: kind | (len as u32) << KIND_BITS, words: [a, b, c, d, e, f, g] }
+}
+
+impl Shm {
+    #[inline]
+    fn send_inline(&mut self, header: &Header, payload: &[u8], cursor: &mut Cursor) {
+        let ring = &self.outgoing.control().ring;
+        if self.writer.reserve(ring, 0).is_some() {
+            let mut body = [[0; 8]; 4];
+            body.as_flattened_mut()[..payload.len()].copy_from_slice(payload);
+            self.writer.publish(ring, frame(INLINE, payload.len(), header, body.map(u64::from_ne_bytes)));
+            *cursor = Cursor { begun: true, bytes: payload.len() };
+        }
+    }
+
+    #[inline]
+    fn send_chunk(&mut self, header: &Header, payload: &[u8], cursor: &mut Cursor) {
+        // At least a few chunks to a message, so that the reader works on one while the next is written.
+        let step =
+            (payload.len() / 4).next_power_of_two().max(LEAST_CHUNK).min(self.outgoing.ring_bytes() / 4);
+        let chunk = &payload[cursor.bytes..payload.len().min(cursor.bytes + step)];
+        let ring = &self.outgoing.control().ring;
+        let Some(offset) = self.writer.reserve(ring, chunk.len()) else { return };
+        let into = self.outgoing.bytes(offset, chunk.len()).expect("the writer stays inside the ring");
+        // SAFETY: the range lies inside the ring, and the reader has finished with it.
+        unsafe { into.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
+        self.writer.publish(ring, frame(CHUNK, chunk.len(), header, [offset as u64, 0, 0, 0]));
+        *cursor = Cursor { begun: true, bytes: cursor.bytes + chunk.len() };
+    }
+
+    /// The kind and body of a loan of `payload`, if it is worth one and the peer may take it.
+    fn terms(&mut self, payload: &[u8], lending: Lending) -> Option<(u32, [u64; 4])> {
+        let (len, address, allows) =
+            (payload.len() as u64, payload.as_ptr().addr(), |kind: u32| self.refused >> kind & 1 == 0);
+        if let Some(region) = Region::containing(payload.as_ptr(), payload.len()).filter(|_| allows(MAP)) {
+            let [slot, parcels] = self.given.share(&region, &self.socket, &self.peer).ok()?;
+            return Some((MAP, [len, (address - region.mapping().start().addr()) as u64, slot, parcels]));
+        }
+        (lending == Lending::Any && payload.len() >= LEAST_PULLED && allows(PULL))
+            .then_some((PULL, [len, address as u64, 0, 0]))
+    }
+
+    fn send_large(&mut self, header: &Header, payload: &[u8], lending: Lending, cursor: &mut Cursor) {
+        if let Some((kind, before)) = self.loan {
+            let control = self.outgoing.control();
+            self.refused = control.refused.load(Acquire);
+            cursor.bytes = (control.repaid.load(Acquire).wrapping_sub(before) as usize).min(payload.len());
+            if cursor.bytes == payload.len() {
+                self.loan = None;
+            } else if self.refused >> kind & 1 == 1 {
+                self.loan = None;
+                self.send_chunk(header, payload, cursor);
+            }
+        } else if let Some((kind, body)) = (!cursor.begun).then(|| self.terms(payload, lending)).flatten() {
+            let control = self.outgoing.control();
+            if self.writer.reserve(&control.ring, 0).is_some() {
+                self.loan = Some((kind, control.repaid.load(Relaxed)));
+                self.writer.publish(&control.ring, frame(kind, 0, header, body));
+                cursor.begun = true;
+            }
+        } else {
+            self.send_chunk(header, payload, cursor);
+        }
+    }
+
+    #[inline]
+    fn kind(&self) -> u32 {
+        self.frame.label & ((1 << KIND_BITS) - 1)
+    }
+
+    /// Moves on to the next frame, if it has arrived.
+    #[inline]
+    fn next_frame(&mut self) -> bool {
+        let Some(frame) = self.reader.peek(&self.incoming.control().ring) else { return false };
+        (self.frame, self.position) = (frame, 0);
+        self.left =
+            if self.kind() >= PULL { frame.words[3] as usize } else { (frame.label >> KIND_BITS) as usize };
+        if self.left == 0 {
+            self.reader.consume(&self.incoming.control().ring);
+        }
+        true
+    }
+
+    #[cold]
+    fn refuse_loan(&mut self) {
+        let control = self.incoming.control();
+        control.refused.fetch_or(1 << self.kind(), Release);
+        self.left = 0;
+        self.reader.consume(&control.ring);
+        self.peer_bell.ring();
+    }
+
+    fn borrow_mapped(&mut self) -> io::Result<Lent> {
+        let [.., len, offset, slot, parcels] = self.frame.words;
+        if !self.taken.catch_up(parcels, &self.socket)? {
+            return Ok(Lent::NOTHING);
+        }
+        let Some(start) = self.taken.find(slot, offset, len) else {
+            tracing::info!("cannot map a peer's shared buffer, so it will be copied through the ring");
+            self.refuse_loan();
+            return Ok(Lent::NOTHING);
+        };
+        Ok(Lent { start: start.wrapping_add(self.position), bytes: self.left.min(MAP_STEP) })
+    }
+
+    fn pull(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+        let bytes = into.len().min(self.left).min(PULL_STEP);
+        let address = self.frame.words[4].wrapping_add(self.position as u64);
+        if let Err(error) = self.peer.read(address, &mut into[..bytes], self.fingerprint) {
+            tracing::info!(
+                "cannot read a peer's memory ({error}), so large messages will be copied through the ring"
+            );
+            self.refuse_loan();
+            return Ok(0);
+        }
+        self.release(bytes).map(|()| bytes)
+    }
+
+    fn repay(&mut self, bytes: usize) -> io::Result<()> {
+        let control = self.incoming.control();
+        // The owner withdraws before it changes the memory, so any change that was read shows here.
+        fence(Acquire);
+        if control.owner.withdrawn.load(Relaxed) {
+            return Err(io::Error::other("it gave up its call while its buffer was being read"));
+        }
+        self.repaid += bytes as u64;
+        control.repaid.store(self.repaid, Release);
+        Ok(())
+    }
+}
+
+impl Carrier for Shm {
+    #[inline]
+    fn send(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        lending: Lending,
+        cursor: &mut Cursor,
+    ) -> io::Result<()> {
+        if payload.len() <= INLINE_BYTES {
+            self.send_inline(header, payload, cursor);
+        } else if payload.len() < LEAST_MAPPED || lending == Lending::Never {
+            self.send_chunk(header, payload, cursor);
+        } else {
+            self.send_large(header, payload, lending, cursor);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn header(&mut self) -> io::Result<Option<Header>> {
+        if self.left > 0 {
+            return Err(garbled("more than its header promised"));
+        }
+        Ok(self.next_frame().then(|| std::array::from_fn(|index| self.frame.words[index])))
+    }
+
+    #[inline]
+    fn borrow(&mut self, least: usize, _left: usize) -> io::Result<Lent> {
+        if self.left == 0 && !self.next_frame() {
+            return Ok(Lent::NOTHING);
+        }
+        let start = match self.kind() {
+            _ if self.left < least => None,
+            INLINE => (self.position + self.left <= INLINE_BYTES)
+                .then_some(self.frame.words[3..].as_ptr().cast::<u8>()),
+            CHUNK => self
+                .incoming
+                .bytes(self.frame.words[3] as usize, self.position + self.left)
+                .map(|start| start.cast_const()),
+            MAP => return self.borrow_mapped(),
+            _ => None,
+        };
+        let start = start.ok_or_else(|| garbled("a frame that does not fit its message"))?;
+        Ok(Lent { start: start.wrapping_add(self.position), bytes: self.left })
+    }
+
+    #[inline]
+    fn release(&mut self, bytes: usize) -> io::Result<()> {
+        if self.kind() >= PULL {
+            self.repay(bytes)?;
+        }
+        self.position += bytes;
+        self.left -= bytes;
+        if self.left == 0 {
+            self.reader.consume(&self.incoming.control().ring);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn receive(&mut self, into: &mut [MaybeUninit<u8>], streamed: bool) -> io::Result<usize> {
+        if self.left > 0 && self.kind() == PULL {
+            self.pull(into)
+        } else {
+            receive_by_borrowing(self, into, streamed)
+        }
+    }
+
+    fn set_asleep(&mut self, asleep: bool) {
+        self.outgoing.control().ring.set_asleep(asleep);
+    }
+
+    #[inline]
+    fn wake_peer(&mut self) {
+        if self.incoming.control().ring.take_sleeper() {
+            self.peer_bell.ring();
+        }
+    }
+
+    fn withdraw(&mut self) {
+        if self.loan.take().is_some() {
+            self.outgoing.control().owner.withdrawn.store(true, Relaxed);
+            fence(SeqCst);
+        }
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}

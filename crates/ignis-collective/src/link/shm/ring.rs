@@ -1,0 +1,150 @@
+//! One direction of a shared-memory link: a queue of frames, and the books for the bytes beside it.
+//!
+//! A frame is one cache line whose first word also says that it is ready, so a small message costs
+//! one line's journey between cores. This file touches only atomics, so that loom can run it.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(not(loom))]
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+#[cfg(loom)]
+use loom::sync::atomic::{AtomicBool, AtomicU64};
+
+pub const FRAMES: usize = if cfg!(loom) { 2 } else { 64 };
+const LINE: usize = 64;
+
+/// 32 bits and 7 words, whose meaning is the link's.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Frame {
+    pub label: u32,
+    pub words: [u64; 7],
+}
+
+#[derive(Default)]
+#[repr(C, align(64))]
+struct Slot {
+    /// The frame's number, from 1, in the high half, and its label in the low.
+    stamp: AtomicU64,
+    words: [AtomicU64; 7],
+}
+
+/// Two lines, as processors fetch them in pairs.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// The part that both ends map. All zeros is its starting state.
+#[repr(C)]
+pub struct Ring {
+    slots: [Slot; FRAMES],
+    consumed: Apart<AtomicU64>,
+    /// Whether the rank that writes this ring sleeps, or is about to.
+    asleep: Apart<AtomicBool>,
+}
+
+impl Default for Ring {
+    fn default() -> Self {
+        Self {
+            slots: std::array::from_fn(|_| Slot::default()),
+            consumed: Apart::default(),
+            asleep: Apart::default(),
+        }
+    }
+}
+
+impl Ring {
+    /// After saying so, a sleeper makes a sequentially consistent fence and looks for work once more.
+    pub fn set_asleep(&self, asleep: bool) {
+        self.asleep.0.store(asleep, Relaxed);
+    }
+
+    /// Whether the caller must wake the writer. It has made such a fence since its own progress,
+    /// so either the sleeper sees that progress, or this sees the sleeper.
+    #[inline]
+    pub fn take_sleeper(&self) -> bool {
+        self.asleep.0.load(Relaxed) && self.asleep.0.swap(false, Relaxed)
+    }
+}
+
+pub struct Writer {
+    published: u64,
+    /// The reader's count when it was last looked at. Looking moves a line between cores.
+    consumed: u64,
+    capacity: u64,
+    /// Bytes handed out, and bytes handed back, since the start.
+    head: u64,
+    tail: u64,
+    /// `head` after each frame in flight.
+    heads: [u64; FRAMES],
+}
+
+impl Writer {
+    /// `capacity` is the size of the byte area, a power of two.
+    pub fn new(capacity: usize) -> Self {
+        Self { published: 0, consumed: 0, capacity: capacity as u64, head: 0, tail: 0, heads: [0; FRAMES] }
+    }
+
+    /// Finds room for a frame and for `bytes`, at most half the area, in one piece. Returns their offset.
+    /// The caller fills them, and then publishes.
+    #[inline]
+    pub fn reserve(&mut self, ring: &Ring, bytes: usize) -> Option<usize> {
+        let bytes = bytes.next_multiple_of(LINE) as u64;
+        let to_end = self.capacity - self.next_offset() as u64;
+        let start = if bytes <= to_end { self.head } else { self.head + to_end };
+        let fits = |this: &Self| {
+            this.published - this.consumed < FRAMES as u64 && start + bytes - this.tail <= this.capacity
+        };
+        if !fits(self) {
+            let consumed = ring.consumed.0.load(Acquire).min(self.published);
+            if consumed > self.consumed {
+                (self.consumed, self.tail) = (consumed, self.heads[(consumed - 1) as usize % FRAMES]);
+            }
+            if !fits(self) {
+                return None;
+            }
+        }
+        self.head = start + bytes;
+        Some((start & (self.capacity - 1)) as usize)
+    }
+
+    #[inline]
+    pub fn publish(&mut self, ring: &Ring, frame: Frame) {
+        let index = self.published as usize % FRAMES;
+        let slot = &ring.slots[index];
+        slot.words.iter().zip(frame.words).for_each(|(shared, word)| shared.store(word, Relaxed));
+        self.heads[index] = self.head;
+        self.published += 1;
+        slot.stamp.store(self.published << 32 | u64::from(frame.label), Release);
+    }
+
+    /// Where the next bytes go, unless they must wrap.
+    #[inline]
+    pub fn next_offset(&self) -> usize {
+        (self.head & (self.capacity - 1)) as usize
+    }
+}
+
+#[derive(Default)]
+pub struct Reader {
+    consumed: u64,
+}
+
+impl Reader {
+    /// A copy of the next frame. Its bytes stay as they are until `consume`.
+    #[inline]
+    pub fn peek(&self, ring: &Ring) -> Option<Frame> {
+        let slot = &ring.slots[self.consumed as usize % FRAMES];
+        let stamp = slot.stamp.load(Acquire);
+        let is_ready = (stamp >> 32) as u32 == (self.consumed + 1) as u32;
+        is_ready.then(|| Frame {
+            label: stamp as u32,
+            words: std::array::from_fn(|index| slot.words[index].load(Relaxed)),
+        })
+    }
+
+    #[inline]
+    pub fn consume(&mut self, ring: &Ring) {
+        self.consumed += 1;
+        ring.consumed.0.store(self.consumed, Release);
+    }
+}

@@ -1,0 +1,79 @@
+//! Messages on a socket: four bytes of length, little-endian, then that many of `postcard`.
+
+use std::io::{self, IoSlice};
+
+use ignis_os::bell::Watch;
+use ignis_os::socket::Socket;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::link::garbled;
+
+/// The longest message from a peer that has not proved the secret.
+const STRANGER_LIMIT: usize = 256;
+/// The longest from one that has: enough for a table of the most ranks.
+const TRUSTED_LIMIT: usize = 64 << 20;
+/// Memory is taken only as bytes arrive, this many at a time.
+const STEP: usize = 64 << 10;
+
+/// It never reads past a message, so its socket can be put to other use after any of them.
+pub(crate) struct Channel {
+    pub socket: Socket,
+    inbound: Vec<u8>,
+    outbound: Vec<u8>,
+    limit: usize,
+}
+
+impl Channel {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket, inbound: Vec::new(), outbound: Vec::new(), limit: STRANGER_LIMIT }
+    }
+
+    pub(super) fn trust(mut self) -> Self {
+        self.limit = TRUSTED_LIMIT;
+        self
+    }
+
+    /// Sends what fits, and keeps the rest. A failure shows in `receive`, after what the peer had sent.
+    pub fn send(&mut self, message: &impl Serialize) {
+        let body = postcard::to_stdvec(message).expect("messages are plain data");
+        self.outbound.extend((body.len() as u32).to_le_bytes());
+        self.outbound.extend(body);
+        self.flush();
+    }
+
+    /// Returns whether nothing is left to send.
+    pub fn flush(&mut self) -> bool {
+        if !self.outbound.is_empty() {
+            let sent = self.socket.send(&[IoSlice::new(&self.outbound)]).unwrap_or(self.outbound.len());
+            self.outbound.drain(..sent);
+        }
+        self.outbound.is_empty()
+    }
+
+    /// The next message, if all of it has come. Bytes after those that `T` needs are ignored.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        self.flush();
+        loop {
+            let length = self.inbound.first_chunk().map(|prefix| u32::from_le_bytes(*prefix) as usize);
+            if length.is_some_and(|length| length > self.limit) {
+                return Err(garbled("a message longer than the limit"));
+            }
+            let (have, need) = (self.inbound.len(), 4 + length.unwrap_or(0));
+            if have == need {
+                let message = postcard::from_bytes(&std::mem::take(&mut self.inbound)[4..]);
+                return message.map(Some).map_err(|_| garbled("a message that cannot be read"));
+            }
+            self.inbound.resize(need.min(have + STEP), 0);
+            let got = self.socket.receive(&mut self.inbound[have..]);
+            self.inbound.truncate(have + got.as_ref().map_or(0, |&got| got));
+            if got? == 0 {
+                return Ok(None);
+            }
+        }
+    }
+
+    pub fn watch(&self) -> Watch<'_> {
+        Watch::new(&self.socket, true, !self.outbound.is_empty())
+    }
+}

@@ -1,0 +1,99 @@
+//! Algorithms in which data goes straight to the rank that uses it.
+//!
+//! Each takes one or two rounds and N - 1 messages a round. An element is reduced in one place,
+//! from ranks 0..N in order, so the result is that of a serial loop.
+
+use super::schedule::each_of;
+use super::{Area, Span, Writer};
+use crate::signature::Collective;
+
+impl Writer<'_> {
+    fn reduce_all_into(&mut self, into: Span, own: Span) {
+        self.schedule.reduce(into, each_of(0..self.layout.size(), self.rank, own));
+    }
+
+    /// Every rank reduces everything.
+    pub(super) fn direct_all_reduce(&mut self) {
+        let input = self.input();
+        self.peers().for_each(|peer| self.schedule.feed(peer, input));
+        self.reduce_all_into(self.output(), input);
+        self.schedule.end_round_overwriting(self.request.in_place);
+    }
+
+    pub(super) fn direct_reduce(&mut self, root: usize) {
+        if self.rank == root {
+            self.reduce_all_into(self.output(), self.input());
+        } else {
+            self.schedule.feed(root, self.input());
+        }
+        self.schedule.end_round();
+    }
+
+    /// Rank `r` reduces `slice(r)` of the input.
+    fn reduce_slices(&mut self, slice: impl Fn(usize) -> Span, into: Span) {
+        self.peers().for_each(|peer| self.schedule.feed(peer, slice(peer)));
+        self.reduce_all_into(into, slice(self.rank));
+        self.schedule.end_round();
+    }
+
+    pub(super) fn direct_reduce_scatter(&mut self) {
+        let blocks = &self.request.blocks;
+        let block = |rank| Span::new(Area::Input, blocks.of(rank, false));
+        self.reduce_slices(block, block(self.rank).scratch(Area::Output));
+    }
+
+    pub(super) fn sliced_all_reduce(&mut self) {
+        let (input, output, size) = (self.input(), self.output(), self.layout.size());
+        let own = output.slice(self.rank, size);
+        self.reduce_slices(|rank| input.slice(rank, size), own);
+        self.peers().for_each(|peer| self.schedule.feed(peer, own));
+        self.peers().rev().for_each(|peer| self.schedule.receive(peer, output.slice(peer, size)));
+        self.schedule.end_round();
+    }
+
+    pub(super) fn sliced_reduce(&mut self) {
+        let (input, output, size, root) =
+            (self.input(), self.output(), self.layout.size(), self.request.root);
+        let own = output.slice(self.rank, size);
+        let own = if self.rank == root { own } else { own.scratch(Area::Staging) };
+        self.reduce_slices(|rank| input.slice(rank, size), own);
+        if self.rank == root {
+            self.peers().for_each(|peer| self.schedule.receive(peer, output.slice(peer, size)));
+        } else {
+            self.schedule.feed(root, own);
+        }
+        self.schedule.end_round();
+    }
+
+    /// All-gather, gather, scatter and all-to-all.
+    pub(super) fn direct_exchange(&mut self) {
+        let (collective, blocks, root, me) =
+            (self.request.collective, &self.request.blocks, self.request.root, self.rank);
+        let flows = |from: usize, to: usize| match collective {
+            Collective::Gather => to == root,
+            Collective::Scatter => from == root,
+            _ => true,
+        };
+        let outgoing = |to| match collective {
+            Collective::AllGather | Collective::Gather => {
+                Span::new(Area::Input, 0..blocks.of(me, false).len())
+            }
+            _ => Span::new(Area::Input, blocks.of(to, false)),
+        };
+        let incoming = |from| match collective {
+            Collective::Scatter => Span::new(Area::Output, 0..blocks.of(me, true).len()),
+            _ => Span::new(Area::Output, blocks.of(from, true)),
+        };
+        self.peers()
+            .filter(|&peer| flows(me, peer))
+            .for_each(|peer| self.schedule.send(peer, outgoing(peer)));
+        if flows(me, me) && !self.request.in_place {
+            self.schedule.copy(outgoing(me), incoming(me));
+        }
+        self.peers()
+            .rev()
+            .filter(|&peer| flows(peer, me))
+            .for_each(|peer| self.schedule.receive(peer, incoming(peer)));
+        self.schedule.end_round_overwriting(self.request.in_place && collective == Collective::AllToAll);
+    }
+}

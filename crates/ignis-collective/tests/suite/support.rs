@@ -1,0 +1,56 @@
+use std::time::Duration;
+
+use ignis::{Builder, Communicator, Error, ErrorKind, Transport};
+
+/// Long enough for a loaded or emulated machine, and short enough that a broken test ends.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn builders() -> Vec<Builder> {
+    let builder = Communicator::builder().timeout(PATIENCE).peer_timeout(PATIENCE);
+    match std::env::var_os("IGNIS_TRANSPORT") {
+        Some(_) => vec![builder],
+        None => [Transport::SharedMemory, Transport::Tcp]
+            .map(|transport| builder.clone().transport(transport))
+            .into(),
+    }
+}
+
+/// Runs `work` on a thread for each rank, and keeps every communicator open until all are done.
+pub fn run_each<T: Send>(ranks: &mut [Communicator], work: impl Fn(&mut Communicator) -> T + Sync) -> Vec<T> {
+    struct AbortOnPanic(ignis::AbortHandle);
+    impl Drop for AbortOnPanic {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                self.0.abort();
+            }
+        }
+    }
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (ranks.iter_mut())
+            .map(|comm| {
+                scope.spawn(|| {
+                    let _guard = AbortOnPanic(comm.abort_handle());
+                    work(comm)
+                })
+            })
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Runs `work` on each rank of a new communicator of each size, on each transport.
+pub fn on_ranks(sizes: &[usize], work: impl Fn(&mut Communicator) + Sync) {
+    for builder in builders() {
+        for &size in sizes {
+            run_each(&mut builder.local(size).unwrap(), &work);
+        }
+    }
+}
+
+#[track_caller]
+pub fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
+    assert_eq!(error.kind(), kind, "{error}");
+    for word in words {
+        assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
+    }
+}
