@@ -112,6 +112,11 @@ impl Driver {
         Ok(self.submit(|ticket| Job::Collective(Some(call), ticket)))
     }
 
+    /// Checks a collective without making it, so that a group can be refused before any of it is queued.
+    pub fn check_call(&self, call: &Call) -> Result<()> {
+        call.clone().check(self.node.rank, self.node.layout.size()).map(drop)
+    }
+
     /// Checks a send or a receive, so that a group can be refused before any of it is queued.
     pub fn check_message(&self, message: &Message) -> Result<()> {
         self.node.check_process().and_then(|()| message.check(self.node.layout.size()))
