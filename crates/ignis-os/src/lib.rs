@@ -5,6 +5,8 @@
 pub mod bell;
 pub mod cpu;
 pub mod fork;
+pub mod job;
+pub mod library;
 pub mod local;
 pub mod locked;
 pub mod process;

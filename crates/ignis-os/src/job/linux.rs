@@ -1,0 +1,97 @@
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, WaitId, WaitIdOptions, getpid, waitid};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::{Interruption, keeper};
+
+/// A signal's number, negated if the terminal sent it.
+static CAUGHT: AtomicI32 = AtomicI32::new(0);
+
+pub fn catch_interruptions() {
+    extern "C" fn note(signal: i32, details: *mut libc::siginfo_t, _: *mut libc::c_void) {
+        // SAFETY: the kernel passes the signal's details.
+        let from_terminal = signal == libc::SIGINT && unsafe { (*details).si_code } == libc::SI_KERNEL;
+        CAUGHT.store(if from_terminal { -signal } else { signal }, SeqCst);
+    }
+    for signal in keeper::PASSED_ON {
+        // SAFETY: all zeroes is a valid action, and the handler only stores to an atomic.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, null(), &mut action);
+            if action.sa_sigaction != libc::SIG_IGN {
+                action.sa_sigaction = note as *const () as usize;
+                action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+                libc::sigaction(signal, &action, null_mut());
+            }
+        }
+    }
+    // SAFETY: this installs no handler. An inherited SIG_IGN would discard the children's statuses.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
+pub fn take_interruption() -> Option<Interruption> {
+    let caught = CAUGHT.swap(0, SeqCst);
+    (caught != 0).then_some(Interruption { signal: caught.abs(), from_terminal: caught < 0 })
+}
+
+pub struct Tree {
+    /// The keeper, which ends as its command did.
+    pub child: Child,
+    /// Once it is, the id may be another process's.
+    reaped: bool,
+}
+
+impl Tree {
+    pub fn spawn(mut command: Command) -> io::Result<Self> {
+        let launcher = getpid();
+        // SAFETY: this is the forked child that `keeper::interpose` asks for.
+        unsafe { command.pre_exec(move || keeper::interpose(launcher)) };
+        Ok(Self { child: command.spawn()?, reaped: false })
+    }
+
+    pub fn waiter(&self) -> io::Result<impl FnOnce() + Send + 'static> {
+        let keeper = Pid::from_child(&self.child);
+        Ok(move || {
+            _ = retry_on_intr(|| waitid(WaitId::Pid(keeper), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT))
+        })
+    }
+
+    pub fn finish(&mut self) -> io::Result<ExitStatus> {
+        self.reaped = true;
+        self.child.wait()
+    }
+
+    pub fn ask_to_stop(&self, signal: i32) {
+        if !self.reaped {
+            // SAFETY: the call takes no pointers, and the id is still our child's.
+            unsafe { libc::kill(self.child.id() as libc::pid_t, signal) };
+        }
+    }
+
+    pub fn kill(&self) {
+        self.ask_to_stop(keeper::KILL_ALL);
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.finish();
+    }
+}
+
+pub fn exit_code(status: ExitStatus) -> i32 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
+}
+
+pub fn bind_to_processor(processor: usize) -> io::Result<()> {
+    let mut only = CpuSet::new();
+    only.set(processor);
+    Ok(sched_setaffinity(None, &only)?)
+}
