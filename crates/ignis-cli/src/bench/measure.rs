@@ -1,0 +1,133 @@
+//! The timing loop.
+//!
+//! A round rewrites the inputs, meets at a barrier, times a batch of calls, and checks them. Each call
+//! of a batch has buffers of its own, so none goes unchecked.
+
+use std::time::Instant;
+
+use ignis::raw::{Call, Message, Region, Regions, Route};
+use ignis::{Communicator, DataType, Op};
+
+use super::Options;
+use super::memory::Memory;
+use super::operation::Operation;
+use super::pattern::Pattern;
+use crate::Result;
+
+/// Calls that are too short to time one by one run in batches that fill this much.
+const BATCH_BYTES: usize = 64 << 10;
+const LONGEST_BATCH: usize = 32;
+const WARM_UP_ROUNDS: usize = 2;
+const CACHE_LINE: usize = 64;
+
+pub struct Case {
+    pub operation: Operation,
+    pub data_type: DataType,
+    pub op: Option<Op>,
+    /// Elements in one block.
+    pub count: usize,
+}
+
+pub struct Measurement {
+    /// For one call: the median over rounds of the slowest rank's time.
+    pub microseconds: f64,
+    /// Wrong elements, over all ranks and calls.
+    pub errors: u64,
+}
+
+pub struct Bench<'a> {
+    pub comm: Communicator,
+    options: &'a Options,
+    /// The inputs, then the outputs.
+    memory: Memory,
+    /// Shifts the pattern, so that no call passes on an earlier one's result.
+    calls_made: usize,
+}
+
+impl Case {
+    pub fn bytes(&self, ranks: usize) -> usize {
+        self.count * self.data_type.size() * self.operation.blocks(ranks)
+    }
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(comm: Communicator, options: &'a Options) -> Result<Self> {
+        let side = options.last_size().max(BATCH_BYTES).max(8 * comm.size()).next_multiple_of(CACHE_LINE);
+        Ok(Self { memory: Memory::new(options.memory, 2 * side)?, comm, options, calls_made: 0 })
+    }
+
+    pub fn measure(&mut self, case: &Case, pattern: &Pattern) -> Result<Measurement> {
+        let (rank, ranks) = (self.comm.rank(), self.comm.size());
+        let part = case.operation.part(rank, ranks, self.options.root);
+        let block = case.count * case.data_type.size();
+        let stride = case.bytes(ranks).next_multiple_of(CACHE_LINE).max(CACHE_LINE);
+        let batch = (BATCH_BYTES / stride).clamp(1, LONGEST_BATCH);
+        let rounds =
+            self.options.rounds.map_or(((256 << 20) / stride).clamp(5, 41), |rounds| rounds as usize);
+        let (input_at, output_at) = match self.options.in_place && case.operation != Operation::SendReceive {
+            true => (part.in_place[0] * block, part.in_place[1] * block),
+            false => (0, self.memory.bytes().len() / 2),
+        };
+        let input =
+            |call: usize| input_at + call * stride..input_at + call * stride + part.input_blocks * block;
+        let output =
+            |call: usize| output_at + call * stride..output_at + call * stride + part.output.len() * block;
+
+        let (mut times, mut errors) = (Vec::new(), [0]);
+        for _ in 0..WARM_UP_ROUNDS + rounds {
+            let (memory, first) = (self.memory.bytes(), self.calls_made);
+            (0..batch).for_each(|call| pattern.fill(&mut memory[input(call)], rank, first + call));
+            let start = memory.as_mut_ptr();
+            let region =
+                |range: std::ops::Range<usize>| Region::new(start.wrapping_add(range.start), range.len());
+            self.comm.barrier()?;
+            let begun = Instant::now();
+            for call in 0..batch {
+                // SAFETY: both ranges lie in `memory`, which nothing else uses meanwhile.
+                unsafe { self.call(case, region(input(call)), region(output(call)))? };
+            }
+            times.push(begun.elapsed().as_secs_f64() * 1e6 / batch as f64);
+            // Where ranks share a processor, checking now would slow those that are still being timed.
+            self.comm.barrier()?;
+            for call in 0..batch {
+                let blocks = self.memory.bytes()[output(call)].chunks(block.max(1));
+                for (found, origin) in blocks.zip(&part.output) {
+                    errors[0] += pattern.errors(found, origin.rank, first + call + origin.block * case.count);
+                }
+            }
+            self.calls_made += batch;
+        }
+
+        let times = &mut times[WARM_UP_ROUNDS..];
+        self.comm.all_reduce(&mut *times, Op::Max)?;
+        times.sort_by(f64::total_cmp);
+        // A broken sum must not hide the errors that it made.
+        let own = errors[0];
+        self.comm.all_reduce(&mut errors, Op::Sum)?;
+        Ok(Measurement { microseconds: times[rounds / 2], errors: errors[0].max(own) })
+    }
+
+    /// # Safety
+    /// The regions are valid, and nothing else uses them until this returns.
+    unsafe fn call(&self, case: &Case, input: Region, output: Region) -> ignis::Result<()> {
+        let (driver, data_type) = (self.comm.raw(), case.data_type);
+        if let Operation::Collective(collective) = case.operation {
+            let call = Call::new(collective, data_type, Regions::Apart(input, output));
+            // SAFETY: the caller's promise.
+            return unsafe {
+                driver.run(Call { op: case.op.unwrap_or(Op::Sum), root: self.options.root, ..call }, None)
+            };
+        }
+        let (rank, ranks) = (self.comm.rank(), self.comm.size());
+        let sides = [
+            (Route::To((rank + 1) % ranks), input),
+            (Route::From(((rank + ranks - 1) % ranks).into()), output),
+        ];
+        // SAFETY: the caller's promise. Both are waited for, whichever fails.
+        let queue = |(route, region)| unsafe {
+            driver.queue_message(Message { route, tag: 0, data_type, region, timeout: None })
+        };
+        let [sent, received] = sides.map(queue).map(|started| started?.wait(None));
+        sent.and(received).map(drop)
+    }
+}

@@ -1,0 +1,70 @@
+//! `ignis bench`: times collectives between real processes, and checks every result.
+
+mod measure;
+mod memory;
+mod operation;
+mod options;
+mod pattern;
+mod report;
+
+use ignis::raw::Launch;
+use ignis::{Communicator, DataType, Op};
+
+use self::measure::{Bench, Case};
+pub use self::options::Options;
+use self::pattern::Pattern;
+use self::report::Report;
+use crate::{Invocation, Result, run};
+
+pub fn main(options: &Options, invocation: &Invocation) -> Result<i32> {
+    options.check()?;
+    let mut builder = Communicator::builder();
+    if let Some(transport) = options.transport {
+        builder = builder.transport(transport);
+    }
+    let launch = if options.ranks.is_none() || options.as_rank { Launch::detect()? } else { None };
+    let Some(launch) = launch else {
+        let ranks = options.ranks.unwrap_or(2);
+        options.check_root(ranks)?;
+        builder.check()?;
+        let command = invocation.with_option("--as-rank")?;
+        return run::main(&run::Options { ranks, keep_going: false, no_prefix: true, command });
+    };
+    options.check_root(launch.size)?;
+    // Other launchers place their ranks themselves.
+    let processors = ignis_os::process::allowed_processors();
+    if options.as_rank && !options.no_bind && processors.len() >= launch.size {
+        let _ = ignis_os::job::bind_to_processor(processors[launch.rank]);
+    }
+    let outcome = builder.from_env().map_err(Into::into).and_then(|comm| as_rank(comm, options));
+    outcome.map_err(|error| {
+        if error.is::<std::io::Error>() { error } else { format!("rank {}: {error}", launch.rank).into() }
+    })
+}
+
+fn as_rank(comm: Communicator, options: &Options) -> Result<i32> {
+    let mut bench = Bench::new(comm, options)?;
+    let mut report = Report::begin(&bench.comm, options)?;
+    for operation in options.operations() {
+        for (data_type, op) in options.types_and_ops(operation) {
+            let pattern = Pattern::new(data_type, op.unwrap_or(Op::Sum), bench.comm.size());
+            for count in counts(options, operation.blocks(bench.comm.size()), data_type) {
+                let case = Case { operation, data_type, op, count };
+                report.add(&case, bench.measure(&case, &pattern)?)?;
+            }
+        }
+    }
+    let status = report.end()?;
+    bench.comm.close()?;
+    Ok(status)
+}
+
+/// The elements in one block, for each size. A size too small for the blocks is rounded up.
+fn counts(options: &Options, blocks: usize, data_type: DataType) -> Vec<usize> {
+    let count = |bytes: usize| {
+        bytes.checked_div(blocks * data_type.size()).map_or(0, |count| count.max(bytes.min(1)))
+    };
+    let mut counts: Vec<usize> = options.sizes().map(count).collect();
+    counts.dedup();
+    counts
+}

@@ -1,0 +1,163 @@
+//! What to measure.
+
+use std::fmt::Display;
+
+use ignis::{DataType, Op, Transport};
+
+use super::memory::Kind;
+use super::operation::Operation;
+use crate::{Result, run, size};
+
+/// The things that one word of a list names: one of them, or all.
+#[derive(Clone)]
+struct Named<T>(Vec<T>);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// all-reduce, reduce, broadcast, all-gather, reduce-scatter, gather, scatter, all-to-all, barrier,
+    /// send-receive, a list with commas, or all.
+    #[arg(required = true, value_name = "COLLECTIVE", value_delimiter = ',', value_parser = parse_operation)]
+    operations: Vec<Named<Operation>>,
+    /// Start this many ranks here [default: be one rank of the launcher's job, or start 2].
+    #[arg(short = 'n', long, value_parser = run::parse_ranks)]
+    pub ranks: Option<usize>,
+    /// The first size: the larger of a rank's two buffers [default: 8].
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = size::parse)]
+    min_bytes: Option<usize>,
+    /// The last size [default: 64M].
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = size::parse)]
+    max_bytes: Option<usize>,
+    /// Each size is this many times the one before.
+    #[arg(short, long, default_value = "2", value_parser = parse_factor)]
+    factor: f64,
+    /// i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, a list, or all.
+    #[arg(short = 'd', long = "type", value_name = "TYPE", default_value = "f32", value_delimiter = ',', value_parser = parse_type)]
+    types: Vec<Named<DataType>>,
+    /// sum, product, min, max, avg, and, or, xor, a list, or all.
+    #[arg(short, long = "op", value_name = "OP", default_value = "sum", value_delimiter = ',', value_parser = parse_op)]
+    ops: Vec<Named<Op>>,
+    /// The root, for collectives that have one.
+    #[arg(long, default_value_t = 0)]
+    pub root: usize,
+    /// Overrides IGNIS_TRANSPORT.
+    #[arg(long)]
+    pub transport: Option<Transport>,
+    /// Use one buffer as both input and output.
+    #[arg(long)]
+    pub in_place: bool,
+    /// Where the buffers lie.
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Kind::Heap)]
+    pub memory: Kind,
+    /// Timed rounds for each size [default: 5 to 41, fewer for larger sizes].
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub rounds: Option<u32>,
+    /// Do not give each rank a processor of its own.
+    #[arg(long)]
+    pub no_bind: bool,
+    /// Print one JSON object instead of a table.
+    #[arg(long)]
+    pub json: bool,
+    /// This is one of the copies that the command started.
+    #[arg(long, hide = true)]
+    pub as_rank: bool,
+}
+
+impl Options {
+    pub fn check(&self) -> Result<()> {
+        let (first, last) = (self.first_size(), self.last_size());
+        if first > last {
+            return Err(format!("--min-bytes is {first}, which is above --max-bytes, {last}").into());
+        }
+        if self.operations().any(|operation| self.types_and_ops(operation).is_empty()) {
+            return Err("and, or and xor are for integers; add one, such as --type i32".into());
+        }
+        Ok(())
+    }
+
+    pub fn check_root(&self, ranks: usize) -> Result<()> {
+        if self.root >= ranks {
+            return Err(format!("--root is {}, but the ranks are 0 to {}", self.root, ranks - 1).into());
+        }
+        Ok(())
+    }
+
+    pub fn operations(&self) -> impl Iterator<Item = Operation> {
+        flatten(&self.operations)
+    }
+
+    /// The pairs that exist. There is an operator only if the operation reduces.
+    pub fn types_and_ops(&self, operation: Operation) -> Vec<(DataType, Option<Op>)> {
+        let types = flatten(&self.types).take(if operation == Operation::BARRIER { 1 } else { usize::MAX });
+        if !operation.reduces() {
+            return types.map(|data_type| (data_type, None)).collect();
+        }
+        let pairs = types.flat_map(|data_type| flatten(&self.ops).map(move |op| (data_type, op)));
+        pairs
+            .filter(|&(data_type, op)| op.supports(data_type))
+            .map(|(data_type, op)| (data_type, Some(op)))
+            .collect()
+    }
+
+    fn first_size(&self) -> usize {
+        self.min_bytes.unwrap_or(self.max_bytes.unwrap_or(8).min(8))
+    }
+
+    pub fn last_size(&self) -> usize {
+        self.max_bytes.unwrap_or(self.min_bytes.unwrap_or(0).max(64 << 20))
+    }
+
+    /// From the first size to the last, both included.
+    pub fn sizes(&self) -> impl Iterator<Item = usize> {
+        let last = self.last_size();
+        let next = move |&size: &usize| {
+            (size < last).then(|| ((size as f64 * self.factor) as usize).clamp(size + 1, last))
+        };
+        std::iter::successors(Some(self.first_size()), next)
+    }
+}
+
+fn flatten<T: Copy>(list: &[Named<T>]) -> impl Iterator<Item = T> {
+    list.iter().flat_map(|named| named.0.iter().copied())
+}
+
+/// Letter case, dashes and underscores do not count. `aliases` are other libraries' names.
+fn parse_name<T: Copy + Display>(
+    text: &str,
+    all: &[T],
+    aliases: &[(&str, &str)],
+) -> Result<Named<T>, String> {
+    let plain = |text: &str| text.trim().to_ascii_lowercase().replace(['-', '_'], "");
+    let name = aliases.iter().fold(plain(text), |name, (alias, ours)| name.replace(alias, ours));
+    let found: Vec<T> =
+        all.iter().copied().filter(|one| name == "all" || name == plain(&one.to_string())).collect();
+    if found.is_empty() {
+        return Err(format!("use {} or all", all.iter().map(T::to_string).collect::<Vec<_>>().join(", ")));
+    }
+    Ok(Named(found))
+}
+
+fn parse_operation(text: &str) -> Result<Named<Operation>, String> {
+    parse_name(text, &Operation::all(), &[("recv", "receive"), ("bcast", "broadcast")])
+}
+
+fn parse_type(text: &str) -> Result<Named<DataType>, String> {
+    let aliases = [("half", "f16"), ("double", "f64"), ("float", "f"), ("uint", "u"), ("int", "i")];
+    let text = if text.trim().eq_ignore_ascii_case("float") { "f32" } else { text };
+    parse_name(text, &DataType::ALL, &aliases)
+}
+
+fn parse_op(text: &str) -> Result<Named<Op>, String> {
+    parse_name(
+        text,
+        &Op::ALL,
+        &[("product", "prod"), ("prod", "product"), ("average", "avg"), ("mean", "avg")],
+    )
+}
+
+fn parse_factor(text: &str) -> Result<f64, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|&factor| factor >= 1.01)
+        .ok_or_else(|| "give a number of at least 1.01".into())
+}

@@ -1,0 +1,132 @@
+//! Inputs, and the results that they must give, worked out without the library's kernels.
+//!
+//! Each rank's input repeats with a prime period, so filling and checking are copies and comparisons.
+//! The floats are small whole numbers, whose sums and products are exact in any order.
+
+use ignis::{DataType, Op, bf16, f16};
+
+const PERIOD: usize = 1021;
+
+pub struct Pattern {
+    element: usize,
+    /// Two periods each, so that a whole one starts at any phase.
+    inputs: Vec<Vec<u8>>,
+    reduced: Vec<u8>,
+}
+
+impl Pattern {
+    pub fn new(data_type: DataType, op: Op, ranks: usize) -> Self {
+        let table = |value: &dyn Fn(usize) -> [u8; 8]| {
+            (0..PERIOD)
+                .flat_map(|at| value(at).into_iter().take(data_type.size()))
+                .collect::<Vec<_>>()
+                .repeat(2)
+        };
+        let reduce = |ranks_from: std::ops::Range<usize>, at: usize| match data_type.is_float() {
+            true => reduce_floats(data_type, op, ranks_from.map(|rank| float(op, rank, ranks, at))),
+            false => reduce_integers(
+                data_type,
+                op,
+                ranks_from.map(|rank| noise(rank, at) | u64::from(op == Op::Product)),
+            ),
+        };
+        Self {
+            element: data_type.size(),
+            inputs: (0..ranks).map(|rank| table(&|at| reduce(rank..rank + 1, at))).collect(),
+            reduced: table(&|at| reduce(0..ranks, at)),
+        }
+    }
+
+    /// One period of a rank's input, or of the result, from element `start`.
+    fn period(&self, rank: Option<usize>, start: usize) -> &[u8] {
+        let table = rank.map_or(&self.reduced, |rank| &self.inputs[rank]);
+        &table[start % PERIOD * self.element..][..PERIOD * self.element]
+    }
+
+    pub fn fill(&self, buffer: &mut [u8], rank: usize, start: usize) {
+        let period = self.period(Some(rank), start);
+        buffer.chunks_mut(period.len()).for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
+    }
+
+    /// How many elements differ from a rank's input, or from the result.
+    pub fn errors(&self, buffer: &[u8], rank: Option<usize>, start: usize) -> u64 {
+        let period = self.period(rank, start);
+        let wrong = buffer.chunks(period.len()).filter(|chunk| !period.starts_with(chunk));
+        let pairs = wrong.flat_map(|chunk| chunk.chunks(self.element).zip(period.chunks(self.element)));
+        pairs.filter(|(found, expected)| found != expected).count() as u64
+    }
+}
+
+fn noise(rank: usize, at: usize) -> u64 {
+    let mix = |bits: u64| (bits ^ bits >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    mix(mix(mix((rank * PERIOD + at + 1) as u64))).rotate_left(32)
+}
+
+fn float(op: Op, rank: usize, ranks: usize, at: usize) -> f64 {
+    let value = (noise(rank, at) % 251) as f64 - 125.0;
+    match op {
+        // Two large factors at most, so that no number of ranks overflows.
+        Op::Product if (rank + at) % ranks > 1 => 1f64.copysign(value),
+        _ => value,
+    }
+}
+
+fn reduce_floats(data_type: DataType, op: Op, values: impl ExactSizeIterator<Item = f64>) -> [u8; 8] {
+    let divisor = if op == Op::Avg { values.len() } else { 1 };
+    let combine = |left: f64, right: f64| match op {
+        Op::Product => left * right,
+        Op::Min => left.min(right),
+        Op::Max => left.max(right),
+        _ => left + right,
+    };
+    let total = values.reduce(combine).unwrap_or_default();
+    let single = total as f32 / divisor as f32;
+    let bits = match data_type {
+        DataType::F16 => f16::from_f32(single).to_bits().into(),
+        DataType::Bf16 => bf16::from_f32(single).to_bits().into(),
+        DataType::F32 => single.to_bits().into(),
+        _ => (total / divisor as f64).to_bits(),
+    };
+    bits.to_le_bytes()
+}
+
+fn reduce_integers(data_type: DataType, op: Op, values: impl ExactSizeIterator<Item = u64>) -> [u8; 8] {
+    let divisor = if op == Op::Avg { values.len() } else { 1 };
+    let signed = matches!(data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
+    let unused = 128 - 8 * data_type.size();
+    let wrap = |value: i128| {
+        if signed { value << unused >> unused } else { ((value as u128) << unused >> unused) as i128 }
+    };
+    let combine = |left: i128, right: i128| match op {
+        Op::Product => left.wrapping_mul(right),
+        Op::Min => left.min(right),
+        Op::Max => left.max(right),
+        Op::And => left & right,
+        Op::Or => left | right,
+        Op::Xor => left ^ right,
+        _ => left + right,
+    };
+    let total = values.map(|value| wrap(value.into())).reduce(combine).unwrap_or_default();
+    ((wrap(total) / divisor as i128) as u64).to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wrong_stale_and_misplaced_elements_are_counted() {
+        for data_type in DataType::ALL {
+            let pattern = Pattern::new(data_type, Op::Sum, 3);
+            let mut buffer = vec![0; 3000 * data_type.size()];
+            pattern.fill(&mut buffer, 1, 5);
+            assert_eq!(pattern.errors(&buffer, Some(1), 5), 0);
+            for (rank, start) in [(Some(2), 5), (None, 5), (Some(1), 6)] {
+                assert!(pattern.errors(&buffer, rank, start) > 2900, "{data_type}");
+            }
+            buffer[0] ^= 1;
+            *buffer.last_mut().unwrap() ^= 0x80;
+            assert_eq!(pattern.errors(&buffer, Some(1), 5), 2);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Rank 0's table, or its JSON.
+
+use std::collections::BTreeSet;
+use std::io::{Write, stdout};
+
+use ignis::Communicator;
+use serde::Serialize;
+
+use super::Options;
+use super::measure::{Case, Measurement};
+use super::memory::Kind;
+use crate::Result;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Silent,
+    Table,
+    Json,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    #[serde(skip)]
+    format: Format,
+    ranks: usize,
+    /// The kinds that rank 0 has to its peers.
+    links: BTreeSet<String>,
+    memory: Kind,
+    in_place: bool,
+    errors: u64,
+    results: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    collective: String,
+    bytes: usize,
+    count: usize,
+    r#type: String,
+    op: Option<String>,
+    microseconds: f64,
+    algorithm_gb_per_s: f64,
+    bus_gb_per_s: f64,
+    errors: u64,
+}
+
+impl Report {
+    pub fn begin(comm: &Communicator, options: &Options) -> Result<Self> {
+        let format = match (comm.rank(), options.json) {
+            (0, true) => Format::Json,
+            (0, false) => Format::Table,
+            _ => Format::Silent,
+        };
+        let (ranks, memory, in_place) = (comm.size(), options.memory, options.in_place);
+        let links: BTreeSet<_> =
+            (0..ranks).filter_map(|peer| Some(comm.link_kind(peer)?.to_string())).collect();
+        if format == Format::Table {
+            let links = links.iter().cloned().reduce(|one, other| format!("{one} and {other}"));
+            let who = links.map_or("1 rank".into(), |links| format!("{ranks} ranks over {links}"));
+            let place = if in_place { "in place" } else { "out of place" };
+            let build = if cfg!(debug_assertions) { ", debug build" } else { "" };
+            writeln!(stdout(), "# {who}, {} memory, {place}{build}", format!("{memory:?}").to_lowercase())?;
+            print_row([
+                "# collective",
+                "bytes",
+                "count",
+                "type",
+                "op",
+                "time (us)",
+                "algbw (GB/s)",
+                "busbw (GB/s)",
+                "errors",
+            ])?;
+        }
+        Ok(Self { format, ranks, links, memory, in_place, errors: 0, results: Vec::new() })
+    }
+
+    pub fn add(&mut self, case: &Case, Measurement { microseconds, errors }: Measurement) -> Result<()> {
+        let bytes = case.bytes(self.ranks);
+        let bandwidth = bytes as f64 / microseconds.max(1e-3) / 1e3;
+        let row = Row {
+            collective: case.operation.to_string(),
+            bytes,
+            count: case.count,
+            r#type: case.data_type.to_string(),
+            op: case.op.map(|op| op.to_string()),
+            microseconds,
+            algorithm_gb_per_s: bandwidth,
+            bus_gb_per_s: bandwidth * case.operation.bus_factor(self.ranks),
+            errors,
+        };
+        if self.format == Format::Table {
+            let [time, algorithm, bus] =
+                [microseconds, bandwidth, row.bus_gb_per_s].map(|figure| format!("{figure:.2}"));
+            let [bytes, count, errors] =
+                [bytes as u64, row.count as u64, errors].map(|number| number.to_string());
+            let op = row.op.as_deref().unwrap_or("-");
+            print_row([&row.collective, &bytes, &count, &row.r#type, op, &time, &algorithm, &bus, &errors])?;
+        }
+        self.errors += errors;
+        self.results.push(row);
+        Ok(())
+    }
+
+    /// Returns the exit status.
+    pub fn end(self) -> Result<i32> {
+        match self.format {
+            Format::Json => writeln!(stdout(), "{}", serde_json::to_string_pretty(&self)?)?,
+            Format::Table => writeln!(stdout(), "# {} wrong elements", self.errors)?,
+            Format::Silent => {}
+        }
+        Ok(i32::from(self.errors > 0))
+    }
+}
+
+fn print_row(cells: [&str; 9]) -> std::io::Result<()> {
+    let [name, bytes, count, data_type, op, time, algorithm, bus, errors] = cells;
+    writeln!(
+        stdout(),
+        "{name:<14} {bytes:>11} {count:>11} {data_type:>5} {op:>7} {time:>12} {algorithm:>13} {bus:>13} {errors:>7}"
+    )
+}

@@ -1,0 +1,85 @@
+//! The `ignis` command, as a library so that the Python package can carry it too.
+//!
+//! Each subcommand is a module with clap `Options` and a `main` that returns the exit status.
+
+mod bench;
+mod info;
+mod run;
+mod size;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::Parser;
+
+/// An error is printed, and the exit status is then 1.
+type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+
+/// Collectives and RDMA for Linux and Windows.
+#[derive(Parser)]
+#[command(name = "ignis", bin_name = "ignis", version)]
+enum Command {
+    /// Show what Ignis can use on this machine, and why not for the rest.
+    Info(info::Options),
+    /// Start a command as the ranks of a job on this machine.
+    Run(run::Options),
+    /// Time a collective, and check every result.
+    Bench(bench::Options),
+}
+
+/// How to start this command again.
+struct Invocation {
+    /// The program and any arguments that come before the command's own. Empty for this executable.
+    program: Vec<OsString>,
+    /// From the subcommand on.
+    arguments: Vec<OsString>,
+}
+
+impl Invocation {
+    /// The same command line, with one more option for the subcommand.
+    fn with_option(&self, option: &str) -> io::Result<Vec<OsString>> {
+        let program = if self.program.is_empty() {
+            vec![std::env::current_exe()?.into()]
+        } else {
+            self.program.clone()
+        };
+        Ok([&program, &self.arguments[..1], &[option.into()], &self.arguments[1..]].concat())
+    }
+}
+
+/// Runs the command and returns its exit status. The first argument is the program's name.
+///
+/// The process should exit next: `run` and `bench` take over its signals and children.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> i32 {
+    main_as(Vec::new(), args)
+}
+
+/// As [`main`], inside another executable. `program` starts a copy of the command: `python -m ignis`.
+pub fn main_as(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> i32 {
+    let args: Vec<OsString> = args.into_iter().collect();
+    let command = match Command::try_parse_from(&args) {
+        Ok(command) => command,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code();
+        }
+    };
+    let invocation = Invocation { program, arguments: args[1..].to_vec() };
+    let outcome = match command {
+        Command::Info(options) => info::main(&options),
+        Command::Run(options) => run::main(&options),
+        Command::Bench(options) => bench::main(&options, &invocation),
+    };
+    let _ = io::stdout().flush();
+    outcome.unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            complain(error);
+        }
+        1
+    })
+}
+
+/// Writes one line to standard error, whole, so that ranks' lines do not mix.
+fn complain(message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("ignis: {message}\n").as_bytes());
+}

@@ -1,0 +1,80 @@
+//! NCCL's types and constants.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use ignis::{DataType, Result, UniqueId};
+
+use crate::status::invalid;
+
+/// The release of NCCL whose header this library covers: 2.32.0.
+pub const VERSION: c_int = 23200;
+pub const UNDEFINED: c_int = c_int::MIN;
+pub const NO_COLOR: c_int = -1;
+pub const SHRINK_ABORT: c_int = 1;
+pub const CONFIG_MAGIC: c_uint = 0xcafe_beef;
+
+/// `cudaStream_t`.
+pub type Stream = *mut c_void;
+
+/// `ncclUniqueId`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Id(pub [u8; 128]);
+
+impl Id {
+    pub fn parse(&self) -> Result<UniqueId> {
+        UniqueId::from_bytes(&self.0)
+    }
+}
+
+/// The fields that every version of `ncclConfig_t` begins with. The rest tune GPU kernels that Ignis lacks.
+#[repr(C)]
+pub struct Config {
+    pub size: usize,
+    pub magic: c_uint,
+    pub version: c_uint,
+    pub blocking: c_int,
+}
+
+/// Whether a configuration asks for blocking calls, if it says.
+pub unsafe fn blocking(config: *const Config) -> Result<Option<bool>> {
+    // SAFETY: the crate's contract.
+    let Some(config) = (unsafe { config.as_ref() }) else { return Ok(None) };
+    if config.magic != CONFIG_MAGIC {
+        return Err(invalid("the configuration is not initialised; assign NCCL_CONFIG_INITIALIZER to it"));
+    }
+    match config.blocking {
+        UNDEFINED => Ok(None),
+        0 | 1 => Ok(Some(config.blocking == 1)),
+        other => Err(invalid(format!("the configuration's `blocking` is {other}; use 0 or 1"))),
+    }
+}
+
+/// The 8-bit floats can be moved, as bytes, but not reduced.
+#[inline]
+pub fn data_type(code: c_int, reduced: bool) -> Result<DataType> {
+    use DataType::*;
+    match [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16].get(code as usize) {
+        Some(&data_type) => Ok(data_type),
+        None if !matches!(code, 10 | 11) => Err(invalid(format!("{code} is not an ncclDataType_t"))),
+        None if reduced => Err(invalid("8-bit floats cannot be reduced; widen them to ncclBfloat16")),
+        None => Ok(U8),
+    }
+}
+
+/// A rank or a number of things.
+#[inline]
+pub fn natural(name: &str, value: c_int) -> Result<usize> {
+    usize::try_from(value).map_err(|_| invalid(format!("the {name} is {value}, but cannot be negative")))
+}
+
+/// Stores a result where the caller asked for it.
+pub unsafe fn give<T>(name: &str, place: *mut T, make: impl FnOnce() -> Result<T>) -> Result<()> {
+    if place.is_null() {
+        return Err(invalid(format!("the pointer for the {name} is null")));
+    }
+    let value = make()?;
+    // SAFETY: the crate's contract.
+    unsafe { place.write(value) };
+    Ok(())
+}

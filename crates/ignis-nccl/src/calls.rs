@@ -1,0 +1,103 @@
+//! Turns the arguments of collectives, sends and receives into calls.
+
+use std::ffi::c_int;
+
+use ignis::raw::{Call, Collective, Message, Region, Regions, Route};
+use ignis::{DataType, Result, Source};
+
+use crate::abi::{self, Stream};
+use crate::comm::{Comm, Handle};
+use crate::dispatch::{self, Work};
+use crate::group;
+use crate::status::invalid;
+
+/// What NCCL's collectives take, beside the communicator and the stream.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub input: *const u8,
+    pub output: *mut u8,
+    /// Elements in one rank's block.
+    pub count: usize,
+    pub data_type: c_int,
+    pub op: c_int,
+    pub root: c_int,
+}
+
+#[inline(always)]
+pub unsafe fn collective(
+    which: Collective,
+    arguments: Arguments,
+    comm: Handle,
+    stream: Stream,
+) -> Result<()> {
+    // SAFETY: the crate's contract.
+    unsafe {
+        let comm = comm.get().inspect_err(group::spoil)?;
+        let size = comm.ready().inspect_err(group::spoil)?.size();
+        let work = describe(which, arguments, &comm, size).map_or_else(Work::Refused, Work::Collective);
+        dispatch::submit(&comm, work, stream)
+    }
+}
+
+#[inline(always)]
+unsafe fn describe(which: Collective, arguments: Arguments, comm: &Comm, size: usize) -> Result<Call> {
+    let Arguments { input, output, count, .. } = arguments;
+    let data_type = abi::data_type(arguments.data_type, which.reduces())?;
+    let (input_blocks, output_blocks) = match which {
+        Collective::AllGather | Collective::Gather => (1, size),
+        Collective::ReduceScatter | Collective::Scatter => (size, 1),
+        Collective::AllToAll => (size, size),
+        _ => (1, 1),
+    };
+    let regions = Regions::Apart(
+        region(input, count, input_blocks, data_type)?,
+        region(output, count, output_blocks, data_type)?,
+    );
+    // SAFETY: the crate's contract.
+    let (op, factor) = unsafe { comm.operators.find(arguments.op, data_type)? };
+    Ok(Call {
+        op,
+        factor,
+        root: abi::natural("root", arguments.root)?,
+        ..Call::new(which, data_type, regions)
+    })
+}
+
+#[inline(always)]
+fn region(start: *const u8, count: usize, blocks: usize, data_type: DataType) -> Result<Region> {
+    match count.checked_mul(blocks * data_type.size()) {
+        Some(bytes) => Ok(Region::new(start, bytes)),
+        None => {
+            Err(invalid(format!("a count of {count} {data_type} elements is more than any buffer holds")))
+        }
+    }
+}
+
+pub fn to(peer: c_int) -> Result<Route> {
+    abi::natural("peer", peer).map(Route::To)
+}
+
+pub fn from(peer: c_int) -> Result<Route> {
+    abi::natural("peer", peer).map(|peer| Route::From(Source::Rank(peer)))
+}
+
+pub unsafe fn message(
+    route: Result<Route>,
+    buffer: *const u8,
+    count: usize,
+    data_type: c_int,
+    comm: Handle,
+    stream: Stream,
+) -> Result<()> {
+    let describe = || {
+        // SAFETY: the crate's contract.
+        let comm = unsafe { comm.get()? };
+        comm.ready()?;
+        let data_type = abi::data_type(data_type, false)?;
+        let region = region(buffer, count, 1, data_type)?;
+        Ok((comm, Message { route: route?, tag: 0, data_type, region, timeout: None }))
+    };
+    let (comm, message) = describe().inspect_err(group::spoil)?;
+    // SAFETY: the crate's contract.
+    unsafe { dispatch::submit(&comm, Work::Message(message), stream) }
+}

@@ -1,0 +1,51 @@
+//! `ncclMemAlloc` and buffer registration.
+
+use std::collections::BTreeMap;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use ignis::Result;
+use ignis::memory::SharedMemory;
+
+use crate::comm::Comm;
+use crate::lock;
+use crate::status::invalid;
+
+static ALLOCATIONS: Mutex<BTreeMap<usize, SharedMemory>> = Mutex::new(BTreeMap::new());
+
+pub fn allocate(bytes: usize) -> Result<*mut u8> {
+    if bytes == 0 {
+        return Ok(null_mut());
+    }
+    let mut memory = SharedMemory::<u8>::new(bytes)?;
+    let start = memory.as_mut_ptr();
+    lock(&ALLOCATIONS).insert(start.addr(), memory);
+    Ok(start)
+}
+
+pub fn free(start: *mut u8) -> Result<()> {
+    let memory = lock(&ALLOCATIONS).remove(&start.addr());
+    if memory.is_none() && !start.is_null() {
+        return Err(invalid(format!("{start:p} did not come from ncclMemAlloc, or has been freed")));
+    }
+    Ok(())
+}
+
+/// Calls find shared memory by its address, so a registration is only a receipt.
+pub fn register(comm: &Comm, buffer: *const u8, bytes: usize) -> Result<*mut u8> {
+    static NEXT: AtomicUsize = AtomicUsize::new(1);
+    if buffer.is_null() && bytes > 0 {
+        return Err(invalid(format!("the buffer is a null pointer, but should hold {bytes} bytes")));
+    }
+    let receipt = NEXT.fetch_add(1, Relaxed);
+    lock(&comm.registrations).insert(receipt);
+    Ok(without_provenance_mut(receipt))
+}
+
+pub fn deregister(comm: &Comm, receipt: *mut u8) -> Result<()> {
+    if receipt.is_null() || lock(&comm.registrations).remove(&receipt.addr()) {
+        return Ok(());
+    }
+    Err(invalid("the handle is not registered with this communicator"))
+}

@@ -1,0 +1,84 @@
+//! `ncclRedOp_t`: the five built in, and a communicator's pre-multiplied sums.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use ignis::{DataType, Op, Result};
+
+use crate::status::invalid;
+use crate::{abi, lock};
+
+const BUILT_IN: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Avg];
+
+/// One element, at the front.
+type Factor = [u8; 8];
+
+#[derive(Clone, Copy)]
+enum Scalar {
+    Value(Factor),
+    /// Where each call reads it.
+    At(usize),
+}
+
+#[derive(Default)]
+pub struct Operators(Mutex<Vec<Option<(DataType, Scalar)>>>);
+
+impl Operators {
+    #[inline]
+    pub unsafe fn find(&self, code: c_int, data_type: DataType) -> Result<(Op, Option<Factor>)> {
+        match BUILT_IN.get(code as usize) {
+            Some(&op) => Ok((op, None)),
+            // SAFETY: the crate's contract.
+            None => Ok((Op::Sum, Some(unsafe { self.factor(code, data_type)? }))),
+        }
+    }
+
+    unsafe fn factor(&self, code: c_int, data_type: DataType) -> Result<Factor> {
+        match self.with_entry(code, |entry| *entry)? {
+            (own, _) if own != data_type => {
+                Err(invalid(format!("the operator is for {own}, not {data_type}")))
+            }
+            (_, Scalar::Value(factor)) => Ok(factor),
+            // SAFETY: by the crate's contract, the scalar lives as long as its operator is used.
+            (_, Scalar::At(address)) => Ok(unsafe { read(address as *const u8, data_type) }),
+        }
+    }
+
+    fn with_entry<T>(
+        &self,
+        code: c_int,
+        act: impl FnOnce(&mut Option<(DataType, Scalar)>) -> Option<T>,
+    ) -> Result<T> {
+        let found = lock(&self.0).get_mut((code as usize).wrapping_sub(BUILT_IN.len())).and_then(act);
+        found.ok_or_else(|| invalid(format!("{code} is not an operator that this communicator has made")))
+    }
+
+    pub unsafe fn create(&self, scalar: *const u8, data_type: c_int, residence: c_int) -> Result<c_int> {
+        let data_type = abi::data_type(data_type, true)?;
+        let scalar = match residence {
+            _ if scalar.is_null() => return Err(invalid("the scalar is a null pointer")),
+            0 => Scalar::At(scalar as usize),
+            // SAFETY: the crate's contract.
+            1 => Scalar::Value(unsafe { read(scalar, data_type) }),
+            other => return Err(invalid(format!("{other} is not an ncclScalarResidence_t"))),
+        };
+        let mut entries = lock(&self.0);
+        let index = entries.iter().position(Option::is_none).unwrap_or(entries.len());
+        if index == entries.len() {
+            entries.push(None);
+        }
+        entries[index] = Some((data_type, scalar));
+        Ok((BUILT_IN.len() + index) as c_int)
+    }
+
+    pub fn destroy(&self, code: c_int) -> Result<()> {
+        self.with_entry(code, Option::take).map(drop)
+    }
+}
+
+unsafe fn read(scalar: *const u8, data_type: DataType) -> Factor {
+    let mut factor = Factor::default();
+    // SAFETY: the caller gives one element, and none is longer than a factor.
+    unsafe { scalar.copy_to_nonoverlapping(factor.as_mut_ptr(), data_type.size()) };
+    factor
+}
