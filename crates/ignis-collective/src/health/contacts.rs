@@ -29,6 +29,8 @@ pub struct Contact {
     pub left_after: Option<u64>,
     /// When it was found absent, or said goodbye.
     pub since: Duration,
+    /// The addresses that were tried, if it could not be called.
+    pub tried: String,
 }
 
 pub struct Contacts {

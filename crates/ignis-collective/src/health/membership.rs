@@ -134,14 +134,9 @@ impl Membership {
                 }
             }
             Event::Unreached(peer, absence, tried) => {
+                self.contacts.entry(peer).tried = tried;
                 if self.contacts.mark(peer, absence) && absence == Absence::Silent {
-                    let kind = if self.ready { ErrorKind::RankLost } else { ErrorKind::Connection };
-                    let remedy = "if it is alive, set IGNIS_INTERFACE to a network that both hosts are on";
-                    self.lose(
-                        peer,
-                        kind,
-                        format!("rank {rank} cannot reach rank {peer}: tried {tried}; {remedy}"),
-                    );
+                    self.lose_unreached(peer);
                 }
             }
             Event::Failed(error) => self.fail(&error, journal),
@@ -246,6 +241,14 @@ impl Membership {
             );
             self.spread(Failure::new(&Error::about(ErrorKind::RankLost, [peer], message), None, completed));
         }
+    }
+
+    fn lose_unreached(&mut self, peer: usize) {
+        let kind = if self.ready { ErrorKind::RankLost } else { ErrorKind::Connection };
+        let (rank, tried) = (self.contacts.rank, &self.contacts.entry(peer).tried);
+        let remedy = "if it is alive, set IGNIS_INTERFACE to a network that both hosts are on";
+        let message = format!("rank {rank} cannot reach rank {peer}: tried {tried}; {remedy}");
+        self.lose(peer, kind, message);
     }
 
     fn lose(&mut self, peer: usize, kind: ErrorKind, message: String) {
@@ -364,11 +367,7 @@ impl Membership {
         }
         for peer in unheard {
             if self.failure.is_none() && self.has_long_gone(peer) {
-                self.lose(
-                    peer,
-                    ErrorKind::RankLost,
-                    format!("rank {peer} died while the ranks were joining: its port is closed"),
-                );
+                self.lose_unreached(peer);
             }
         }
     }

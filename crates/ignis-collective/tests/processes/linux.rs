@@ -1,0 +1,292 @@
+//! Faults that take Linux to stage: stopped processes, forks, and forbidden system calls.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use ignis::{Communicator, ErrorKind, Op};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::job::{Job, Rank, all_say, as_rank, check_sum, links, listen, say, transports};
+
+pub fn signal(rank: &Rank, signal: i32) {
+    // SAFETY: the process is our own child, and has not been waited for.
+    assert_eq!(unsafe { libc::kill(rank.child.id() as i32, signal) }, 0);
+}
+
+/// Makes a system call fail in this process from now on, as a container's profile would.
+fn forbid(call: i64, error: i32) {
+    let (rules, refusal) = ([(call, Vec::new())].into(), SeccompAction::Errno(error as u32));
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into().unwrap())
+            .unwrap();
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
+}
+
+/// The inode of each of this process's sockets.
+fn sockets() -> HashSet<String> {
+    let targets = std::fs::read_dir("/proc/self/fd")
+        .unwrap()
+        .filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
+    targets
+        .filter_map(|target| {
+            Some(target.to_str()?.strip_prefix("socket:[")?.trim_end_matches(']').to_owned())
+        })
+        .collect()
+}
+
+/// The addresses that this process listens on, in the kernel's hexadecimal.
+pub fn listening() -> Vec<String> {
+    let (own, table) = (
+        sockets(),
+        ["tcp", "tcp6"]
+            .map(|name| std::fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default())
+            .concat(),
+    );
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let found: HashSet<_> = rows
+        .filter(|row| row[3] == "0A" && own.contains(row[9]))
+        .map(|row| row[1].split(':').next().unwrap().to_owned())
+        .collect();
+    found.into_iter().collect()
+}
+
+fn status_kib(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse().ok())
+        .unwrap()
+}
+
+#[test]
+fn a_local_job_listens_on_no_more_than_it_needs() {
+    as_rank(|_| {
+        let before = sockets();
+        let mut comm = Communicator::from_env()?;
+        check_sum(&mut comm, 1)?;
+        say(format!("{:?} {}", listening(), sockets() == before));
+        comm.barrier()
+    });
+    Job::new(1).start(0).says(&["[] true"]);
+    let job = Job::new(2).with("IGNIS_TRANSPORT", "tcp");
+    all_say(&job.with("IGNIS_TRANSPORT", "auto").start_all(), &["[] false"]);
+    all_say(&job.start_all(), &[r#"["0100007F"]"#]);
+    all_say(&job.with("IGNIS_INTERFACE", "127.0.0.9").start_all(), &[r#"["0900007F"]"#]);
+}
+
+#[test]
+fn a_rank_with_no_shared_memory_uses_tcp_and_says_why() {
+    as_rank(|rank| {
+        if rank == 1 || rank == 5 {
+            forbid(if rank == 1 { libc::SYS_memfd_create } else { libc::SYS_fallocate }, libc::ENOSPC);
+        }
+        let mut comm = Communicator::from_env()?;
+        say(links(&comm));
+        check_sum(&mut comm, 3).and(check_sum(&mut comm, 200_000))
+    });
+    let job = Job::new(8).with("IGNIS_LOG", "warn");
+    let ranks = job.with("IGNIS_TRANSPORT", "auto").start_all();
+    assert_eq!(ranks.iter().map(Rank::line).collect::<Vec<_>>()[..3], [".tssstss", "t.tttttt", "st.sstss"]);
+    all_say(&ranks, &["ok"]);
+    assert!(ranks[5].log().contains("cannot share memory: No space left"));
+    all_say(
+        &job.with("IGNIS_TRANSPORT", "shm").start_all(),
+        &["InvalidSetting", "IGNIS_TRANSPORT", "rank 1: No space left", "[1, 5]"],
+    );
+}
+
+#[test]
+fn ranks_of_one_host_that_cannot_map_each_other_are_kept_apart() {
+    as_rank(|rank| {
+        if rank == 2 {
+            forbid(libc::SYS_sendmsg, libc::EPERM);
+        }
+        let comm = Communicator::from_env()?;
+        say(links(&comm));
+        Ok(())
+    });
+    let ranks = Job::new(3).with("IGNIS_TRANSPORT", "auto").start_all();
+    assert_eq!([0, 1, 2].map(|rank| ranks[rank].line()), [".st", "s.t", "tt."]);
+}
+
+#[test]
+fn a_rank_that_may_not_read_its_peers_memory_asks_once_and_then_copies() {
+    as_rank(|rank| {
+        if rank == 1 {
+            forbid(libc::SYS_process_vm_readv, libc::EPERM);
+        }
+        let mut comm = Communicator::from_env()?;
+        for (round, count) in [1 << 17, 32 << 20, 1 << 17].into_iter().enumerate() {
+            let block = |rank: usize| vec![(rank + round) as u8 + 1; count];
+            let mut output = vec![0; 2 * count];
+            comm.all_gather((&block(rank), &mut output))?;
+            assert!(output == [block(0), block(1)].concat());
+        }
+        Ok(())
+    });
+    let ranks = Job::new(2).with("IGNIS_TRANSPORT", "shm").with("IGNIS_LOG", "ignis=info").start_all();
+    all_say(&ranks, &["ok"]);
+    assert_eq!(ranks[1].log().matches("cannot read a peer's memory").count(), 1);
+}
+
+#[test]
+fn crowded_ranks_finish_and_a_long_wait_uses_little_processor() {
+    fn processor_time() -> Duration {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the pointer is to a live local.
+        unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+    as_rank(|rank| {
+        let mut comm = Communicator::from_env()?;
+        (0..10_000).try_for_each(|_| comm.barrier())?;
+        let before = processor_time();
+        if rank == 3 {
+            std::thread::sleep(Duration::from_secs(5));
+        }
+        comm.barrier()?;
+        assert!(processor_time() - before < Duration::from_millis(250), "a waiting rank must sleep");
+        Ok(())
+    });
+    all_say(&Job::new(8).with("IGNIS_TRANSPORT", "shm").start_all(), &["ok"]);
+}
+
+#[test]
+fn extra_memory_is_bounded_and_nothing_is_left_behind() {
+    let count = |folder: &str| std::fs::read_dir(format!("/proc/self/{folder}")).unwrap().count();
+    as_rank(|rank| {
+        let (input, mut output) = (vec![1u32; 12 << 20], vec![2u32; 12 << 20]);
+        let before = (status_kib("VmRSS:"), count("fd"), count("task"));
+        let mut comm = Communicator::from_env()?;
+        comm.all_reduce((&input, &mut output), Op::Sum)?;
+        comm.all_to_all(&mut output)?;
+        comm.start_barrier()?.wait()?;
+        comm.group().send(&input, (rank + 1) % 8, 0).receive(&mut output, (rank + 7) % 8, 0).run()?;
+        assert!(status_kib("VmHWM:") - before.0 < 32 << 10, "{} KiB more", status_kib("VmHWM:") - before.0);
+        comm.close()?;
+        while (count("fd"), count("task")) != (before.1, before.2) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:ignis"));
+        Ok(())
+    });
+    for transport in ["shm", "tcp"] {
+        all_say(&Job::new(8).with("IGNIS_TRANSPORT", transport).start_all(), &["ok"]);
+    }
+}
+
+#[test]
+fn a_stopped_rank_is_lost_and_may_not_carry_on_alone() {
+    as_rank(|_| {
+        let mut comm = Communicator::from_env()?;
+        check_sum(&mut comm, 1)?;
+        say("running");
+        let error = std::iter::repeat_with(|| check_sum(&mut comm, 30_000)).find_map(Result::err).unwrap();
+        say(format!("{error:?}"));
+        check_sum(&mut comm.shrink()?.communicator, 10)
+    });
+    for transport in transports() {
+        let mut ranks =
+            Job::new(3).with("IGNIS_TRANSPORT", transport).with("IGNIS_PEER_TIMEOUT", 2).start_all();
+        all_say(&ranks, &["running"]);
+        let stopped = ranks.remove(0);
+        signal(&stopped, libc::SIGSTOP);
+        all_say(&ranks, &["RankLost", "rank 0"]);
+        all_say(&ranks, &["ok"]);
+        signal(&stopped, libc::SIGCONT);
+        stopped.says(&["RankLost", "rank 0"]);
+        stopped.says(&["NoMajority"]);
+    }
+}
+
+#[test]
+fn ranks_that_are_all_stopped_blame_nobody() {
+    as_rank(|_| {
+        let mut comm = Communicator::from_env()?;
+        say("running");
+        listen();
+        std::thread::sleep(Duration::from_millis(300));
+        check_sum(&mut comm, 1)
+    });
+    let mut ranks = Job::new(3).with("IGNIS_PEER_TIMEOUT", 3).start_all();
+    all_say(&ranks, &["running"]);
+    ranks.iter().for_each(|rank| signal(rank, libc::SIGSTOP));
+    std::thread::sleep(Duration::from_secs(4));
+    ranks.iter().for_each(|rank| signal(rank, libc::SIGCONT));
+    ranks.iter_mut().for_each(|rank| rank.tell("go"));
+    all_say(&ranks, &["ok"]);
+}
+
+#[test]
+fn abort_and_drop_need_no_help_from_a_stopped_peer() {
+    as_rank(|rank| {
+        let mut comm =
+            Communicator::builder().timeout(None).peer_timeout(Duration::from_secs(3600)).from_env()?;
+        check_sum(&mut comm, 1)?;
+        say("running");
+        listen();
+        if rank == 1 {
+            return comm.all_gather(&mut vec![1u8; 32 << 20]);
+        }
+        let pending = comm.start_all_gather(vec![1u8; 32 << 20])?;
+        std::thread::sleep(Duration::from_millis(50));
+        comm.abort_handle().abort();
+        drop(comm);
+        Err(pending.wait().unwrap_err().into())
+    });
+    for transport in transports() {
+        let mut ranks = Job::new(2).with("IGNIS_TRANSPORT", transport).start_all();
+        all_say(&ranks, &["running"]);
+        signal(&ranks[1], libc::SIGSTOP);
+        ranks.iter_mut().for_each(|rank| rank.tell("go"));
+        ranks[0].says(&["Aborted"]);
+        ranks[0].child.wait().unwrap();
+        signal(&ranks[1], libc::SIGCONT);
+        ranks[1].says(&["Aborted", "rank 0"]);
+    }
+}
+
+#[test]
+fn a_forked_child_neither_harms_its_parent_nor_hides_its_death() {
+    as_rank(|rank| {
+        let mut comm =
+            Communicator::builder().timeout(None).peer_timeout(Duration::from_secs(3600)).from_env()?;
+        comm.start_barrier()?.wait()?;
+        // SAFETY: the children use only Ignis, the allocator and standard input before they exit.
+        unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                let is_refused = comm.barrier().is_err_and(|error| error.kind() == ErrorKind::InvalidUsage);
+                drop(comm);
+                libc::exit(i32::from(!is_refused));
+            }
+            libc::waitpid(child, &mut status, 0);
+            assert_eq!(status, 0);
+            // This one outlives its parent, until the test closes its input.
+            if rank == 1 && libc::fork() == 0 {
+                libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+                libc::_exit(0);
+            }
+        }
+        check_sum(&mut comm, 100_000)?;
+        say("running");
+        loop {
+            check_sum(&mut comm, 1)?;
+        }
+    });
+    for transport in transports() {
+        let mut ranks = Job::new(2).with("IGNIS_TRANSPORT", transport).start_all();
+        all_say(&ranks, &["running"]);
+        ranks[1].child.kill().unwrap();
+        ranks[0].says(&["RankLost", "rank 1"]);
+    }
+}
+
+#[test]
+fn sixty_four_ranks_work() {
+    as_rank(|_| {
+        let mut comm = Communicator::from_env()?;
+        check_sum(&mut comm, 2).and(check_sum(&mut comm, 1 << 18))
+    });
+    all_say(&Job::new(64).with("IGNIS_TRANSPORT", "shm").start_all(), &["ok"]);
+}

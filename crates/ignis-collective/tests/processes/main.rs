@@ -1,0 +1,11 @@
+//! Ranks as real processes. Each test starts copies of this program, which run that same test as a rank.
+
+mod faults;
+#[cfg(target_os = "linux")]
+mod hosts;
+mod job;
+mod joining;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+mod namespaces;
