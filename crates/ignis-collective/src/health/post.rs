@@ -58,7 +58,6 @@ impl Post {
                 return;
             }
             self.closing_until = Some(now + LINGER);
-            self.greeter.stop_listening();
         }
         self.membership.handle(event, now, &self.node.journal);
         self.wake = now;
@@ -140,9 +139,9 @@ impl Post {
             return caller.deny();
         };
         let waiting = match self.lines.get_mut(&(peer, lane)) {
-            None => Vec::new(),
+            None if self.closing_until.is_none() => Vec::new(),
             Some(Line::Dialing(_, waiting)) if peer < to => std::mem::take(waiting),
-            Some(_) => return caller.put_off(),
+            _ => return caller.put_off(),
         };
         let line = self.open(peer, lane, caller.accept(), process, waiting);
         self.lines.insert((peer, lane), line);
