@@ -72,11 +72,12 @@ fn ranks_get_their_places_and_their_output_is_prefixed() {
 fn loses_rank_1() {
     let Some(rank) = rank() else { return };
     let mut comm = Communicator::from_env().unwrap();
-    comm.barrier().unwrap();
+    // A slow survivor is still in this barrier when rank 1 dies.
+    let first = comm.barrier();
     if rank == 1 {
         exit(7);
     }
-    eprintln!("{}", comm.barrier().unwrap_err());
+    eprintln!("{}", first.and_then(|()| comm.barrier()).unwrap_err());
     thread::sleep(Duration::from_secs(env::var("LINGER").unwrap().parse().unwrap()));
     println!("outlived it");
 }
