@@ -1,0 +1,101 @@
+//! Finds the driver, once per process.
+
+use std::ffi::OsString;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::sys::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
+use crate::{Driver, LoadError};
+
+/// The setting that names a driver library to load instead of the system's, or `none`.
+pub const DRIVER_VARIABLE: &str = "IGNIS_CUDA_DRIVER";
+
+const SYSTEM_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+/// CUDA 12.0, whose compiler made our PTX.
+const OLDEST_VERSION: i32 = 12_000;
+
+/// The initialised driver, which has at least one device, or why there is none.
+pub fn driver() -> Result<&'static Driver, &'static LoadError> {
+    static DRIVER: OnceLock<Result<Driver, LoadError>> = OnceLock::new();
+    DRIVER.get_or_init(|| load(std::env::var_os(DRIVER_VARIABLE)).map_err(LoadError)).as_ref()
+}
+
+fn load(setting: Option<OsString>) -> Result<Driver, String> {
+    let word = setting.as_ref().map(|setting| setting.to_string_lossy().trim().to_ascii_lowercase());
+    let library = match (setting, word.as_deref()) {
+        (_, Some("none")) => return Err(format!("CUDA is turned off by {DRIVER_VARIABLE}=none")),
+        (None, _) | (_, Some("" | "auto")) => open_system_driver().map_err(|error| {
+            format!("no NVIDIA driver: {SYSTEM_DRIVER} cannot be loaded ({error}); install one to use a GPU")
+        })?,
+        // SAFETY: whoever names a library as the driver vouches for it.
+        (Some(path), _) => unsafe { Library::new(&path) }
+            .map_err(|error| format!("{DRIVER_VARIABLE}={} cannot be loaded: {error}", path.display()))?,
+    };
+    // SAFETY: the library is a CUDA driver. It is never unloaded, since drivers start threads.
+    let driver = unsafe { Driver::resolve(Box::leak(Box::new(library))) };
+    initialise(&driver)?;
+    Ok(driver)
+}
+
+#[cfg(unix)]
+fn open_system_driver() -> Result<Library, libloading::Error> {
+    // SAFETY: the driver's initialisers have no preconditions.
+    unsafe { Library::new(SYSTEM_DRIVER) }
+}
+
+/// Looks only in System32, so that a DLL planted in the current folder is never run.
+#[cfg(windows)]
+fn open_system_driver() -> Result<Library, libloading::Error> {
+    use libloading::os::windows::{self, LOAD_LIBRARY_SEARCH_SYSTEM32};
+    // SAFETY: the driver's initialisers have no preconditions.
+    unsafe { windows::Library::load_with_flags(SYSTEM_DRIVER, LOAD_LIBRARY_SEARCH_SYSTEM32) }.map(Into::into)
+}
+
+fn initialise(driver: &Driver) -> Result<(), String> {
+    const NO_DEVICE: &str = "the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES and `nvidia-smi`";
+    let (mut version, mut devices) = (0, 0);
+    // SAFETY: these calls only write the integers given.
+    let started = unsafe {
+        (driver.cuInit(0))
+            .and_then(|()| driver.cuDriverGetVersion(&mut version))
+            .and_then(|()| driver.cuDeviceGetCount(&mut devices))
+    };
+    match started {
+        Err(error) if error.code == CUDA_ERROR_NO_DEVICE => Err(NO_DEVICE.into()),
+        Err(error) if error.code == CUDA_ERROR_STUB_LIBRARY => Err(format!(
+            "{SYSTEM_DRIVER} is the toolkit's stub, not a driver; take its folder off the library path"
+        )),
+        Err(error) => Err(format!("the NVIDIA driver does not start: {error}")),
+        Ok(()) if version < OLDEST_VERSION => Err(format!(
+            "the NVIDIA driver supports CUDA {}.{} and Ignis needs 12.0; update the driver",
+            version / 1000,
+            version % 1000 / 10
+        )),
+        Ok(()) if devices == 0 => Err(NO_DEVICE.into()),
+        Ok(()) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn none_turns_cuda_off_however_it_is_typed() {
+        assert!(load(Some(" None ".into())).unwrap_err().contains("turned off"));
+    }
+
+    #[test]
+    fn a_missing_library_is_named_with_the_setting() {
+        let reason = load(Some("/no/such/driver".into())).unwrap_err();
+        assert!(reason.contains("IGNIS_CUDA_DRIVER=/no/such/driver"), "{reason}");
+    }
+
+    #[test]
+    fn a_library_that_is_no_driver_is_refused() {
+        let library = if cfg!(windows) { "kernel32.dll" } else { "libc.so.6" };
+        let reason = load(Some(library.into())).unwrap_err();
+        assert!(reason.contains("cuInit") && reason.contains("no such function"), "{reason}");
+    }
+}
