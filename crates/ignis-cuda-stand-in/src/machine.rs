@@ -1,0 +1,54 @@
+//! The machine that the stand-in pretends to be, from the words in `IGNIS_STAND_IN`.
+
+use std::sync::LazyLock;
+
+pub const VARIABLE: &str = "IGNIS_STAND_IN";
+pub const NAME: &str = "Ignis stand-in (not a GPU)";
+pub const MOST_DEVICES: usize = 8;
+pub const MEMORY_BYTES: usize = 8 << 30;
+
+pub static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
+    let mut machine = Machine {
+        devices: 4,
+        peer_group: MOST_DEVICES,
+        version: 13_000,
+        init_result: 0,
+        vmm: true,
+        ipc: true,
+        rdma: true,
+        pinning: true,
+    };
+    for word in std::env::var(VARIABLE).unwrap_or_default().split_whitespace() {
+        match word.split_once('=').map_or((word, 0), |(name, value)| (name, value.parse().expect(VARIABLE))) {
+            ("devices", count) => machine.devices = count.min(MOST_DEVICES),
+            ("peer-group", size) => machine.peer_group = size,
+            ("version", version) => machine.version = version as i32,
+            ("init-result", code) => machine.init_result = code as u32,
+            ("no-peer-access", _) => machine.peer_group = 1,
+            ("no-vmm", _) => machine.vmm = false,
+            ("no-ipc", _) => machine.ipc = false,
+            ("no-rdma", _) => machine.rdma = false,
+            ("no-pinning", _) => machine.pinning = false,
+            _ => panic!("{VARIABLE} has the unknown word {word}"),
+        }
+    }
+    machine
+});
+
+pub struct Machine {
+    pub devices: usize,
+    /// Devices reach each other in runs of this many.
+    peer_group: usize,
+    pub version: i32,
+    pub init_result: u32,
+    pub vmm: bool,
+    pub ipc: bool,
+    pub rdma: bool,
+    pub pinning: bool,
+}
+
+impl Machine {
+    pub fn reaches(&self, device: usize, owner: usize) -> bool {
+        device / self.peer_group == owner / self.peer_group
+    }
+}
