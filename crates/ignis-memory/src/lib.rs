@@ -7,10 +7,13 @@
 //! # Ok::<(), ignis_memory::Error>(())
 //! ```
 
+pub mod cuda;
 mod error;
 mod pinned;
+mod pool;
 mod shared;
 
 pub use error::{Error, Result};
-pub use pinned::PinnedMemory;
+pub use pinned::{PinnedMemory, Pinning};
+pub use pool::{PinnedPool, PooledMemory};
 pub use shared::SharedMemory;

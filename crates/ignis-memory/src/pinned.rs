@@ -3,6 +3,7 @@ use std::{ptr, slice};
 
 use ignis_os::locked::{self, LockError, LockedPages};
 
+use crate::cuda::{self, Device, HostBlock};
 use crate::{Error, Result};
 
 /// Host memory that stays in RAM at one address. It starts zeroed and page-aligned.
@@ -10,13 +11,44 @@ use crate::{Error, Result};
 /// It dereferences to its bytes; after [`free`](Self::free) there are none. Dropping frees it too.
 #[derive(Debug)]
 pub struct PinnedMemory {
-    pages: Option<LockedPages>,
+    pages: Option<Pages>,
     size: usize,
+    pinning: Pinning,
+}
+
+/// Who keeps [`PinnedMemory`] in RAM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pinning {
+    /// The CUDA driver. Every GPU copies to and from it at full speed, in the background.
+    Cuda,
+    /// The operating system. A copy to or from a GPU works, but is slower and may block.
+    Os,
+}
+
+#[derive(Debug)]
+enum Pages {
+    Cuda(HostBlock),
+    Os(LockedPages),
 }
 
 impl PinnedMemory {
-    /// Allocates `size` bytes. Fails if that is zero, or more than the OS will lock.
+    /// Allocates `size` bytes, pinned by the CUDA driver if there is one and it agrees, or else as
+    /// [`locked`](Self::locked) does. Freeing what the driver has pinned may wait for all work on a GPU.
     pub fn new(size: usize) -> Result<Self> {
+        if size > 0 && cuda::available() {
+            match Device::any().and_then(|device| HostBlock::new(device, size)) {
+                Ok(block) => {
+                    return Ok(Self { pages: Some(Pages::Cuda(block)), size, pinning: Pinning::Cuda });
+                }
+                Err(error) => tracing::warn!("CUDA cannot pin {size} bytes, so the OS is asked to: {error}"),
+            }
+        }
+        Self::locked(size)
+    }
+
+    /// Allocates `size` bytes without touching CUDA. Fails if that is zero, or more than the OS will lock.
+    pub fn locked(size: usize) -> Result<Self> {
         if size == 0 {
             return Err(Error::Empty);
         }
@@ -26,7 +58,12 @@ impl PinnedMemory {
                 Error::LockedMemoryLimit { bytes: size, limit: locked::limit(), source }
             }
         })?;
-        Ok(Self { pages: Some(pages), size })
+        Ok(Self { pages: Some(Pages::Os(pages)), size, pinning: Pinning::Os })
+    }
+
+    /// Who pinned it.
+    pub fn pinning(&self) -> Pinning {
+        self.pinning
     }
 
     /// The size that was allocated, in bytes.
@@ -36,7 +73,11 @@ impl PinnedMemory {
 
     /// The address of the first byte, or null once freed. Moving `self` does not change it.
     pub fn host_ptr(&self) -> *mut u8 {
-        self.pages.as_ref().map_or(ptr::null_mut(), |pages| pages.as_ptr().as_ptr())
+        match &self.pages {
+            Some(Pages::Cuda(block)) => block.start(),
+            Some(Pages::Os(pages)) => pages.as_ptr().as_ptr(),
+            None => ptr::null_mut(),
+        }
     }
 
     /// Copies out `count` bytes from `offset`. Fails if freed or out of bounds.
@@ -76,16 +117,20 @@ impl Deref for PinnedMemory {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        let Some(pages) = &self.pages else { return &[] };
+        if self.is_freed() {
+            return &[];
+        }
         // SAFETY: the pages hold `size` initialised bytes and live as long as the borrow.
-        unsafe { slice::from_raw_parts(pages.as_ptr().as_ptr(), self.size) }
+        unsafe { slice::from_raw_parts(self.host_ptr(), self.size) }
     }
 }
 
 impl DerefMut for PinnedMemory {
     fn deref_mut(&mut self) -> &mut [u8] {
-        let Some(pages) = &self.pages else { return &mut [] };
+        if self.is_freed() {
+            return &mut [];
+        }
         // SAFETY: as in `deref`, and the borrow is exclusive.
-        unsafe { slice::from_raw_parts_mut(pages.as_ptr().as_ptr(), self.size) }
+        unsafe { slice::from_raw_parts_mut(self.host_ptr(), self.size) }
     }
 }

@@ -12,13 +12,13 @@ fn a_low_limit_is_explained() {
     set_capabilities(None, sets).unwrap();
     setrlimit(Resource::Memlock, Rlimit { current: Some(65536), maximum: Some(65536) }).unwrap();
 
-    let error = PinnedMemory::new(16 << 20).unwrap_err();
+    let error = PinnedMemory::locked(16 << 20).unwrap_err();
     assert!(matches!(error, Error::LockedMemoryLimit { .. }));
     for part in ["16777216", "65536", "ulimit -l"] {
         assert!(error.to_string().contains(part), "{error}");
     }
     // Freed memory no longer counts.
     for _ in 0..8 {
-        PinnedMemory::new(32768).unwrap();
+        PinnedMemory::locked(32768).unwrap();
     }
 }

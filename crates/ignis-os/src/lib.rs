@@ -4,6 +4,7 @@
 
 pub mod bell;
 pub mod cpu;
+pub mod foreign;
 pub mod fork;
 pub mod job;
 pub mod library;

@@ -1,0 +1,272 @@
+use std::ffi::{CStr, c_void};
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::OnceLock;
+use std::{fmt, ptr};
+
+use ignis_cuda::sys::*;
+use ignis_cuda::{Driver, step};
+use ignis_os::fork::Generation;
+
+use super::driver;
+use crate::{Error, Result};
+
+/// A GPU. Its primary context is made on first use, and lasts as long as the process.
+#[derive(Clone, Copy)]
+pub struct Device(&'static State);
+
+struct State {
+    driver: &'static Driver,
+    generation: Generation,
+    ordinal: usize,
+    raw: CUdevice,
+    context: OnceLock<usize>,
+    kernel: OnceLock<usize>,
+}
+
+/// What a [`Device`] is and can do.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product's name.
+    pub name: String,
+    /// The same in every process, whatever `CUDA_VISIBLE_DEVICES` says.
+    pub uuid: [u8; 16],
+    /// The size of its memory.
+    pub memory_bytes: usize,
+    /// Major and minor.
+    pub compute_capability: (u32, u32),
+    /// How many streaming multiprocessors it has.
+    pub multiprocessors: u32,
+    /// Whether it has the virtual memory management (VMM) calls.
+    pub vmm: bool,
+    /// Whether VMM memory can be exported as this system's kind of handle: a descriptor or a Win32 handle.
+    pub shareable_handles: bool,
+    /// Whether it has legacy IPC handles.
+    pub legacy_ipc: bool,
+    /// Whether VMM memory can be made RDMA-capable.
+    pub rdma_capable: bool,
+    /// Whether its memory can be exported as a dma-buf.
+    pub dma_buf: bool,
+}
+
+fn states() -> Result<&'static [State]> {
+    static STATES: OnceLock<Vec<State>> = OnceLock::new();
+    if let Some(states) = STATES.get() {
+        return if states[0].generation.is_inherited() { Err(Error::Forked) } else { Ok(states) };
+    }
+    let (driver, generation, mut count) = (driver()?, Generation::current(), 0);
+    // SAFETY: it writes one integer, which loading found to be at least 1.
+    unsafe { driver.cuDeviceGetCount(&mut count)? };
+    let state = |ordinal| {
+        let (mut raw, context, kernel) = (0, OnceLock::new(), OnceLock::new());
+        // SAFETY: it writes one integer.
+        unsafe { driver.cuDeviceGet(&mut raw, ordinal)? };
+        Ok(State { driver, generation, ordinal: ordinal as usize, raw, context, kernel })
+    };
+    let states = (0..count).map(state).collect::<Result<_>>()?;
+    Ok(STATES.get_or_init(|| states))
+}
+
+impl Device {
+    /// The GPU with this ordinal, counted as CUDA counts them.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let states = states()?;
+        states.get(ordinal).map(Self).ok_or(Error::NoSuchDevice { ordinal, count: states.len() })
+    }
+
+    /// Every GPU that this process sees: at least one.
+    pub fn all() -> Result<Vec<Self>> {
+        Ok(states()?.iter().map(Self).collect())
+    }
+
+    /// The GPU of the calling thread's context, as `cudaSetDevice` sets it, if it has one.
+    pub fn current() -> Result<Option<Self>> {
+        let (states, mut context, mut raw) = (states()?, ptr::null_mut(), 0);
+        // SAFETY: each call writes one value.
+        unsafe {
+            states[0].driver.cuCtxGetCurrent(&mut context)?;
+            if context.is_null() {
+                return Ok(None);
+            }
+            states[0].driver.cuCtxGetDevice(&mut raw)?;
+        }
+        Ok(states.iter().find(|state| state.raw == raw).map(Self))
+    }
+
+    /// Any GPU, preferring one that has a context already, since a new context takes time and GPU memory.
+    pub(crate) fn any() -> Result<Self> {
+        let states = states()?;
+        let in_use = states.iter().find(|state| state.context.get().is_some());
+        Ok(Self::current()?.unwrap_or(Self(in_use.unwrap_or(&states[0]))))
+    }
+
+    /// Its number in this process.
+    pub fn ordinal(self) -> usize {
+        self.0.ordinal
+    }
+
+    /// What it is and can do. Asking makes no context.
+    pub fn info(self) -> Result<DeviceInfo> {
+        let State { driver, raw, .. } = *self.0;
+        let (mut name, mut uuid, mut memory_bytes) = ([0u8; 256], CUuuid::default(), 0);
+        // SAFETY: each call writes one value, or at most the length given.
+        unsafe {
+            driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, raw)?;
+            driver.cuDeviceGetUuid(&mut uuid, raw)?;
+            driver.cuDeviceTotalMem(&mut memory_bytes, raw)?;
+        }
+        let has = |attribute| self.attribute(attribute) != 0;
+        let vmm = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+        Ok(DeviceInfo {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            uuid: uuid.bytes,
+            memory_bytes,
+            compute_capability: (
+                self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            ),
+            multiprocessors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+            vmm,
+            shareable_handles: vmm && has(super::vmm::HANDLE_SUPPORTED),
+            legacy_ipc: has(CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED),
+            rdma_capable: vmm && has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
+            dma_buf: has(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED),
+        })
+    }
+
+    /// An attribute, or 0 if the driver does not know it.
+    pub(crate) fn attribute(self, attribute: u32) -> u32 {
+        let mut value = 0;
+        // SAFETY: it writes one integer.
+        let known = unsafe { self.0.driver.cuDeviceGetAttribute(&mut value, attribute, self.0.raw) };
+        known.map_or(0, |()| value as u32)
+    }
+
+    /// Whether its kernels can read and write `peer`'s memory. A GPU reaches its own.
+    pub fn can_access(self, peer: Self) -> Result<bool> {
+        let mut can = 1;
+        if self != peer {
+            // SAFETY: it writes one integer.
+            unsafe { self.0.driver.cuDeviceCanAccessPeer(&mut can, self.0.raw, peer.0.raw)? };
+        }
+        Ok(can != 0)
+    }
+
+    /// Its primary context.
+    #[doc(hidden)]
+    pub fn context(self) -> Result<CUcontext> {
+        if self.0.generation.is_inherited() {
+            return Err(Error::Forked);
+        }
+        if let Some(&context) = self.0.context.get() {
+            return Ok(context as CUcontext);
+        }
+        let mut context = ptr::null_mut();
+        // SAFETY: it writes one handle. Threads that race here get the same one.
+        unsafe { self.0.driver.cuDevicePrimaryCtxRetain(&mut context, self.0.raw)? };
+        Ok(*self.0.context.get_or_init(|| context as usize) as CUcontext)
+    }
+
+    /// Makes its context current until the result is dropped.
+    #[doc(hidden)]
+    pub fn enter(self) -> Result<Entered> {
+        // SAFETY: the context is never released.
+        unsafe { self.0.driver.cuCtxPushCurrent(self.context()?)? };
+        Ok(Entered { driver: self.0.driver, this_thread: PhantomData })
+    }
+
+    /// The step kernel. The first call loads it, which may wait for all work on the device.
+    #[doc(hidden)]
+    pub fn kernel(self) -> Result<CUfunction> {
+        if let Some(&kernel) = self.0.kernel.get() {
+            return Ok(kernel as CUfunction);
+        }
+        static LOADING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _alone = LOADING.lock();
+        if self.0.kernel.get().is_none() {
+            let (driver, mut module, mut kernel) = (self.enter()?, ptr::null_mut(), ptr::null_mut());
+            // SAFETY: both strings end in a zero, and each call writes one handle.
+            unsafe {
+                driver.cuModuleLoadData(&mut module, step::PTX.as_ptr().cast())?;
+                driver.cuModuleGetFunction(&mut kernel, module, step::KERNEL.as_ptr())?;
+            }
+            self.0.kernel.get_or_init(|| kernel as usize);
+        }
+        self.kernel()
+    }
+
+    pub(crate) fn unsupported(self, what: &'static str) -> Error {
+        Error::Unsupported { device: self.ordinal(), what }
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.ordinal() == other.ordinal()
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Device({})", self.ordinal())
+    }
+}
+
+/// The driver, with a device's context current.
+pub struct Entered {
+    driver: &'static Driver,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Deref for Entered {
+    type Target = Driver;
+
+    fn deref(&self) -> &Driver {
+        self.driver
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: it pops what `enter` pushed on this thread.
+        let _ = unsafe { self.driver.cuCtxPopCurrent(&mut ptr::null_mut()) };
+    }
+}
+
+/// Where an address lies in GPU or managed memory.
+#[derive(Debug, Clone, Copy)]
+pub struct Located {
+    /// The GPU that holds it.
+    pub device: Device,
+    /// Whether it is managed memory, which every GPU reaches.
+    pub managed: bool,
+    /// How many bytes of its allocation remain from the address on, if the driver says.
+    pub remaining: Option<usize>,
+}
+
+/// Tells device addresses from host addresses, pinned or not. Without a driver all are the host's.
+pub fn locate(address: u64) -> Option<Located> {
+    let driver = ignis_cuda::driver().ok()?;
+    let mut attributes = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ];
+    let (states, mut values) = (states().ok()?, [0u64; 5]);
+    let mut outputs = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+    // SAFETY: no attribute is wider than its zeroed, little-endian slot.
+    unsafe { driver.cuPointerGetAttributes(5, attributes.as_mut_ptr(), outputs.as_mut_ptr(), address).ok()? };
+    let [kind, managed, ordinal, start, size] = values;
+    let remaining = (start..start + size).contains(&address).then(|| (start + size - address) as usize);
+    let device = Device(states.get(ordinal as usize)?);
+    (kind == CU_MEMORYTYPE_DEVICE.into() || managed != 0).then_some(Located {
+        device,
+        managed: managed != 0,
+        remaining,
+    })
+}

@@ -1,0 +1,168 @@
+//! Passes a [`MemoryHandle`] to another process of this user on this host.
+//!
+//! A ticket is `ignis-vmm1:NAME:SECRET`. Anyone can list local names, so the asker also sends the secret,
+//! and then its process id. The answer is one parcel: the two sizes and the handle.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use ignis_os::bell::{Bell, Watch};
+use ignis_os::fork::Generation;
+use ignis_os::local::{self, Listener};
+use ignis_os::socket::Socket;
+
+use super::MemoryHandle;
+use crate::{Error, Result};
+
+const VERSION: &str = "ignis-vmm1";
+const REQUEST_BYTES: usize = 20;
+/// How long an asker has to send its request, and how many may be at that point together.
+const PATIENCE: Duration = Duration::from_secs(30);
+const MOST_ASKERS: usize = 256;
+
+/// Hands a [`MemoryHandle`] to whoever shows its [`ticket`](Self::ticket), until it is dropped.
+#[derive(Debug)]
+pub struct Offer {
+    ticket: String,
+    stop: Arc<(AtomicBool, Bell)>,
+    server: Option<JoinHandle<()>>,
+    generation: Generation,
+}
+
+struct Asker {
+    socket: Socket,
+    request: [u8; REQUEST_BYTES],
+    received: usize,
+    deadline: Instant,
+}
+
+impl Offer {
+    /// Text to give to the other process in any way. It is a secret, good for any number of fetches.
+    pub fn ticket(&self) -> &str {
+        &self.ticket
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        let server = ManuallyDrop::new(self.server.take());
+        // A forked child has no such thread.
+        if !self.generation.is_inherited() {
+            self.stop.0.store(true, SeqCst);
+            self.stop.1.ring();
+            ManuallyDrop::into_inner(server).map(JoinHandle::join);
+        }
+    }
+}
+
+impl MemoryHandle {
+    /// Offers the handle to other processes of this user on this host, from a thread of its own.
+    pub fn offer(self) -> Result<Offer> {
+        self.start_server().map_err(|source| Error::Sharing { source })
+    }
+
+    /// Gets the handle that an [`Offer`] holds, waiting up to `timeout` for its process to answer.
+    pub fn fetch(ticket: &str, timeout: Duration) -> Result<Self> {
+        let number = |digits| u128::from_str_radix(digits, 16).map_err(|_| Error::BadTicket);
+        let [VERSION, name, secret] = ticket.trim().splitn(4, ':').collect::<Vec<_>>()[..] else {
+            return Err(Error::BadTicket);
+        };
+        let parcel = ask(number(name)?, number(secret)?, timeout).map_err(|source| match source.kind() {
+            ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof => {
+                Error::NoOffer
+            }
+            _ => Error::Sharing { source },
+        })?;
+        let handle = parcel.handles.into_iter().next().ok_or(Error::NoOffer)?;
+        Self::from_parts(handle, parcel.words[0] as usize, parcel.words[1] as usize)
+    }
+
+    fn start_server(self) -> io::Result<Offer> {
+        let (name, secret) = (random()?, random()?);
+        let listener = Listener::bind(&local_name(name))?;
+        let stop = Arc::new((AtomicBool::new(false), Bell::new()?));
+        let server = thread::Builder::new().name("ignis-offer".into()).spawn({
+            let stop = stop.clone();
+            move || self.serve(&listener, secret, &stop.0, &stop.1)
+        })?;
+        let ticket = format!("{VERSION}:{name:032x}:{secret:032x}");
+        Ok(Offer { ticket, stop, server: Some(server), generation: Generation::current() })
+    }
+
+    fn serve(&self, listener: &Listener, secret: u128, stop: &AtomicBool, bell: &Bell) {
+        let mut askers: Vec<Asker> = Vec::new();
+        while !stop.load(SeqCst) {
+            if let Ok(Some(socket)) = listener.socket().accept()
+                && !local::is_other_user(&socket)
+            {
+                askers.push(Asker {
+                    socket,
+                    request: [0; _],
+                    received: 0,
+                    deadline: Instant::now() + PATIENCE,
+                });
+            }
+            askers.retain_mut(|asker| matches!(self.answer(asker, secret), Ok(false)));
+            askers.drain(..askers.len().saturating_sub(MOST_ASKERS));
+            let sockets = askers.iter().map(|asker| &asker.socket).chain([listener.socket()]);
+            bell.sleep(
+                &mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(),
+                PATIENCE,
+            );
+        }
+    }
+
+    /// Whether the asker has been dealt with.
+    fn answer(&self, asker: &mut Asker, secret: u128) -> io::Result<bool> {
+        asker.received += asker.socket.receive(&mut asker.request[asker.received..])?;
+        if asker.received < REQUEST_BYTES {
+            return Ok(Instant::now() > asker.deadline);
+        }
+        if u128::from_le_bytes(asker.request.as_chunks().0[0]) == secret {
+            let peer = local::peer(&asker.socket, u32::from_le_bytes(asker.request.as_chunks().0[4]))?;
+            let sizes = [self.allocated() as u64, self.size() as u64];
+            local::send_parcel(&asker.socket, &peer, sizes, &[self.os_handle()])?;
+        }
+        Ok(true)
+    }
+}
+
+fn ask(name: u128, secret: u128, timeout: Duration) -> io::Result<local::Parcel> {
+    let (begun, bell) = (Instant::now(), Bell::new()?);
+    let (socket, _) = local::connect(&local_name(name))?;
+    if local::is_other_user(&socket) {
+        return Err(io::Error::new(ErrorKind::PermissionDenied, "the offer is another user's"));
+    }
+    let request = [&secret.to_le_bytes()[..], &std::process::id().to_le_bytes()].concat();
+    let mut unsent = &request[..];
+    loop {
+        bell.sleep(
+            &mut [Watch::new(&socket, true, !unsent.is_empty())],
+            timeout.saturating_sub(begun.elapsed()),
+        );
+        if !unsent.is_empty() {
+            unsent = &unsent[socket.send(&[IoSlice::new(unsent)])?..];
+        }
+        if let Some(parcel) = local::receive_parcel(&socket)? {
+            return Ok(parcel);
+        }
+        if begun.elapsed() >= timeout {
+            let silence = format!("the offering process did not answer within {timeout:?}");
+            return Err(io::Error::new(ErrorKind::TimedOut, silence));
+        }
+    }
+}
+
+fn local_name(name: u128) -> String {
+    format!("{VERSION}-{name:032x}")
+}
+
+fn random() -> io::Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)?;
+    Ok(u128::from_le_bytes(bytes))
+}

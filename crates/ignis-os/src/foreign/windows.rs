@@ -1,0 +1,42 @@
+use std::ffi::c_void;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::windows::io::{AsRawHandle, FromRawHandle};
+use std::sync::OnceLock;
+
+use crate::Handle;
+use crate::win32::OwnerOnly;
+
+pub type RawHandle = std::os::windows::io::RawHandle;
+
+/// `OBJECT_ATTRIBUTES`, with its pointers as integers so that it can be a static.
+#[repr(C)]
+#[derive(Default)]
+struct ObjectAttributes {
+    length: u32,
+    root_directory: usize,
+    object_name: usize,
+    attributes: u32,
+    security_descriptor: usize,
+    quality_of_service: usize,
+}
+
+pub unsafe fn own(raw: RawHandle) -> Handle {
+    // SAFETY: the caller's promise.
+    unsafe { Handle::from_raw_handle(raw) }
+}
+
+pub fn as_pointer(handle: &Handle) -> *mut c_void {
+    handle.as_raw_handle()
+}
+
+pub fn owner_only_attributes() -> io::Result<*mut c_void> {
+    static ATTRIBUTES: OnceLock<ObjectAttributes> = OnceLock::new();
+    let security = OwnerOnly::new()?;
+    let attributes = ATTRIBUTES.get_or_init(|| ObjectAttributes {
+        length: size_of::<ObjectAttributes>() as u32,
+        security_descriptor: ManuallyDrop::new(security).attributes().lpSecurityDescriptor as usize,
+        ..ObjectAttributes::default()
+    });
+    Ok(std::ptr::from_ref(attributes).cast_mut().cast())
+}
