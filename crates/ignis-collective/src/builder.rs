@@ -49,6 +49,12 @@ impl Builder {
         self
     }
 
+    /// The one way in which GPU data may move, or `None` for the best (`IGNIS_CUDA_PATH`). All ranks must agree.
+    pub fn cuda_path(mut self, path: impl Into<Option<crate::cuda::DevicePath>>) -> Self {
+        self.choices.cuda_path = Some(path.into());
+        self
+    }
+
     /// Log to standard error with this `tracing` filter, unless the program has a subscriber (`IGNIS_LOG`).
     pub fn log(mut self, filter: impl Into<String>) -> Self {
         self.choices.log = Some(filter.into());

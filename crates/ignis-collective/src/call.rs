@@ -30,6 +30,16 @@ impl Region {
         Self { start: start.cast_mut(), bytes }
     }
 
+    /// Its first byte, which may be in GPU memory.
+    pub fn address(self) -> u64 {
+        self.start as u64
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(self) -> bool {
+        self.bytes == 0
+    }
+
     #[inline]
     fn count(self, data_type: DataType, name: &str) -> Result<usize> {
         let size = data_type.size();

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use crate::call::{Call, Checked, Message};
 use crate::engine::{Engine, Job};
 use crate::health::Node;
+use crate::signature::Signature;
 use crate::ticket::Ticket;
 use crate::{Error, ErrorKind, Received, Result, lock};
 
@@ -101,6 +102,12 @@ impl Driver {
             }
         }
         self.submit(|ticket| Job::Collective(Some(call), ticket)).wait(interrupted).map(drop)
+    }
+
+    /// A barrier that stands for another call, whose data moves some other way, in checks and in the journal.
+    pub(crate) fn barrier_as(self: &Arc<Self>, signature: Signature, timeout: Duration) -> Result<()> {
+        let call = Checked { signature, ..self.check(Call { timeout: Some(timeout), ..Call::barrier() })? };
+        self.submit(|ticket| Job::Collective(Some(call), ticket)).wait(None).map(drop)
     }
 
     /// Queues a collective. It advances once it is waited for, or after [`Self::wake_progress_thread`].

@@ -125,7 +125,13 @@ impl std::error::Error for Error {
 
 impl From<ignis_memory::Error> for Error {
     fn from(error: ignis_memory::Error) -> Self {
-        Self::new(ErrorKind::System, error.to_string())
+        use ignis_memory::Error::*;
+        let kind = match error {
+            NoSuchDevice { .. } | WrongDevice { .. } | ForeignStream { .. } => ErrorKind::InvalidArgument,
+            Capturing | Forked => ErrorKind::InvalidUsage,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, error.to_string())
     }
 }
 

@@ -25,6 +25,7 @@ mod buffer;
 mod builder;
 mod call;
 mod communicator;
+mod device;
 mod driver;
 mod engine;
 mod error;
@@ -57,6 +58,17 @@ pub use settings::Transport;
 /// Memory that peers and devices can reach.
 pub mod memory {
     pub use ignis_memory::*;
+}
+
+/// GPU memory, sharing it between processes, and collectives on it. See [`Communicator::for_device`].
+///
+/// The driver is loaded on first use. Without one, every call gives the reason.
+pub mod cuda {
+    pub use ignis_memory::cuda::*;
+
+    pub use crate::device::{
+        DeviceBuffers, DeviceCommunicator, DeviceGroup, DeviceInput, DeviceOutput, DevicePath, DeviceSlice,
+    };
 }
 
 /// The most ranks in one communicator.

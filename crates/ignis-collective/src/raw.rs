@@ -8,6 +8,7 @@ pub use ignis_reduce::InstructionSet;
 
 pub use crate::bootstrap::{Launch, interfaces};
 pub use crate::call::{Call, Counts, Message, Region, Regions, Route};
+pub use crate::device::{DeviceCall, DeviceDriver, DeviceTuning, DeviceWork, free_device_spares};
 pub use crate::driver::{Driver, Interrupted, Started};
 pub use crate::signature::Collective;
 

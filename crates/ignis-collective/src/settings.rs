@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::device::DevicePath;
 use crate::{Error, ErrorKind, Result};
 
 /// How ranks move data.
@@ -56,6 +57,7 @@ pub(crate) struct Choices {
     pub token: Option<Token>,
     pub reproducible: Option<bool>,
     pub log: Option<String>,
+    pub cuda_path: Option<Option<DevicePath>>,
 }
 
 #[derive(Clone, Debug)]
@@ -66,6 +68,7 @@ pub(crate) struct Settings {
     pub peer_timeout: Duration,
     pub token: Option<Token>,
     pub reproducible: bool,
+    pub cuda_path: Option<DevicePath>,
 }
 
 /// Below this, ordinary scheduling delays would pass for lost ranks.
@@ -88,6 +91,7 @@ impl Choices {
                 .unwrap_or(Duration::from_secs(30)),
             token: choose(self.token.clone(), "IGNIS_TOKEN", |text| Ok(Token(text.into())), p),
             reproducible: choose(self.reproducible, "IGNIS_REPRODUCIBLE", parse_switch, p).unwrap_or(false),
+            cuda_path: choose(self.cuda_path, "IGNIS_CUDA_PATH", DevicePath::from_setting, p).flatten(),
         };
         if let Some(filter) = choose(self.log.clone(), "IGNIS_LOG", |text| Ok(text.into()), p) {
             problem =

@@ -60,6 +60,8 @@ const SEND: u64 = 13;
 const RECEIVE: u64 = 14;
 const REFUSED: u64 = 15;
 const UNEVEN: u64 = 1 << 12;
+/// A collective has no tag, so it uses that bit.
+const ON_DEVICE: u64 = 1 << 32;
 const RANK_SHIFT: u32 = 13;
 const ANY_RANK: usize = (1 << 19) - 1;
 
@@ -99,6 +101,15 @@ impl Signature {
             code: call | (data_type as u64) << 4 | peer << RANK_SHIFT | u64::from(tag) << 32,
             count: count as u64,
         }
+    }
+
+    /// The same collective on GPU memory.
+    pub fn on_device(self) -> Self {
+        Self { code: self.code | ON_DEVICE, ..self }
+    }
+
+    fn is_on_device(self) -> bool {
+        self.collective().is_some() && self.code & ON_DEVICE != 0
     }
 
     pub fn collective(self) -> Option<Collective> {
@@ -154,6 +165,7 @@ impl fmt::Display for Signature {
             (Some(collective), _, root) => {
                 arguments.extend(collective.reduces().then(|| self.op()));
                 arguments.extend(collective.has_root().then(|| format!("root {root}")));
+                arguments.extend(self.is_on_device().then(|| "in GPU memory".into()));
             }
             (None, _, ANY_RANK) => arguments.push(format!("from any rank, tag {}", self.code >> 32)),
             (None, SEND, peer) => arguments.push(format!("to rank {peer}, tag {}", self.code >> 32)),
@@ -176,6 +188,8 @@ pub(crate) fn mismatch(sequence: u64, mut sides: [(usize, Signature); 2]) -> Err
         "operator"
     } else if first.rank() != second.rank() {
         "root"
+    } else if first.is_on_device() != second.is_on_device() {
+        "kind of memory"
     } else {
         "count"
     };

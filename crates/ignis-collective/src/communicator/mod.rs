@@ -109,6 +109,10 @@ impl Communicator {
         self.driver.finish()
     }
 
+    pub(crate) fn settings(&self) -> &crate::settings::Settings {
+        &self.station.site.settings
+    }
+
     /// The same calls on untyped memory, from any thread.
     #[doc(hidden)]
     #[inline]

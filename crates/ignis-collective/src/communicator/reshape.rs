@@ -186,7 +186,7 @@ impl Communicator {
     }
 
     /// All-gathers one small value from each rank.
-    fn exchange<T: serde::Serialize + serde::de::DeserializeOwned>(
+    pub(crate) fn exchange<T: serde::Serialize + serde::de::DeserializeOwned>(
         &self,
         value: &T,
         interrupted: Interrupted<'_>,

@@ -1,0 +1,33 @@
+//! Memory that closed communicators leave for later ones.
+//!
+//! Freeing pinned or plain device memory waits for every stream of the GPU, and one of those may be
+//! waiting for a call that this very thread has yet to make, or to abort.
+
+use std::sync::Mutex;
+
+use ignis_memory::cuda::Device;
+
+use crate::lock;
+
+pub(super) struct Spares<T>(Mutex<Vec<(Device, usize, T)>>);
+
+impl<T> Spares<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    pub fn take(&self, device: Device, bytes: usize) -> Option<T> {
+        let mut spares = lock(&self.0);
+        let index = spares.iter().position(|spare| (spare.0, spare.1) == (device, bytes))?;
+        Some(spares.swap_remove(index).2)
+    }
+
+    pub fn keep(&self, device: Device, bytes: usize, memory: T) {
+        lock(&self.0).push((device, bytes, memory));
+    }
+
+    pub fn free(&self) {
+        let spares = std::mem::take(&mut *lock(&self.0));
+        drop(spares);
+    }
+}
