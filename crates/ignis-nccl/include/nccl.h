@@ -99,6 +99,7 @@ ncclResult_t ncclCommGrow(ncclComm_t comm, int ranks, const ncclUniqueId *id, in
                           ncclConfig_t *config);
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *ranks);
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank);
+ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device);
 
 /* Ending them. None waits for the peers to call it. Revoke and abort end calls on other threads. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
@@ -106,7 +107,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 
-/* Memory that the other ranks of a host read where it lies. Any other memory works too. */
+/* Shareable memory on the current GPU if there is a GPU, and otherwise host memory that the other ranks of
+ * a host read where it lies. Any other memory works too. */
 ncclResult_t ncclMemAlloc(void **memory, size_t size);
 ncclResult_t ncclMemFree(void *memory);
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buffer, size_t size, void **handle);
@@ -118,7 +120,8 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* Collectives. `count` is one rank's block. In place, the smaller buffer is this rank's block of the
- * larger. With host memory, a call outside a group is complete when it returns. */
+ * larger. With host memory, a call outside a group is complete when it returns. With GPU memory,
+ * it returns once it is queued on the stream. */
 ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,

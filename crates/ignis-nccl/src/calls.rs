@@ -34,13 +34,13 @@ pub unsafe fn collective(
     unsafe {
         let comm = comm.get().inspect_err(group::spoil)?;
         let size = comm.ready().inspect_err(group::spoil)?.size();
-        let work = describe(which, arguments, &comm, size).map_or_else(Work::Refused, Work::Collective);
+        let work = describe(which, arguments, &comm, size).unwrap_or_else(Work::Refused);
         dispatch::submit(&comm, work, stream)
     }
 }
 
 #[inline(always)]
-unsafe fn describe(which: Collective, arguments: Arguments, comm: &Comm, size: usize) -> Result<Call> {
+unsafe fn describe(which: Collective, arguments: Arguments, comm: &Comm, size: usize) -> Result<Work> {
     let Arguments { input, output, count, .. } = arguments;
     let data_type = abi::data_type(arguments.data_type, which.reduces())?;
     let (input_blocks, output_blocks) = match which {
@@ -53,14 +53,9 @@ unsafe fn describe(which: Collective, arguments: Arguments, comm: &Comm, size: u
         region(input, count, input_blocks, data_type)?,
         region(output, count, output_blocks, data_type)?,
     );
+    let call = Call { root: abi::natural("root", arguments.root)?, ..Call::new(which, data_type, regions) };
     // SAFETY: the crate's contract.
-    let (op, factor) = unsafe { comm.operators.find(arguments.op, data_type)? };
-    Ok(Call {
-        op,
-        factor,
-        root: abi::natural("root", arguments.root)?,
-        ..Call::new(which, data_type, regions)
-    })
+    unsafe { comm.operators.apply(arguments.op, call) }
 }
 
 #[inline(always)]

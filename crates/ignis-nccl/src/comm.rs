@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use ignis::{Communicator, Error, Result};
+use ignis::cuda::Device;
+use ignis::raw::{DeviceDriver, Interrupted};
+use ignis::{Communicator, Error, ErrorKind, Result};
 
 use crate::lock;
 use crate::operators::Operators;
@@ -44,6 +46,9 @@ impl Handle {
 }
 
 pub struct Comm {
+    /// Runs calls on GPU memory through `made`, so it is dropped first.
+    gpu: OnceLock<DeviceDriver>,
+    pub last_call_on_gpu: AtomicBool,
     /// Unset while it is being made.
     pub made: OnceLock<Result<Communicator>>,
     /// Inits, splits, shrinks and grows under way that make it or use it.
@@ -63,6 +68,8 @@ pub struct Comm {
 impl Comm {
     pub fn new(blocking: bool) -> Arc<Self> {
         let comm = Arc::new(Self {
+            gpu: OnceLock::new(),
+            last_call_on_gpu: AtomicBool::new(false),
             made: OnceLock::new(),
             creations: AtomicUsize::new(0),
             blocking,
@@ -75,6 +82,32 @@ impl Comm {
         });
         *lock(&comm.itself) = Some(Arc::clone(&comm));
         comm
+    }
+
+    /// The last step of every creation. Ranks with no GPU take part too, since others may have one.
+    pub fn connect_gpus(
+        &self,
+        communicator: &Communicator,
+        device: Option<Device>,
+        interrupted: Interrupted<'_>,
+    ) -> Result<()> {
+        self.last_call_on_gpu.store(device.is_some(), SeqCst);
+        match DeviceDriver::new(communicator, device, interrupted) {
+            Ok(driver) => drop(self.gpu.set(driver)),
+            // A faster rank may have finished and gone. The communicator was made, and tells of that.
+            Err(error) if matches!(error.kind(), ErrorKind::Aborted | ErrorKind::RankLost) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    pub fn gpu(&self) -> Result<&DeviceDriver> {
+        self.gpu.get().ok_or_else(|| self.fault().unwrap_or_else(not_ready))
+    }
+
+    /// Lets its calls on GPU memory have their turn, before it is used in any other way.
+    pub fn drain_gpu(&self) {
+        self.gpu.get().inspect(|driver| driver.drain());
     }
 
     /// Lets it be dropped once no call is using it.

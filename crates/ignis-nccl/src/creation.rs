@@ -10,8 +10,8 @@ use ignis::{Communicator, Error, ErrorKind, Result};
 
 use crate::abi::{self, Config};
 use crate::comm::{Comm, Handle};
-use crate::group;
 use crate::status::{Status, misuse};
+use crate::{device, group};
 
 type Make = Box<dyn FnOnce(Interrupted<'_>) -> Result<Option<Communicator>> + Send>;
 
@@ -56,6 +56,13 @@ pub unsafe fn begin(
         } else {
             child.release()
         }
+        let gpu = parent.as_ref().and_then(|parent| parent.gpu().ok()?.device()).or_else(device::current);
+        let connected = Arc::clone(&child);
+        let make: Make = Box::new(move |interrupted| {
+            let made = make(interrupted)?;
+            made.iter().try_for_each(|made| connected.connect_gpus(made, gpu, interrupted))?;
+            Ok(made)
+        });
         let creation = Creation { family: Family { parent, child }, make, place };
         if group::is_open() {
             group::defer_creation(creation);

@@ -1,16 +1,19 @@
 //! The one place where calls reach the library. Host memory needs no stream, so a call ends before it returns.
+//! Calls on GPU memory go on to `device`.
 
 use std::sync::Arc;
 
-use ignis::raw::{Call, Driver, Message, Started};
-use ignis::{Error, Result};
+use ignis::raw::{Call, DeviceDriver, Driver, Message, Started};
+use ignis::{Error, Result, cuda};
 
 use crate::abi::Stream;
 use crate::comm::Comm;
-use crate::group;
+use crate::{device, group};
 
 pub enum Work {
     Collective(Call),
+    /// A reduction whose factor lies at this address in GPU memory.
+    ScaledByGpu(Call, u64),
     /// A collective with a bad argument. It still uses up its number.
     Refused(Error),
     Message(Message),
@@ -18,9 +21,9 @@ pub enum Work {
 
 /// A call that waits for its group to end.
 pub struct Deferred {
-    comm: Arc<Comm>,
-    work: Work,
-    stream: Stream,
+    pub comm: Arc<Comm>,
+    pub work: Work,
+    pub stream: Stream,
 }
 
 /// Runs a call, or adds it to this thread's open group.
@@ -31,6 +34,10 @@ pub unsafe fn submit(comm: &Arc<Comm>, work: Work, stream: Stream) -> Result<()>
         let checked = check(driver, &work).inspect_err(group::spoil);
         group::defer(Deferred { comm: Arc::clone(comm), work, stream });
         return checked;
+    }
+    if cuda::available() && !device::is_plainly_on_host(comm, &work) {
+        // SAFETY: the crate's contract.
+        return unsafe { run_together(vec![Deferred { comm: Arc::clone(comm), work, stream }]) };
     }
     // SAFETY: by the crate's contract, the memory is the call's until it returns.
     let outcome = unsafe {
@@ -44,7 +51,7 @@ pub unsafe fn submit(comm: &Arc<Comm>, work: Work, stream: Stream) -> Result<()>
 
 fn check(driver: &Driver, work: &Work) -> Result<()> {
     match work {
-        Work::Collective(call) => driver.check_call(call),
+        Work::Collective(call) | Work::ScaledByGpu(call, _) => driver.check_call(call),
         Work::Refused(error) => Err(error.clone()),
         Work::Message(message) => driver.check_message(message),
     }
@@ -56,6 +63,7 @@ unsafe fn queue(driver: &Arc<Driver>, work: Work, _stream: Stream) -> Result<Sta
         Work::Collective(call) => unsafe { driver.queue(call) },
         // SAFETY: as above.
         Work::Message(message) => unsafe { driver.queue_message(message) },
+        Work::ScaledByGpu(..) => unreachable!("its factor sends it to a GPU"),
         Work::Refused(error) => {
             driver.refuse();
             Err(error)
@@ -63,8 +71,17 @@ unsafe fn queue(driver: &Arc<Driver>, work: Work, _stream: Stream) -> Result<Sta
     }
 }
 
-/// Runs a group's calls together, and returns the first error once all have ended.
+/// Runs a group's calls together, and returns the first error once all have ended or been queued on a GPU.
 pub unsafe fn run_together(calls: Vec<Deferred>) -> Result<()> {
+    // SAFETY: the crate's contract.
+    unsafe {
+        let (queued, on_host) =
+            if cuda::available() { device::queue_those_on_gpus(calls) } else { (Ok(()), calls) };
+        queued.and(run_on_host(on_host))
+    }
+}
+
+unsafe fn run_on_host(calls: Vec<Deferred>) -> Result<()> {
     let Some(first) = calls.first().map(|call| Arc::clone(&call.comm)) else { return Ok(()) };
     let start = |Deferred { comm, work, stream }| {
         let started = comm.communicator().and_then(|communicator| {
@@ -91,7 +108,5 @@ pub unsafe fn run_together(calls: Vec<Deferred>) -> Result<()> {
 /// Drops a group's calls. Its collectives still use up their numbers.
 pub fn refuse_together(calls: Vec<Deferred>) {
     let collectives = calls.iter().filter(|call| !matches!(call.work, Work::Message(_)));
-    collectives
-        .flat_map(|call| call.comm.communicator())
-        .for_each(|communicator| communicator.raw().refuse());
+    collectives.flat_map(|call| call.comm.gpu()).for_each(DeviceDriver::refuse);
 }

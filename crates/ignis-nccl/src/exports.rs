@@ -11,7 +11,7 @@ use crate::abi::{self, Config, Id, Stream, give};
 use crate::calls::{self, Arguments};
 use crate::comm::Handle;
 use crate::status::{self, Status, guard, misuse};
-use crate::{group, lifecycle, memory};
+use crate::{device, group, lifecycle, memory};
 
 macro_rules! export {
     ($name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block) => {
@@ -98,6 +98,7 @@ functions! {
     ncclCommUserRank(comm: Handle, rank: *mut c_int) {
         give("rank", rank, || Ok(comm.get()?.communicator()?.rank() as c_int))
     }
+    ncclCommCuDevice(comm: Handle, ordinal: *mut c_int) { give("device", ordinal, || device::ordinal(&*comm.get()?)) }
     ncclCommGetAsyncError(comm: Handle, state: *mut Status) {
         give("error", state, || Ok(lifecycle::async_error(&*comm.get()?)))
     }
@@ -146,7 +147,7 @@ collectives! {
 }
 
 unsupported! {
-    ncclCommInitRankScalable ncclCommCuDevice ncclCommSuspend ncclCommResume ncclCommMemStats
+    ncclCommInitRankScalable ncclCommSuspend ncclCommResume ncclCommMemStats
     ncclCommWindowRegister ncclCommWindowDeregister ncclWinGetUserPtr ncclPutSignal ncclSignal ncclWaitSignal
     ncclAllReduceConfig ncclBroadcastConfig ncclReduceConfig ncclAllGatherConfig ncclReduceScatterConfig
     ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig ncclGroupSimulateEnd ncclSetEncryption

@@ -7,6 +7,7 @@ mod abi;
 mod calls;
 mod comm;
 mod creation;
+mod device;
 mod dispatch;
 mod exports;
 mod group;

@@ -1,15 +1,18 @@
 //! Makes, inspects and ends communicators.
 
 use std::ffi::c_int;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 
 use ignis::raw::Interrupted;
-use ignis::{Communicator, ErrorKind, Result, ShrinkOptions, UniqueId};
+use ignis::{Communicator, Error, ErrorKind, Result, ShrinkOptions, UniqueId};
 
 use crate::abi::{self, Config, Id, natural};
 use crate::comm::{Comm, Handle};
 use crate::creation::{self, Recipe};
+use crate::device;
 use crate::status::{self, Status, invalid, misuse};
 
 pub unsafe fn unique_id(id: *mut Id) -> Result<()> {
@@ -57,13 +60,31 @@ pub unsafe fn init(
     unsafe { creation::begin(new, config, || joining(&id, rank, size)) }
 }
 
-pub unsafe fn init_all(new: *mut Handle, size: c_int, _devices: *const c_int) -> Result<()> {
+pub unsafe fn init_all(new: *mut Handle, size: c_int, devices: *const c_int) -> Result<()> {
     if new.is_null() {
         return Err(invalid("the pointer for the new communicators is null"));
     }
     ignis_os::library::keep_loaded();
-    for communicator in Communicator::local(natural("number of ranks", size)?)? {
-        let (comm, rank) = (Comm::new(true), communicator.rank());
+    let communicators = Communicator::local(natural("number of ranks", size)?)?;
+    // SAFETY: the crate's contract.
+    let gpus = (0..communicators.len()).map(|rank| unsafe { device::listed(devices, rank) });
+    let gpus = gpus.collect::<Result<Vec<_>>>()?;
+    let comms: Vec<_> = gpus.iter().map(|_| Comm::new(true)).collect();
+    // The ranks wait for each other, so each needs a thread.
+    let connected = thread::scope(|scope| {
+        let start = |((comm, communicator), gpu): ((_, _), _)| {
+            let connect = move || Comm::connect_gpus(comm, communicator, gpu, None);
+            thread::Builder::new().spawn_scoped(scope, connect).map_err(|error| {
+                Communicator::raw(communicator).abort();
+                Error::new(ErrorKind::System, format!("cannot start a thread for each rank: {error}"))
+            })
+        };
+        let threads: Vec<_> =
+            comms.iter().map(Arc::as_ref).zip(&communicators).zip(gpus).map(start).collect();
+        threads.into_iter().try_for_each(|thread| thread?.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    });
+    connected.inspect_err(|_| comms.iter().for_each(|comm| comm.release()))?;
+    for (rank, (comm, communicator)) in comms.into_iter().zip(communicators).enumerate() {
         let _ = comm.made.set(Ok(communicator));
         // SAFETY: by the crate's contract, there is room for `size` handles.
         unsafe { new.add(rank).write(Handle::of(&comm)) };
@@ -81,6 +102,7 @@ pub unsafe fn split(
     let color = (color != abi::NO_COLOR).then_some(color as u64);
     let make = move |parent: &Comm, interrupted: Interrupted<'_>| {
         let communicator = parent.communicator()?;
+        parent.drain_gpu();
         if parent.revoked.load(SeqCst) {
             // A revoked communicator carries no data, so its ranks first meet again.
             let met = communicator.shrink_interruptibly(&ShrinkOptions::default(), interrupted)?;
@@ -118,6 +140,7 @@ pub unsafe fn shrink(
             if flags == abi::SHRINK_ABORT {
                 communicator.raw().abort();
             }
+            parent.drain_gpu();
             let shrunk = communicator.shrink_interruptibly(&options, interrupted)?;
             parent.told.fetch_or(parent.fault().is_some(), SeqCst);
             Ok(Some(shrunk.communicator))
@@ -154,6 +177,7 @@ pub unsafe fn grow(
         }
         let (id, size) = (id.map(Id::parse).transpose()?, natural("number of ranks", size)?);
         let make = move |parent: &Comm, interrupted: Interrupted<'_>| {
+            parent.drain_gpu();
             parent.communicator()?.grow_interruptibly(id.as_ref(), size, interrupted).map(Some)
         };
         // SAFETY: the crate's contract.
@@ -175,6 +199,7 @@ pub fn finalize(comm: &Comm) -> Result<()> {
     if comm.revoked.load(SeqCst) {
         return Err(misuse("a revoked communicator cannot be finalized; destroy it"));
     }
+    comm.drain_gpu();
     comm.ready()?.raw().finish().map_err(|error| comm.tell(error))
 }
 
@@ -185,6 +210,7 @@ pub fn revoke(comm: &Comm, flags: c_int) -> Result<()> {
     let driver = comm.communicator()?.raw();
     comm.revoked.store(true, SeqCst);
     driver.abort();
+    comm.drain_gpu();
     // This returns once no call is in flight. Its error is the abort.
     let _ = driver.finish();
     Ok(())
@@ -195,6 +221,7 @@ pub fn destroy(comm: &Comm) -> Result<()> {
     comm.settle();
     comm.release();
     let Ok(communicator) = comm.communicator() else { return Ok(()) };
+    comm.drain_gpu();
     let finished = communicator.raw().finish();
     communicator.raw().shut_down();
     match finished {

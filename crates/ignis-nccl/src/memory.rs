@@ -6,22 +6,39 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ignis::Result;
+use ignis::cuda::{self, Allocation, Device, DeviceMemory};
 use ignis::memory::SharedMemory;
 
 use crate::comm::Comm;
 use crate::lock;
 use crate::status::invalid;
 
-static ALLOCATIONS: Mutex<BTreeMap<usize, SharedMemory>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
 
 pub fn allocate(bytes: usize) -> Result<*mut u8> {
     if bytes == 0 {
         return Ok(null_mut());
     }
-    let mut memory = SharedMemory::<u8>::new(bytes)?;
-    let start = memory.as_mut_ptr();
+    let (start, memory): (_, Box<dyn Send>) = if cuda::available() {
+        let memory = allocate_on_gpu(bytes)?;
+        (without_provenance_mut(memory.address() as usize), Box::new(memory))
+    } else {
+        let mut memory = SharedMemory::<u8>::new(bytes)?;
+        (memory.as_mut_ptr(), Box::new(memory))
+    };
     lock(&ALLOCATIONS).insert(start.addr(), memory);
     Ok(start)
+}
+
+/// As shareable as the current GPU can make it.
+fn allocate_on_gpu(bytes: usize) -> Result<DeviceMemory> {
+    let device = Device::current()?.map_or_else(|| Device::new(0), Ok)?;
+    let allocation = match device.info()? {
+        info if !info.shareable_handles => Allocation::Plain,
+        info if info.rdma_capable => Allocation::RdmaCapable,
+        _ => Allocation::Shareable,
+    };
+    Ok(DeviceMemory::new(device, bytes, allocation)?)
 }
 
 pub fn free(start: *mut u8) -> Result<()> {

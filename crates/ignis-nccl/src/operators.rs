@@ -3,8 +3,10 @@
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use ignis::{DataType, Op, Result};
+use ignis::raw::Call;
+use ignis::{DataType, Op, Result, cuda};
 
+use crate::dispatch::Work;
 use crate::status::invalid;
 use crate::{abi, lock};
 
@@ -18,30 +20,35 @@ enum Scalar {
     Value(Factor),
     /// Where each call reads it.
     At(usize),
+    OnGpu(u64),
 }
 
 #[derive(Default)]
 pub struct Operators(Mutex<Vec<Option<(DataType, Scalar)>>>);
 
 impl Operators {
-    #[inline]
-    pub unsafe fn find(&self, code: c_int, data_type: DataType) -> Result<(Op, Option<Factor>)> {
+    /// Gives `call` the operator with this code.
+    #[inline(always)]
+    pub unsafe fn apply(&self, code: c_int, call: Call) -> Result<Work> {
         match BUILT_IN.get(code as usize) {
-            Some(&op) => Ok((op, None)),
+            Some(&op) => Ok(Work::Collective(Call { op, ..call })),
             // SAFETY: the crate's contract.
-            None => Ok((Op::Sum, Some(unsafe { self.factor(code, data_type)? }))),
+            None => unsafe { self.scale(code, call) },
         }
     }
 
-    unsafe fn factor(&self, code: c_int, data_type: DataType) -> Result<Factor> {
-        match self.with_entry(code, |entry| *entry)? {
+    unsafe fn scale(&self, code: c_int, call: Call) -> Result<Work> {
+        let data_type = call.data_type;
+        let factor = match self.with_entry(code, |entry| *entry)? {
             (own, _) if own != data_type => {
-                Err(invalid(format!("the operator is for {own}, not {data_type}")))
+                return Err(invalid(format!("the operator is for {own}, not {data_type}")));
             }
-            (_, Scalar::Value(factor)) => Ok(factor),
+            (_, Scalar::OnGpu(address)) => return Ok(Work::ScaledByGpu(call, address)),
+            (_, Scalar::Value(factor)) => factor,
             // SAFETY: by the crate's contract, the scalar lives as long as its operator is used.
-            (_, Scalar::At(address)) => Ok(unsafe { read(address as *const u8, data_type) }),
-        }
+            (_, Scalar::At(address)) => unsafe { read(address as *const u8, data_type) },
+        };
+        Ok(Work::Collective(Call { factor: Some(factor), ..call }))
     }
 
     fn with_entry<T>(
@@ -57,6 +64,10 @@ impl Operators {
         let data_type = abi::data_type(data_type, true)?;
         let scalar = match residence {
             _ if scalar.is_null() => return Err(invalid("the scalar is a null pointer")),
+            0 if cuda::locate(scalar as u64).is_some() => Scalar::OnGpu(scalar as u64),
+            1 if cuda::locate(scalar as u64).is_some_and(|found| !found.managed) => {
+                return Err(invalid("the scalar is in GPU memory; use ncclScalarDevice"));
+            }
             0 => Scalar::At(scalar as usize),
             // SAFETY: the crate's contract.
             1 => Scalar::Value(unsafe { read(scalar, data_type) }),
