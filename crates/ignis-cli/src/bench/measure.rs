@@ -5,10 +5,11 @@
 
 use std::time::Instant;
 
-use ignis::raw::{Call, Message, Region, Regions, Route};
+use ignis::raw::{Call, DeviceWork, Message, Region, Regions, Route};
 use ignis::{Communicator, DataType, Op};
 
 use super::Options;
+use super::gpu::{Gpu, Processor};
 use super::memory::Memory;
 use super::operation::Operation;
 use super::pattern::Pattern;
@@ -37,6 +38,7 @@ pub struct Measurement {
 
 pub struct Bench<'a> {
     pub comm: Communicator,
+    pub gpu: Option<Gpu>,
     options: &'a Options,
     /// The inputs, then the outputs.
     memory: Memory,
@@ -51,9 +53,11 @@ impl Case {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(comm: Communicator, options: &'a Options) -> Result<Self> {
+    pub fn new(mut comm: Communicator, options: &'a Options) -> Result<Self> {
         let side = options.last_size().max(BATCH_BYTES).max(8 * comm.size()).next_multiple_of(CACHE_LINE);
-        Ok(Self { memory: Memory::new(options.memory, 2 * side)?, comm, options, calls_made: 0 })
+        let memory = Memory::new(options.memory, 2 * side)?;
+        let gpu = (options.device == Processor::Cuda).then(|| Gpu::new(&mut comm, 2 * side)).transpose()?;
+        Ok(Self { memory, gpu, comm, options, calls_made: 0 })
     }
 
     pub fn measure(&mut self, case: &Case, pattern: &Pattern) -> Result<Measurement> {
@@ -77,7 +81,10 @@ impl<'a> Bench<'a> {
         for _ in 0..WARM_UP_ROUNDS + rounds {
             let (memory, first) = (self.memory.bytes(), self.calls_made);
             (0..batch).for_each(|call| pattern.fill(&mut memory[input(call)], rank, first + call));
-            let start = memory.as_mut_ptr();
+            self.gpu
+                .iter_mut()
+                .try_for_each(|gpu| gpu.upload(memory, input(0).start..input(batch - 1).end))?;
+            let start = self.gpu.as_ref().map_or(memory.as_mut_ptr(), Gpu::start);
             let region =
                 |range: std::ops::Range<usize>| Region::new(start.wrapping_add(range.start), range.len());
             self.comm.barrier()?;
@@ -86,9 +93,13 @@ impl<'a> Bench<'a> {
                 // SAFETY: both ranges lie in `memory`, which nothing else uses meanwhile.
                 unsafe { self.call(case, region(input(call)), region(output(call)))? };
             }
+            self.gpu.iter().try_for_each(|gpu| gpu.comm.synchronize())?;
             times.push(begun.elapsed().as_secs_f64() * 1e6 / batch as f64);
             // Where ranks share a processor, checking now would slow those that are still being timed.
             self.comm.barrier()?;
+            if let Some(gpu) = &self.gpu {
+                gpu.download(self.memory.bytes(), output(0).start..output(batch - 1).end)?;
+            }
             for call in 0..batch {
                 let blocks = self.memory.bytes()[output(call)].chunks(block.max(1));
                 for (found, origin) in blocks.zip(&part.output) {
@@ -113,9 +124,13 @@ impl<'a> Bench<'a> {
         let (driver, data_type) = (self.comm.raw(), case.data_type);
         if let Operation::Collective(collective) = case.operation {
             let call = Call::new(collective, data_type, Regions::Apart(input, output));
+            let call = Call { op: case.op.unwrap_or(Op::Sum), root: self.options.root, ..call };
             // SAFETY: the caller's promise.
             return unsafe {
-                driver.run(Call { op: case.op.unwrap_or(Op::Sum), root: self.options.root, ..call }, None)
+                match &self.gpu {
+                    Some(gpu) => gpu.queue(DeviceWork::Collective(call)),
+                    None => driver.run(call, None),
+                }
             };
         }
         let (rank, ranks) = (self.comm.rank(), self.comm.size());
@@ -123,10 +138,13 @@ impl<'a> Bench<'a> {
             (Route::To((rank + 1) % ranks), input),
             (Route::From(((rank + ranks - 1) % ranks).into()), output),
         ];
+        let sides = sides.map(|(route, region)| Message { route, tag: 0, data_type, region, timeout: None });
+        if let Some(gpu) = &self.gpu {
+            // SAFETY: the caller's promise.
+            return unsafe { gpu.queue(DeviceWork::Messages(sides.into())) };
+        }
         // SAFETY: the caller's promise. Both are waited for, whichever fails.
-        let queue = |(route, region)| unsafe {
-            driver.queue_message(Message { route, tag: 0, data_type, region, timeout: None })
-        };
+        let queue = |message| unsafe { driver.queue_message(message) };
         let [sent, received] = sides.map(queue).map(|started| started?.wait(None));
         sent.and(received).map(drop)
     }

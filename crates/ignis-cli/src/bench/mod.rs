@@ -1,5 +1,6 @@
 //! `ignis bench`: times collectives between real processes, and checks every result.
 
+mod gpu;
 mod measure;
 mod memory;
 mod operation;
@@ -10,6 +11,7 @@ mod report;
 use ignis::raw::Launch;
 use ignis::{Communicator, DataType, Op};
 
+use self::gpu::{Gpu, Processor};
 use self::measure::{Bench, Case};
 pub use self::options::Options;
 use self::pattern::Pattern;
@@ -27,13 +29,18 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<i32> {
         let ranks = options.ranks.unwrap_or(2);
         options.check_root(ranks)?;
         builder.check()?;
+        if options.device == Processor::Cuda {
+            ignis::cuda::Device::all()?;
+        }
         let command = invocation.with_option("--as-rank")?;
         return run::main(&run::Options { ranks, keep_going: false, no_prefix: true, command });
     };
     options.check_root(launch.size)?;
     // Other launchers place their ranks themselves.
     let processors = ignis_os::process::allowed_processors();
-    if options.as_rank && !options.no_bind && processors.len() >= launch.size {
+    // A rank with a GPU has a proxy thread, which needs a processor too.
+    let binds = !options.no_bind && options.device == Processor::Cpu;
+    if options.as_rank && binds && processors.len() >= launch.size {
         let _ = ignis_os::job::bind_to_processor(processors[launch.rank]);
     }
     let outcome = builder.from_env().map_err(Into::into).and_then(|comm| as_rank(comm, options));
@@ -44,7 +51,8 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<i32> {
 
 fn as_rank(comm: Communicator, options: &Options) -> Result<i32> {
     let mut bench = Bench::new(comm, options)?;
-    let mut report = Report::begin(&bench.comm, options)?;
+    let gpu = bench.gpu.as_ref().map(Gpu::describe).transpose()?;
+    let mut report = Report::begin(&bench.comm, gpu, options)?;
     for operation in options.operations() {
         for (data_type, op) in options.types_and_ops(operation) {
             let pattern = Pattern::new(data_type, op.unwrap_or(Op::Sum), bench.comm.size());
@@ -55,6 +63,7 @@ fn as_rank(comm: Communicator, options: &Options) -> Result<i32> {
         }
     }
     let status = report.end()?;
+    bench.gpu.map(|gpu| gpu.comm.close()).transpose()?;
     bench.comm.close()?;
     Ok(status)
 }

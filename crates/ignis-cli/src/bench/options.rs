@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use ignis::{DataType, Op, Transport};
 
+use super::gpu::Processor;
 use super::memory::Kind;
 use super::operation::Operation;
 use crate::{Result, run, size};
@@ -48,6 +49,9 @@ pub struct Options {
     /// Where the buffers lie.
     #[arg(long, value_enum, ignore_case = true, default_value_t = Kind::Heap)]
     pub memory: Kind,
+    /// What holds the buffers.
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Processor::Cpu)]
+    pub device: Processor,
     /// Timed rounds for each size [default: 5 to 41, fewer for larger sizes].
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     pub rounds: Option<u32>,
@@ -67,6 +71,9 @@ impl Options {
         let (first, last) = (self.first_size(), self.last_size());
         if first > last {
             return Err(format!("--min-bytes is {first}, which is above --max-bytes, {last}").into());
+        }
+        if self.device == Processor::Cuda && self.memory != Kind::Heap {
+            return Err("--memory chooses among kinds of host memory; leave it out with --device cuda".into());
         }
         if self.operations().any(|operation| self.types_and_ops(operation).is_empty()) {
             return Err("and, or and xor are for integers; add one, such as --type i32".into());

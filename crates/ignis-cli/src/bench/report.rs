@@ -7,6 +7,7 @@ use ignis::Communicator;
 use serde::Serialize;
 
 use super::Options;
+use super::gpu::Description;
 use super::measure::{Case, Measurement};
 use super::memory::Kind;
 use crate::Result;
@@ -26,6 +27,7 @@ pub struct Report {
     /// The kinds that rank 0 has to its peers.
     links: BTreeSet<String>,
     memory: Kind,
+    gpu: Option<Description>,
     in_place: bool,
     errors: u64,
     results: Vec<Row>,
@@ -45,7 +47,7 @@ struct Row {
 }
 
 impl Report {
-    pub fn begin(comm: &Communicator, options: &Options) -> Result<Self> {
+    pub fn begin(comm: &Communicator, gpu: Option<Description>, options: &Options) -> Result<Self> {
         let format = match (comm.rank(), options.json) {
             (0, true) => Format::Json,
             (0, false) => Format::Table,
@@ -59,7 +61,12 @@ impl Report {
             let who = links.map_or("1 rank".into(), |links| format!("{ranks} ranks over {links}"));
             let place = if in_place { "in place" } else { "out of place" };
             let build = if cfg!(debug_assertions) { ", debug build" } else { "" };
-            writeln!(stdout(), "# {who}, {} memory, {place}{build}", format!("{memory:?}").to_lowercase())?;
+            let kind = if gpu.is_some() { "GPU".into() } else { format!("{memory:?}").to_lowercase() };
+            writeln!(stdout(), "# {who}, {kind} memory, {place}{build}")?;
+            if let Some(Description { name, paths }) = &gpu {
+                let paths = paths.iter().cloned().reduce(|one, other| format!("{one} and {other}"));
+                writeln!(stdout(), "# device: {name}; paths: {}", paths.as_deref().unwrap_or("none"))?;
+            }
             print_row([
                 "# collective",
                 "bytes",
@@ -72,7 +79,7 @@ impl Report {
                 "errors",
             ])?;
         }
-        Ok(Self { format, ranks, links, memory, in_place, errors: 0, results: Vec::new() })
+        Ok(Self { format, ranks, links, memory, gpu, in_place, errors: 0, results: Vec::new() })
     }
 
     pub fn add(&mut self, case: &Case, Measurement { microseconds, errors }: Measurement) -> Result<()> {

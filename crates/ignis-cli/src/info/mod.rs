@@ -1,5 +1,6 @@
 //! `ignis info`: what is available here, and why not for the rest. Each topic has a file.
 
+mod cuda;
 mod host;
 mod job;
 mod memory;
@@ -21,6 +22,7 @@ const TOPICS: &[Topic] = &[
     // One line a topic.
     ("transports", transports::facts),
     ("memory", memory::facts),
+    ("cuda", cuda::facts),
     ("job", job::facts),
 ];
 

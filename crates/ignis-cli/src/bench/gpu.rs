@@ -1,0 +1,68 @@
+//! `--device cuda`: the calls run on a copy of the buffers in GPU memory.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use ignis::Communicator;
+use ignis::cuda::{Device, DeviceBuffer, DeviceCommunicator, Stream};
+use ignis::raw::DeviceWork;
+
+use crate::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Processor {
+    /// Buffers in host memory.
+    Cpu,
+    /// Buffers in GPU memory. Rank r uses GPU r, modulo how many there are.
+    #[value(alias = "gpu")]
+    Cuda,
+}
+
+pub struct Gpu {
+    // Dropped first, which releases the stream if a call is stuck.
+    pub comm: DeviceCommunicator,
+    stream: Stream,
+    buffer: DeviceBuffer,
+}
+
+/// For the report.
+#[derive(serde::Serialize)]
+pub struct Description {
+    pub name: String,
+    /// The kinds that rank 0 has to its peers.
+    pub paths: BTreeSet<String>,
+}
+
+impl Gpu {
+    pub fn new(host: &mut Communicator, bytes: usize) -> Result<Self> {
+        let device = Device::new(host.rank() % Device::all()?.len())?;
+        let stream = Stream::new(device)?;
+        Ok(Self { buffer: DeviceBuffer::zeroed(&stream, bytes)?, comm: host.for_device(device)?, stream })
+    }
+
+    pub fn describe(&self) -> Result<Description> {
+        let paths =
+            (0..self.comm.size()).filter_map(|peer| Some(self.comm.path(peer)?.to_string())).collect();
+        Ok(Description { name: self.comm.device().info()?.name, paths })
+    }
+
+    /// An address that only the GPU can use.
+    pub fn start(&self) -> *mut u8 {
+        std::ptr::without_provenance_mut(self.buffer.device_ptr() as usize)
+    }
+
+    pub fn upload(&mut self, memory: &[u8], range: Range<usize>) -> Result<()> {
+        Ok(self.buffer.write(&self.stream, &memory[range.clone()], range.start)?)
+    }
+
+    pub fn download(&self, memory: &mut [u8], range: Range<usize>) -> Result<()> {
+        Ok(self.buffer.read(&self.stream, &mut memory[range.clone()], range.start)?)
+    }
+
+    /// # Safety
+    /// The work's regions lie in this GPU's buffer.
+    pub unsafe fn queue(&self, work: DeviceWork) -> ignis::Result<()> {
+        // SAFETY: the caller's promise, and the buffer records the use.
+        self.buffer.using(&self.stream, || unsafe { self.comm.raw().queue(work, &self.stream) })
+    }
+}
