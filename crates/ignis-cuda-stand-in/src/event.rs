@@ -8,7 +8,7 @@ use ignis_cuda::sys::*;
 use crate::audit::Table;
 use crate::machine::MACHINE;
 use crate::physical::Physical;
-use crate::stream::{Stream, wait_until};
+use crate::stream::{Stream, flush, wait_until};
 use crate::{Out, device, lock, require, valid};
 
 pub static EVENTS: Table<Arc<Event>> = Table::new("event");
@@ -61,6 +61,7 @@ exports! {
     }
 
     fn cuEventQuery(event: u64) {
+        flush();
         let event = EVENTS.get(event)?;
         device::healthy(event.device)?;
         require(event.latest()(), CUDA_ERROR_NOT_READY)
@@ -69,6 +70,7 @@ exports! {
     fn cuEventSynchronize(event: u64) {
         let event = EVENTS.get(event)?;
         let has_passed = event.latest();
+        flush();
         wait_until(|| has_passed() || device::healthy(event.device).is_err());
         device::healthy(event.device)
     }

@@ -78,6 +78,11 @@ exports! {
         })
     }
 
+    fn cuPointerGetAttribute(value: Out<u32>, attribute: u32, address: u64) {
+        valid(attribute == CU_POINTER_ATTRIBUTE_ACCESS_FLAGS)?;
+        value.set(space::find(address, 1).ok_or(CUDA_ERROR_INVALID_VALUE)?.rights(device::current()?))
+    }
+
     fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const *mut c_void, address: u64) {
         device::index(0)?;
         let range = space::find(address, 1);
@@ -94,12 +99,6 @@ exports! {
                 CU_POINTER_ATTRIBUTE_IS_MANAGED => Out(value.cast()).set(false),
                 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => {
                     Out(value.cast()).set(owner.map_or(-2, |owner| owner.unwrap_or(0) as i32))
-                }
-                CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => {
-                    Out(value.cast()).set(range.as_ref().map_or(0, |range| range.start))
-                }
-                CU_POINTER_ATTRIBUTE_RANGE_SIZE => {
-                    Out(value.cast()).set(range.as_ref().map_or(0, |range| range.len))
                 }
                 _ => Err(CUDA_ERROR_INVALID_VALUE),
             }?;

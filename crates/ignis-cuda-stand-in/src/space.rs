@@ -48,7 +48,7 @@ impl Range {
         Self { start, len: len as u64, kind, host: physical.bytes() as usize, physical: Some(physical) }
     }
 
-    fn rights(&self, device: usize) -> u32 {
+    pub fn rights(&self, device: usize) -> u32 {
         let owner = self.physical.as_ref().map_or(device, |physical| physical.device());
         let allowed = match self.kind {
             Kind::Mapped { rights, .. } => return rights[device],

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,12 @@ const START_DELAY: Duration = Duration::from_micros(200);
 pub static STREAMS: Table<Arc<Stream>> = Table::new("stream");
 /// Also of destroyed streams, whose work goes on.
 static ALL_PROGRESS: Mutex<Vec<Arc<Progress>>> = Mutex::new(Vec::new());
+
+/// Windows' display driver model holds work back until a query, a wait or a full batch sends it on.
+const BATCH: u64 = if cfg!(windows) { 256 } else { 1 };
+/// How much work this process has queued, and how much of it has been sent on.
+static BATCHES: Mutex<(u64, u64)> = Mutex::new((0, 0));
+static FLUSHED: Condvar = Condvar::new();
 
 type Work = Box<dyn FnOnce(&mut View) -> Outcome + Send>;
 
@@ -39,8 +45,15 @@ struct Progress {
 impl Progress {
     fn wait(&self) {
         let queued = self.queued.load(SeqCst);
+        flush();
         wait_until(|| self.finished.load(SeqCst) >= queued);
     }
+}
+
+pub fn flush() {
+    let mut batches = lock(&BATCHES);
+    batches.1 = batches.0;
+    FLUSHED.notify_all();
 }
 
 pub fn wait_until(condition: impl Fn() -> bool) {
@@ -101,6 +114,17 @@ impl Stream {
             let what = "work was captured into a graph, which the stand-in cannot replay".into();
             return Err(violation(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, what));
         }
+        let mut batches = lock(&BATCHES);
+        batches.0 += 1;
+        let (number, is_full) = (batches.0, batches.0 - batches.1 >= BATCH);
+        drop(batches);
+        if is_full {
+            flush();
+        }
+        let work = move |view: &mut View| {
+            drop(FLUSHED.wait_while(lock(&BATCHES), |batches| batches.1 < number));
+            work(view)
+        };
         self.progress.queued.fetch_add(1, SeqCst);
         self.queue.send(Box::new(work)).map_err(|_| CUDA_ERROR_INVALID_HANDLE)
     }
@@ -128,6 +152,7 @@ exports! {
     }
 
     fn cuStreamQuery(stream: u64) {
+        flush();
         let Progress { device, queued, finished } = &*Stream::find(stream)?.progress.clone();
         require(finished.load(SeqCst) >= queued.load(SeqCst), CUDA_ERROR_NOT_READY)?;
         device::healthy(*device)

@@ -76,7 +76,6 @@ entry_points! {
 
     cuCtxPushCurrent "_v2"(context: CUcontext);
     cuCtxPopCurrent "_v2"(context: *mut CUcontext);
-    cuCtxSetCurrent(context: CUcontext);
     cuCtxGetCurrent(context: *mut CUcontext);
     cuCtxGetDevice(device: *mut CUdevice);
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
@@ -85,6 +84,7 @@ entry_points! {
     cuMemFree "_v2"(address: CUdeviceptr);
     cuMemGetAddressRange "_v2"(base: *mut CUdeviceptr, bytes: *mut usize, address: CUdeviceptr);
     cuPointerGetAttributes(count: c_uint, attributes: *mut c_uint, values: *mut *mut c_void, address: CUdeviceptr);
+    cuPointerGetAttribute(value: *mut c_void, attribute: c_uint, address: CUdeviceptr);
     cuMemHostAlloc(pointer: *mut *mut c_void, bytes: usize, flags: c_uint);
     cuMemFreeHost(pointer: *mut c_void);
     cuMemHostRegister "_v2"(pointer: *mut c_void, bytes: usize, flags: c_uint);

@@ -232,10 +232,16 @@ impl DeviceDriver {
         };
         let call = call.check(rank, size)?;
         let data_type = call.request.data_type;
-        check_memory("input", call.input, data_type, device)?;
-        check_memory("output", call.output, data_type, device)?;
+        check_memory("input", call.input, false, data_type, device)?;
+        check_memory("output", call.output, true, data_type, device)?;
         if let Some(factor) = factor {
-            check_memory("factor", Region::new(factor as *const u8, data_type.size()), data_type, device)?;
+            check_memory(
+                "factor",
+                Region::new(factor as *const u8, data_type.size()),
+                false,
+                data_type,
+                device,
+            )?;
         }
         let factor = factor
             .filter(|_| call.request.collective.reduces())
@@ -321,9 +327,9 @@ fn furthest_behind(waiting: &[(usize, Stages<'_>)], finished: &[usize]) -> Optio
 fn transfer(message: &Message, size: usize, device: Device) -> Result<Transfer> {
     let Message { route, data_type, region, .. } = *message;
     message.check(size)?;
-    check_memory("buffer", region, data_type, device)?;
-    let peer = message.peer().ok_or_else(|| invalid("a receive into GPU memory must name its source"))?;
     let sends = matches!(route, Route::To(_));
+    check_memory("buffer", region, !sends, data_type, device)?;
+    let peer = message.peer().ok_or_else(|| invalid("a receive into GPU memory must name its source"))?;
     Ok(Transfer {
         peer,
         sends,
@@ -335,14 +341,14 @@ fn transfer(message: &Message, size: usize, device: Device) -> Result<Transfer> 
 }
 
 /// A kernel that touched a bad address would ruin the context for the whole process.
-fn check_memory(name: &str, region: Region, data_type: DataType, device: Device) -> Result<()> {
+fn check_memory(name: &str, region: Region, write: bool, data_type: DataType, device: Device) -> Result<()> {
     let Region { start, bytes } = region;
     if bytes == 0 {
         return Ok(());
     }
     let fault = match cuda::locate(start as u64) {
         None => "is not in GPU memory; a call takes host buffers or GPU buffers, not both".into(),
-        Some(found) if found.device != device && !found.managed => {
+        Some(found) if found.device != device && !found.managed && !device.reaches(start as u64, write) => {
             format!("is on GPU {}, but this rank works on GPU {}", found.device.ordinal(), device.ordinal())
         }
         _ if cuda::locate((start as u64).saturating_add(bytes as u64 - 1)).is_none() => {

@@ -95,6 +95,10 @@ impl Queue {
         } else {
             self.lane.queue_wait(stream, number)?;
             self.last_call.record(stream)?;
+            if cfg!(windows) {
+                // WDDM holds queued work back until someone asks after it, and the peers are waiting.
+                stream.is_idle()?;
+            }
             Ok(others.iter().try_for_each(|other| other.wait_for(&self.last_call))?)
         }
     }

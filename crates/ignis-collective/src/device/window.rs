@@ -113,7 +113,9 @@ impl Door {
                 if handle.size() != bytes {
                     return Err(unusable("its window has a different size"));
                 }
-                Ok(View::Mapped(DeviceMemory::import(device, &handle, false)?, DevicePath::Vmm))
+                // Nothing is written there, but staging would be a high price if a driver lacked read-only mappings.
+                let import = |writable| DeviceMemory::import(device, &handle, writable);
+                Ok(View::Mapped(import(false).or_else(|_| import(true))?, DevicePath::Vmm))
             }
             Key::Legacy(handle) => {
                 let reserved = handle[..].try_into().map_err(|_| unusable("its IPC handle is malformed"))?;

@@ -1,6 +1,6 @@
 //! Every call, on every path, gives the bits that the same call gives in host memory.
 
-use ignis::cuda::{Allocation, DeviceBuffer, DevicePath, DeviceSlice};
+use ignis::cuda::{Allocation, DeviceBuffer, DevicePath, DeviceSlice, Stream};
 use ignis::raw::{Call, Collective, Counts, DeviceTuning, DeviceWork, Region, Regions};
 use ignis::{DataType, ErrorKind, LinkKind, Op, bf16, f16};
 
@@ -280,6 +280,19 @@ mod stand_in {
                 if peer / 2 == this.rank / 2 { DevicePath::PeerAccess } else { DevicePath::LegacyIpc }
             });
             every_call(this);
+        });
+    }
+
+    #[test]
+    fn memory_imported_from_another_gpu_is_a_buffer() {
+        Job::processes(1).run(|this| {
+            let other = Stream::new(gpu(1)).unwrap();
+            let mut foreign = DeviceBuffer::allocate(&other, 1, Allocation::Shareable).unwrap();
+            foreign.write(&other, &[9u8], 0).unwrap();
+            let input = foreign.export().unwrap().import_read_only::<u8>(this.comm.device()).unwrap();
+            let mut output = this.upload(&[0u8]);
+            this.comm.all_reduce((&input, &mut output), Op::Sum, &this.stream).unwrap();
+            assert_eq!(this.download(&output), [9]);
         });
     }
 

@@ -176,6 +176,35 @@ mod stand_in {
         a_rank_dies(Job::processes(3).on("peer-group=2"));
     }
 
+    #[cfg(unix)]
+    #[test]
+    fn a_forked_child_gets_an_error_and_leaves_its_parent_unharmed() {
+        unsafe extern "C" {
+            fn fork() -> i32;
+            fn waitpid(process: i32, status: *mut i32, options: i32) -> i32;
+            safe fn _exit(status: i32) -> !;
+        }
+        Job::processes(2).run_on_hosts(|mut host| {
+            let stream = Stream::new(gpu(host.rank())).unwrap();
+            let mut comm = host.for_device(stream.device()).unwrap();
+            let mut buffer = ignis::cuda::DeviceBuffer::from_slice(&stream, &[1u8]).unwrap();
+            // SAFETY: the child only uses and drops what it inherited, and never returns.
+            let child = unsafe { fork() };
+            if child == 0 {
+                let refusal = comm.all_reduce(&mut buffer, Op::Sum, &stream).map_err(|error| error.kind());
+                drop((comm, buffer, stream));
+                _exit((refusal != Err(ErrorKind::InvalidUsage)).into());
+            }
+            let mut status = -1;
+            // SAFETY: it writes one integer.
+            unsafe { waitpid(child, &mut status, 0) };
+            assert_eq!(status, 0);
+            comm.all_reduce(&mut buffer, Op::Sum, &stream).unwrap();
+            comm.close().unwrap();
+            assert_eq!(buffer.to_vec(&stream).unwrap(), [2]);
+        });
+    }
+
     #[test]
     fn another_gpus_stream_or_memory_is_refused() {
         Job::processes(1).run(|this| {

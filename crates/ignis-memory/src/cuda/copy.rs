@@ -141,6 +141,10 @@ impl<T: Element> DeviceBuffer<T> {
             self.queue(stream, |driver| copy(driver, address, start.cast(), bytes))?;
             // With no record of the copy, it must be over before the host memory goes back.
             end.record(stream).inspect_err(|_| _ = stream.synchronize())?;
+            if cfg!(windows) {
+                // WDDM holds queued work back until someone asks after it.
+                let _ = end.is_complete();
+            }
             Ok(AwaitedEvent(end))
         });
         match queued {

@@ -153,6 +153,18 @@ impl Device {
         Ok(can != 0)
     }
 
+    /// Whether its kernels may read this address, or write it, wherever the memory lies.
+    #[doc(hidden)]
+    pub fn reaches(self, address: u64, write: bool) -> bool {
+        let needed = if write { CU_MEM_ACCESS_FLAGS_PROT_READWRITE } else { CU_MEM_ACCESS_FLAGS_PROT_READ };
+        let (mut rights, attribute) = (0u64, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS);
+        // SAFETY: the attribute is no wider than its zeroed, little-endian slot.
+        let ask = |driver: Entered| unsafe {
+            driver.cuPointerGetAttribute((&raw mut rights).cast(), attribute, address)
+        };
+        matches!(self.enter().map(ask), Ok(Ok(()))) && rights as u32 & needed == needed
+    }
+
     /// Its primary context.
     #[doc(hidden)]
     pub fn context(self) -> Result<CUcontext> {
@@ -243,8 +255,6 @@ pub struct Located {
     pub device: Device,
     /// Whether it is managed memory, which every GPU reaches.
     pub managed: bool,
-    /// How many bytes of its allocation remain from the address on, if the driver says.
-    pub remaining: Option<usize>,
 }
 
 /// Tells device addresses from host addresses, pinned or not. Without a driver all are the host's.
@@ -254,19 +264,12 @@ pub fn locate(address: u64) -> Option<Located> {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         CU_POINTER_ATTRIBUTE_IS_MANAGED,
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
     ];
-    let (states, mut values) = (states().ok()?, [0u64; 5]);
+    let (states, mut values) = (states().ok()?, [0u64; 3]);
     let mut outputs = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
     // SAFETY: no attribute is wider than its zeroed, little-endian slot.
-    unsafe { driver.cuPointerGetAttributes(5, attributes.as_mut_ptr(), outputs.as_mut_ptr(), address).ok()? };
-    let [kind, managed, ordinal, start, size] = values;
-    let remaining = (start..start + size).contains(&address).then(|| (start + size - address) as usize);
+    unsafe { driver.cuPointerGetAttributes(3, attributes.as_mut_ptr(), outputs.as_mut_ptr(), address).ok()? };
+    let [kind, managed, ordinal] = values;
     let device = Device(states.get(ordinal as usize)?);
-    (kind == CU_MEMORYTYPE_DEVICE.into() || managed != 0).then_some(Located {
-        device,
-        managed: managed != 0,
-        remaining,
-    })
+    (kind == CU_MEMORYTYPE_DEVICE.into() || managed != 0).then_some(Located { device, managed: managed != 0 })
 }

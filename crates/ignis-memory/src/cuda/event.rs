@@ -12,6 +12,7 @@ use crate::Result;
 pub struct Event {
     device: Device,
     raw: CUevent,
+    is_shared: bool,
 }
 
 // SAFETY: the driver lets any thread use an event.
@@ -45,14 +46,14 @@ impl Event {
         let mut raw = ptr::null_mut();
         // SAFETY: the caller's promise, and it writes one handle.
         unsafe { device.enter()?.cuIpcOpenEventHandle(&mut raw, handle)? };
-        Ok(Self { device, raw })
+        Ok(Self { device, raw, is_shared: true })
     }
 
     fn with_flags(device: Device, flags: u32) -> Result<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: it writes one handle.
         unsafe { device.enter()?.cuEventCreate(&mut raw, flags)? };
-        Ok(Self { device, raw })
+        Ok(Self { device, raw, is_shared: flags & CU_EVENT_INTERPROCESS != 0 })
     }
 
     /// The `CUevent`, for other code.
@@ -65,6 +66,10 @@ impl Event {
         stream.check_device(self.device)?;
         // SAFETY: the event and the stream are live.
         unsafe { self.device.enter()?.cuEventRecord(self.raw, stream.as_raw())? };
+        if cfg!(windows) && self.is_shared {
+            // WDDM holds queued work back until someone asks after it, which another process cannot do.
+            self.is_complete()?;
+        }
         Ok(())
     }
 
