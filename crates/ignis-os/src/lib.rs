@@ -11,6 +11,8 @@ pub mod library;
 pub mod local;
 pub mod locked;
 pub mod process;
+pub mod racy;
+pub mod raw_socket;
 pub mod segment;
 pub mod shared;
 pub mod socket;

@@ -1,0 +1,193 @@
+//! Opening a connection: ports, the exchange of MPA frames, and what the two ends agree on.
+
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ignis_os::raw_socket;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+use crate::protocol::{Opening, Terms};
+use crate::request::piece_of;
+use crate::wire::{Enhanced, Role, Setup};
+use crate::{Error, MAX_PRIVATE_DATA, MAX_READS, Result};
+
+/// How long a host may be unreachable before its connections count as lost.
+const SILENCE: Duration = Duration::from_secs(60);
+
+/// How many Reads may be under way at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReadLimits {
+    /// The peer's, served here.
+    pub inbound: u16,
+    /// This end's.
+    pub outbound: u16,
+}
+
+impl ReadLimits {
+    const MAX: Self = Self { inbound: MAX_READS, outbound: MAX_READS };
+
+    /// Lowers the limits to what the peer's frame allows. Revision 1 states none.
+    fn within(self, peer: &Setup) -> Self {
+        let (inbound, outbound) =
+            peer.enhanced.map_or((MAX_READS, MAX_READS), |it| (it.outbound, it.inbound));
+        Self {
+            inbound: self.inbound.min(inbound).min(MAX_READS),
+            outbound: self.outbound.min(outbound).min(MAX_READS),
+        }
+    }
+}
+
+/// What this end asks of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Params<'a> {
+    /// For the peer's application.
+    pub private_data: &'a [u8],
+    /// Lowered to what both ends allow.
+    pub read_limits: ReadLimits,
+    /// Ask for a CRC on every frame. It is also used if the peer asks.
+    pub crc: bool,
+    /// How long the peer may take to answer.
+    pub timeout: Option<Duration>,
+}
+
+/// What the peer said during setup.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    /// From the peer's application.
+    pub private_data: Vec<u8>,
+    /// The most that this end can have.
+    pub read_limits: ReadLimits,
+    /// This end's address.
+    pub local: SocketAddr,
+    /// The peer's address.
+    pub peer: SocketAddr,
+}
+
+impl Offer {
+    pub(crate) fn new(socket: &Socket, frame: &Setup, limits: Option<ReadLimits>) -> Result<Self> {
+        Ok(Self {
+            private_data: frame.private_data.clone(),
+            read_limits: limits.unwrap_or(ReadLimits::MAX.within(frame)),
+            local: ip(socket.local_addr())?,
+            peer: ip(socket.peer_addr())?,
+        })
+    }
+}
+
+/// A TCP port, held for listening or dialling.
+pub struct Port {
+    pub(crate) socket: Socket,
+    address: SocketAddr,
+}
+
+impl Port {
+    /// Takes `address`. Port 0 picks a free one.
+    pub fn bind(address: SocketAddr) -> Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        // Windows rebinds after a close without this option, and there it would let others in.
+        socket.set_reuse_address(cfg!(unix) && address.port() != 0)?;
+        socket.bind(&address.into())?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { address: ip(socket.local_addr())?, socket })
+    }
+
+    /// The address, with the port that was picked.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+fn ip(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> {
+    address?.as_socket().ok_or_else(|| io::ErrorKind::AddrNotAvailable.into())
+}
+
+pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_nodelay(true)?;
+    // Where these are missing, a dead host only takes longer to notice.
+    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(SILENCE / 2).with_interval(SILENCE / 20));
+    let _ = raw_socket::give_up_after(socket, SILENCE);
+    Ok(())
+}
+
+pub(crate) fn send_frame(socket: &Socket, frame: &Setup, role: Role) -> Result<()> {
+    let bytes = frame.encode(role);
+    // SAFETY: the piece is `bytes`.
+    match unsafe { raw_socket::send(socket, &[piece_of(&bytes)]) } {
+        // A new socket has room for these few bytes.
+        Ok(sent) if sent == bytes.len() => Ok(()),
+        _ => Err(Error::Aborted),
+    }
+}
+
+/// Adds to `bytes` what has arrived of a frame, and nothing behind it.
+pub(crate) fn receive_frame(mut socket: &Socket, bytes: &mut Vec<u8>, role: Role) -> Result<Option<Setup>> {
+    let mut chunk = [0; 512];
+    loop {
+        let missing = Setup::expected_len(role, bytes).map_err(Error::Protocol)? - bytes.len();
+        if missing == 0 {
+            return Setup::decode(role, bytes).map(Some).map_err(Error::Protocol);
+        }
+        match socket.read(&mut chunk[..missing]) {
+            Ok(got @ 1..) => bytes.extend(&chunk[..got]),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            _ => return Err(Error::Aborted),
+        }
+    }
+}
+
+pub(crate) fn private_data(bytes: &[u8]) -> Result<Vec<u8>> {
+    if bytes.len() > MAX_PRIVATE_DATA { Err(Error::TooLong) } else { Ok(bytes.to_vec()) }
+}
+
+/// The dialler's frame. It offers a Read as its first message, which also finds out who the peer is.
+pub(crate) fn request(params: &Params) -> Result<Setup> {
+    let ReadLimits { inbound, outbound } = params.read_limits.within(&Setup::default());
+    let enhanced = Enhanced {
+        inbound,
+        outbound,
+        peer_to_peer: true,
+        ready_by_read: true,
+        // A peer that serves no Reads needs another choice.
+        ready_by_write: outbound == 0,
+        ready_by_send: false,
+    };
+    let private_data = private_data(params.private_data)?;
+    Ok(Setup { crc: params.crc, reject: false, enhanced: Some(enhanced), private_data })
+}
+
+/// What the dialler goes by once `reply` has answered `request`.
+pub(crate) fn conclude(request: &Setup, reply: &Setup) -> Result<Terms> {
+    if reply.reject {
+        return Err(Error::Rejected(reply.private_data.clone()));
+    }
+    let opening = match reply.enhanced.filter(|it| it.peer_to_peer) {
+        None => Opening::Speak,
+        Some(it) if it.ready_by_read => Opening::Probe,
+        Some(it) if it.ready_by_write => Opening::EmptyWrite,
+        Some(_) => return Err(Error::Protocol("it picked a first message that was not offered")),
+    };
+    let Enhanced { inbound, outbound, .. } = request.enhanced.unwrap_or_default();
+    Ok(Terms {
+        crc: request.crc || reply.crc,
+        limits: ReadLimits { inbound, outbound }.within(reply),
+        opening,
+    })
+}
+
+/// The listener's frame, and what it then goes by.
+pub(crate) fn reply(request: &Setup, params: &Params) -> Result<(Setup, Terms)> {
+    let limits = params.read_limits.within(request);
+    let enhanced = request.enhanced.map(|offered| {
+        let peer_to_peer = offered.peer_to_peer;
+        let ready_by_read = peer_to_peer && offered.ready_by_read;
+        // Never a Send, which would use up a Receive.
+        let ready_by_write = peer_to_peer && !ready_by_read;
+        let ReadLimits { inbound, outbound } = limits;
+        Enhanced { inbound, outbound, peer_to_peer, ready_by_read, ready_by_write, ready_by_send: false }
+    });
+    let crc = params.crc || request.crc;
+    let frame = Setup { crc, reject: false, enhanced, private_data: private_data(params.private_data)? };
+    Ok((frame, Terms { crc, limits, opening: Opening::Listen }))
+}

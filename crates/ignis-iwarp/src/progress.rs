@@ -1,0 +1,94 @@
+//! The thread that stands in for a card: it serves sockets while the application does nothing.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use ignis_os::raw_socket::{self, Bell, Watch};
+use socket2::Socket;
+
+use crate::lock;
+
+/// How long closing connections may hold up the end of a device.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
+/// What a task waits for. It runs when its socket is ready or its deadline has passed.
+#[derive(Default)]
+pub(crate) struct Interest {
+    /// Held during the wait, so that the descriptor is not closed and reused under it.
+    pub socket: Option<Arc<Socket>>,
+    pub read: bool,
+    pub write: bool,
+    pub deadline: Option<Instant>,
+}
+
+pub(crate) trait Task: Send + Sync {
+    /// `None` once the task is over.
+    fn interest(&self, now: Instant) -> Option<Interest>;
+    fn run(&self, now: Instant);
+}
+
+pub(crate) struct Progress {
+    bell: Bell,
+    arrivals: Mutex<Vec<Arc<dyn Task>>>,
+    stop_by: OnceLock<Instant>,
+}
+
+impl Progress {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Self { bell: Bell::new()?, arrivals: Mutex::default(), stop_by: OnceLock::new() })
+    }
+
+    pub fn add(&self, task: Arc<dyn Task>) {
+        lock(&self.arrivals).push(task);
+        self.wake();
+    }
+
+    /// Makes the thread ask every task for its interest again.
+    pub fn wake(&self) {
+        self.bell.ring();
+    }
+
+    pub fn stop(&self) {
+        self.stop_by.get_or_init(|| Instant::now() + LAST_WORDS);
+        self.wake();
+    }
+
+    pub fn run(&self) {
+        let mut tasks: Vec<Arc<dyn Task>> = Vec::new();
+        let (mut sockets, mut watches, mut triggers) = (Vec::new(), Vec::new(), Vec::new());
+        loop {
+            let stop_by = self.stop_by.get().copied();
+            tasks.append(&mut lock(&self.arrivals));
+            let now = Instant::now();
+            watches.clear();
+            watches.push(self.bell.watch());
+            tasks.retain(|task| {
+                let Some(interest) = task.interest(now) else { return false };
+                let watch = interest.socket.filter(|_| interest.read || interest.write).map(|socket| {
+                    watches.push(Watch::new(&*socket, interest.read, interest.write));
+                    sockets.push(socket);
+                    watches.len() - 1
+                });
+                triggers.push((watch, interest.deadline));
+                true
+            });
+            if stop_by.is_some_and(|stop_by| tasks.is_empty() || now >= stop_by) {
+                return;
+            }
+
+            let deadline = triggers.iter().filter_map(|(_, deadline)| *deadline).chain(stop_by).min();
+            raw_socket::wait(&mut watches, deadline.map(|deadline| deadline.saturating_duration_since(now)));
+            sockets.clear();
+            if watches[0].is_ready() {
+                self.bell.silence();
+            }
+
+            let now = Instant::now();
+            for (task, (watch, deadline)) in tasks.iter().zip(triggers.drain(..)) {
+                if watch.is_some_and(|at| watches[at].is_ready()) || deadline.is_some_and(|it| it <= now) {
+                    task.run(now);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! One connection's DDP and RDMAP state, driven through a [`Pipe`].
+//!
+//! **Receipts.** iWARP has no acknowledgements: a Write is complete once TCP has it, even if the
+//! target then refuses it. So an Ignis end tells another how many Sends and Writes it has accepted,
+//! and they complete only then. A receipt is an empty Write whose address holds the count. One goes
+//! out before any Terminate or close, so the oldest request left is the one that was refused.
+//!
+//! **Recognising Ignis.** The dialler's ready-to-receive message is an empty Read, the *probe*, whose
+//! sink is [`HELLO`]. An Ignis listener sends an empty Write to `HELLO` before it answers. Any other
+//! listener just answers, and neither gets nor owes receipts.
+
+pub mod harness;
+mod inbound;
+mod outbound;
+mod place;
+mod queues;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use ignis_os::raw_socket::Piece;
+
+use crate::grants::{Denial, Grants};
+use crate::request::{Action, Data, Receive, Request};
+use crate::wire::{Fault, Header, ReadRequest, Terminate};
+use crate::{Access, Due, Error, Flags, Kind, QueuePairConfig, ReadLimits, Remote, Result, Status};
+use inbound::Inbox;
+use outbound::Outbox;
+use queues::Queues;
+
+/// "Ignis", and the version of the scheme above.
+const HELLO: Remote = Remote { token: 1, address: u64::from_be_bytes(*b"Ignis\0\0\x01") };
+/// The sink named in our other Reads. Answers are matched to requests, so it grants nothing.
+const SINK: Remote = Remote { token: 0x100, address: 0 };
+/// A receipt's target. The count, modulo 2^32, is added to the address.
+const RECEIPT: Remote = Remote { token: 2, address: u64::from_be_bytes(*b"Igns\0\0\0\0") };
+
+/// A byte stream that never blocks.
+pub(crate) trait Pipe {
+    /// # Safety
+    /// The pieces are readable.
+    unsafe fn send(&mut self, pieces: &[Piece]) -> io::Result<usize>;
+    /// # Safety
+    /// The pieces are writable.
+    unsafe fn receive(&mut self, pieces: &[Piece]) -> io::Result<usize>;
+}
+
+/// What setup agreed on.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    pub crc: bool,
+    pub limits: ReadLimits,
+    pub opening: Opening,
+}
+
+/// How this end begins.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Opening {
+    Probe,
+    EmptyWrite,
+    /// With whatever the application posts.
+    Speak,
+    /// Silent until the peer has sent a frame.
+    Listen,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Peer {
+    /// Our probe has not been answered.
+    Probed,
+    /// We accepted, and no frame has come.
+    Unheard,
+    Ignis,
+    Foreign,
+}
+
+/// A Read of ours that has not been answered in full.
+struct Awaited {
+    sink: Remote,
+    /// The request, unless this is the probe.
+    request: Option<u64>,
+
+    received: usize,
+}
+
+/// A Read of the peer's that has not been answered in full.
+#[derive(Clone, Copy)]
+struct Response {
+    number: u32,
+    read: ReadRequest,
+}
+
+pub(crate) struct Endpoint {
+    /// Ties windows to this connection.
+    pub id: u64,
+    pub due: Due,
+    grants: Arc<Grants>,
+    queues: Queues,
+    crc: bool,
+    limits: ReadLimits,
+    peer: Peer,
+    awaited: VecDeque<Awaited>,
+    responses: VecDeque<Response>,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// Scratch space for one system call.
+    pieces: Vec<Piece>,
+    ended: bool,
+}
+
+// SAFETY: `pieces`, the only field that is not `Send`, is refilled before each use.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    pub fn new(id: u64, grants: Arc<Grants>, config: &QueuePairConfig) -> Self {
+        Self {
+            id,
+            due: Due::default(),
+            grants,
+            queues: Queues::new(config),
+            crc: false,
+            limits: ReadLimits::default(),
+            peer: Peer::Unheard,
+            awaited: VecDeque::new(),
+            responses: VecDeque::new(),
+            inbox: Inbox::new(),
+            outbox: Outbox::default(),
+            pieces: Vec::new(),
+            ended: false,
+        }
+    }
+
+    pub fn start(&mut self, terms: Terms) {
+        (self.crc, self.limits) = (terms.crc, terms.limits);
+        self.peer = match terms.opening {
+            Opening::Probe => Peer::Probed,
+            Opening::Listen => Peer::Unheard,
+            Opening::EmptyWrite | Opening::Speak => Peer::Foreign,
+        };
+        match terms.opening {
+            Opening::Probe => self.probe(),
+            Opening::EmptyWrite => self.write_nothing(Remote { token: 1, address: 0 }),
+            Opening::Speak | Opening::Listen => {}
+        }
+    }
+
+    pub fn limits(&self) -> ReadLimits {
+        self.limits
+    }
+
+    pub fn has_heard_peer(&self) -> bool {
+        self.peer != Peer::Unheard
+    }
+
+    /// Once this holds, every request has completed and none of their memory is touched again.
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Queues a request. `prepare` runs only if there is room, and may then fail no more.
+    pub fn post(
+        &mut self,
+        context: u64,
+        kind: Kind,
+        flags: Flags,
+        data: Data,
+        prepare: impl FnOnce(u64) -> Action,
+    ) -> Result<()> {
+        self.queues.reserve_request()?;
+        let action = match prepare(self.id) {
+            Action::Read(_) if self.limits.outbound == 0 => Action::Fail(Status::InvalidRequest),
+            action => action,
+        };
+        self.queues.requests.push_back(Request { context, kind, action, flags, data });
+        if self.ended {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    pub fn post_receive(&mut self, receive: Receive) -> Result<()> {
+        if self.queues.pool.is_some() {
+            return Err(Error::Invalid("queue: this queue pair has a shared receive queue"));
+        }
+        self.queues.reserve_receive()?;
+        self.queues.receives.push_back(receive);
+        if self.ended {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    /// Ends the connection from this side. A last receipt is still sent.
+    pub fn close(&mut self) {
+        self.responses.clear();
+        self.end();
+    }
+
+    /// The stream has closed or broken.
+    pub fn lose(&mut self) {
+        self.fall_silent();
+        if !self.ended {
+            self.complete_request(Status::ConnectionLost);
+            self.end();
+        }
+    }
+
+    /// The peer broke a rule. What it asked before is still answered, and then it is told.
+    fn terminate(&mut self, terminate: Terminate) {
+        if self.peer != Peer::Ignis {
+            // Others may not expect an answer behind a message that was broken off.
+            self.responses.clear();
+        }
+        self.outbox.terminate = Some(terminate);
+        self.end();
+    }
+
+    /// The peer says that we broke a rule.
+    fn terminated(&mut self, fault: Fault) {
+        self.complete_request(match fault {
+            Fault::READ_TOKEN | Fault::TAGGED_TOKEN => Status::InvalidToken,
+            Fault::READ_BOUNDS | Fault::TAGGED_BOUNDS => Status::OutOfBounds,
+            Fault::RIGHTS => Status::AccessDenied,
+            Fault::REVOKED if self.peer == Peer::Ignis => Status::RevokedToken,
+            Fault::NO_RECEIVE => Status::NoReceive,
+            Fault::TOO_LONG => Status::ReceiveTooSmall,
+            _ => Status::RemoteError,
+        });
+        self.fall_silent();
+        self.end();
+    }
+
+    fn end(&mut self) {
+        self.ended = true;
+        self.awaited.clear();
+        self.outbox.abandon_request();
+        self.flush();
+    }
+
+    fn fault_for(&self, denial: Denial, need: Access) -> Fault {
+        match (denial, need == Access::REMOTE_READ) {
+            (Denial::Rights, _) => Fault::RIGHTS,
+            (Denial::Revoked, _) if self.peer == Peer::Ignis => Fault::REVOKED,
+            (Denial::Token | Denial::Revoked, true) => Fault::READ_TOKEN,
+            (Denial::Token | Denial::Revoked, false) => Fault::TAGGED_TOKEN,
+            (Denial::Bounds, true) => Fault::READ_BOUNDS,
+            (Denial::Bounds, false) => Fault::TAGGED_BOUNDS,
+        }
+    }
+}
+
+impl Response {
+    fn refusal(self, fault: Fault) -> Terminate {
+        let frame = Some((Header::ReadRequest { number: self.number }, ReadRequest::SIZE));
+        Terminate { fault, frame, read: Some(self.read) }
+    }
+}
+
+/// Whether an I/O error only means "not now".
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}

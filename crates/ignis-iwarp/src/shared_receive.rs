@@ -1,0 +1,130 @@
+//! A receive queue that several queue pairs draw on.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use crate::error::require;
+use crate::request::{Data, Occupancy, Receive};
+use crate::{Access, Callback, Device, Due, Error, MAX_QUEUE_DEPTH, MAX_SGE, Result, Sge, lock};
+
+/// While it is empty, a connection with a Send to deliver waits instead of failing.
+/// Dropping it cancels its notifications; its queue pairs go on using what was posted.
+pub struct SharedReceiveQueue {
+    pub(crate) pool: Arc<Pool>,
+    device: Device,
+    max_sge: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Pool {
+    state: Mutex<State>,
+    pub occupancy: Occupancy,
+}
+
+#[derive(Default)]
+struct State {
+    receives: VecDeque<Receive>,
+    depth: usize,
+    threshold: usize,
+    waiters: Vec<Callback>,
+    /// A connection found it empty.
+    missed: bool,
+}
+
+impl State {
+    fn trigger(&mut self, due: &mut Due) {
+        if self.receives.len() < self.threshold {
+            self.waiters.drain(..).for_each(|callback| due.add(callback, Ok(())));
+        }
+    }
+}
+
+impl Pool {
+    pub fn take(&self, due: &mut Due) -> Option<Receive> {
+        let mut state = lock(&self.state);
+        let receive = state.receives.pop_front();
+        state.missed |= receive.is_none();
+        state.trigger(due);
+        receive
+    }
+
+    /// If so, the next post wakes the progress thread.
+    pub fn is_empty(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.missed |= state.receives.is_empty();
+        state.receives.is_empty()
+    }
+}
+
+impl Device {
+    /// Makes a queue of `depth` Receives, which notifies when fewer than `threshold` are posted.
+    pub fn create_shared_receive_queue(
+        &self,
+        depth: usize,
+        max_sge: usize,
+        threshold: usize,
+    ) -> Result<SharedReceiveQueue> {
+        require(max_sge <= MAX_SGE, "number of scatter/gather entries")?;
+        let queue = SharedReceiveQueue { pool: Arc::default(), device: self.clone(), max_sge };
+        queue.modify(Some(depth), Some(threshold))?;
+        Ok(queue)
+    }
+}
+
+impl SharedReceiveQueue {
+    /// Posts a Receive. It completes on the queue pair whose message fills it.
+    ///
+    /// # Safety
+    /// The memory stays writable, and free of Rust references, until the completion is polled or
+    /// every queue pair that uses this queue has ended.
+    pub unsafe fn receive(&self, context: u64, sges: &[Sge]) -> Result<()> {
+        let (data, allowed) = Data::list(sges, self.max_sge, self.device.grants(), Access::LOCAL_WRITE)?;
+        let mut state = lock(&self.pool.state);
+        self.pool.occupancy.take(state.depth)?;
+        state.receives.push_back(Receive { context, data, allowed });
+        if std::mem::take(&mut state.missed) {
+            self.device.progress().wake();
+        }
+        Ok(())
+    }
+
+    /// Changes the depth, the threshold or both. `Busy` if more Receives than the depth are out.
+    pub fn modify(&self, depth: Option<usize>, threshold: Option<usize>) -> Result<()> {
+        self.update(|state| {
+            let depth = depth.unwrap_or(state.depth);
+            require((1..=MAX_QUEUE_DEPTH).contains(&depth), "shared receive queue depth")?;
+            if depth < self.pool.occupancy.get() {
+                return Err(Error::Busy);
+            }
+            (state.depth, state.threshold) = (depth, threshold.unwrap_or(state.threshold));
+            Ok(())
+        })
+    }
+
+    /// Calls back once, as soon as fewer Receives than the threshold are posted.
+    pub fn notify(&self, callback: Callback) {
+        self.update(|state| state.waiters.push(callback));
+    }
+
+    /// Ends pending notifications with `Cancelled`.
+    pub fn cancel(&self) {
+        let waiters = std::mem::take(&mut lock(&self.pool.state).waiters);
+        waiters.into_iter().for_each(|callback| callback(Err(Error::Cancelled)));
+    }
+
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut due = Due::default();
+        let mut state = lock(&self.pool.state);
+        let result = change(&mut state);
+        state.trigger(&mut due);
+        drop(state);
+        due.run();
+        result
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}

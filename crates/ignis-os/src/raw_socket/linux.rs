@@ -1,0 +1,128 @@
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+/// A run of bytes for one scatter or gather call.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Piece(libc::iovec);
+
+impl Piece {
+    /// Describes `len` bytes at `start`.
+    pub const fn new(start: *mut u8, len: u32) -> Self {
+        Self(libc::iovec { iov_base: start.cast(), iov_len: len as usize })
+    }
+
+    /// The first byte and the length.
+    pub fn parts(self) -> (*mut u8, usize) {
+        (self.0.iov_base.cast(), self.0.iov_len)
+    }
+}
+
+fn message(pieces: &[Piece]) -> libc::msghdr {
+    // SAFETY: all zeros is a message with no address, data or control part.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = pieces.as_ptr().cast_mut().cast();
+    message.msg_iovlen = pieces.len() as _;
+    message
+}
+
+fn count(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// Sends from `pieces`, and returns how many bytes went.
+///
+/// # Safety
+/// The pieces are readable.
+pub unsafe fn send(socket: &impl AsFd, pieces: &[Piece]) -> io::Result<usize> {
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the caller's promise.
+    count(unsafe {
+        match pieces {
+            [only] => libc::send(fd, only.0.iov_base, only.0.iov_len, libc::MSG_NOSIGNAL),
+            _ => libc::sendmsg(fd, &message(pieces), libc::MSG_NOSIGNAL),
+        }
+    })
+}
+
+/// Receives into `pieces`, and returns how many bytes came: 0 at the end of the stream.
+///
+/// # Safety
+/// The pieces are writable.
+pub unsafe fn receive(socket: &impl AsFd, pieces: &[Piece]) -> io::Result<usize> {
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the caller's promise.
+    count(unsafe {
+        match pieces {
+            [only] => libc::recv(fd, only.0.iov_base, only.0.iov_len, 0),
+            _ => libc::recvmsg(fd, &mut message(pieces), 0),
+        }
+    })
+}
+
+/// Whether a non-blocking `connect` that gave this error is still under way.
+pub fn is_connecting(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EINPROGRESS)
+}
+
+/// Fails a TCP connection whose data has gone unacknowledged for this long.
+pub fn give_up_after(socket: &impl AsFd, silence: Duration) -> io::Result<()> {
+    Ok(rustix::net::sockopt::set_tcp_user_timeout(socket, silence.as_millis() as u32)?)
+}
+
+/// One socket's part in a [`wait`].
+#[repr(transparent)]
+pub struct Watch(libc::pollfd);
+
+impl Watch {
+    /// Watches for errors, and for the chance to read or write.
+    pub fn new(socket: &impl AsFd, read: bool, write: bool) -> Self {
+        let events = if read { libc::POLLIN } else { 0 } | if write { libc::POLLOUT } else { 0 };
+        Self(libc::pollfd { fd: socket.as_fd().as_raw_fd(), events, revents: 0 })
+    }
+
+    /// Whether the last wait found anything.
+    pub fn is_ready(&self) -> bool {
+        self.0.revents != 0
+    }
+}
+
+/// Sleeps until a socket is ready or the time is up. May return early.
+pub fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
+    // SAFETY: `Watch` is a `pollfd`, and the count is the slice's.
+    unsafe { libc::poll(watches.as_mut_ptr().cast(), watches.len() as _, super::milliseconds(timeout)) };
+}
+
+/// Ends a [`wait`] from another thread.
+pub struct Bell {
+    rope: UnixStream,
+    ear: UnixStream,
+}
+
+impl Bell {
+    /// Makes a silent bell.
+    pub fn new() -> io::Result<Self> {
+        let (rope, ear) = UnixStream::pair()?;
+        rope.set_nonblocking(true)?;
+        ear.set_nonblocking(true)?;
+        Ok(Self { rope, ear })
+    }
+
+    /// Makes the watch ready until [`silence`](Self::silence).
+    pub fn ring(&self) {
+        // A full socket is already ringing.
+        let _ = (&self.rope).write(&[0]);
+    }
+
+    /// Forgets earlier rings.
+    pub fn silence(&self) {
+        let _ = (&self.ear).read(&mut [0; 512]);
+    }
+
+    /// What to wait on.
+    pub fn watch(&self) -> Watch {
+        Watch::new(&self.ear, true, false)
+    }
+}

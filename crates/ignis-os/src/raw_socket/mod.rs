@@ -1,0 +1,14 @@
+//! Socket I/O on raw pointers, and level-triggered waiting.
+//!
+//! The standard calls take slices, which must not exist for memory that a peer may write.
+
+#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod sys;
+
+pub use sys::{Bell, Piece, Watch, give_up_after, is_connecting, receive, send, wait};
+
+/// A timeout as `poll` takes it: rounded up to milliseconds, and -1 for none.
+fn milliseconds(timeout: Option<std::time::Duration>) -> i32 {
+    timeout.map_or(-1, |timeout| timeout.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32)
+}

@@ -1,0 +1,122 @@
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::windows::io::{AsRawSocket, AsSocket};
+use std::time::Duration;
+use std::{io, ptr};
+
+use windows_sys::Win32::Networking::WinSock::{
+    IPPROTO_TCP, POLLRDNORM, POLLWRNORM, SOCKET, TCP_MAXRT, WSABUF, WSAPOLLFD, WSAPoll, WSARecv, WSASend,
+    setsockopt,
+};
+
+/// A run of bytes for one scatter or gather call.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Piece(WSABUF);
+
+impl Piece {
+    /// Describes `len` bytes at `start`.
+    pub const fn new(start: *mut u8, len: u32) -> Self {
+        Self(WSABUF { len, buf: start })
+    }
+
+    /// The first byte and the length.
+    pub fn parts(self) -> (*mut u8, usize) {
+        (self.0.buf, self.0.len as usize)
+    }
+}
+
+fn raw(socket: &impl AsSocket) -> SOCKET {
+    socket.as_socket().as_raw_socket() as SOCKET
+}
+
+fn check(result: i32) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Sends from `pieces`, and returns how many bytes went.
+///
+/// # Safety
+/// The pieces are readable.
+pub unsafe fn send(socket: &impl AsSocket, pieces: &[Piece]) -> io::Result<usize> {
+    let (list, count, mut sent) = (pieces.as_ptr().cast(), pieces.len() as u32, 0);
+    // SAFETY: the caller's promise. Without an OVERLAPPED, nothing is touched after the call.
+    check(unsafe { WSASend(raw(socket), list, count, &mut sent, 0, ptr::null_mut(), None) })?;
+    Ok(sent as usize)
+}
+
+/// Receives into `pieces`, and returns how many bytes came: 0 at the end of the stream.
+///
+/// # Safety
+/// The pieces are writable.
+pub unsafe fn receive(socket: &impl AsSocket, pieces: &[Piece]) -> io::Result<usize> {
+    let (list, count, mut got, mut flags) = (pieces.as_ptr().cast(), pieces.len() as u32, 0, 0);
+    // SAFETY: the caller's promise. Without an OVERLAPPED, nothing is touched after the call.
+    check(unsafe { WSARecv(raw(socket), list, count, &mut got, &mut flags, ptr::null_mut(), None) })?;
+    Ok(got as usize)
+}
+
+/// Whether a non-blocking `connect` that gave this error is still under way.
+pub fn is_connecting(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
+}
+
+/// Fails a TCP connection whose data has gone unacknowledged for this long.
+pub fn give_up_after(socket: &impl AsSocket, silence: Duration) -> io::Result<()> {
+    let seconds = (silence.as_secs() as u32).to_ne_bytes();
+    // SAFETY: the option is four bytes long, as is `seconds`.
+    check(unsafe { setsockopt(raw(socket), IPPROTO_TCP, TCP_MAXRT, seconds.as_ptr(), 4) })
+}
+
+/// One socket's part in a [`wait`].
+#[repr(transparent)]
+pub struct Watch(WSAPOLLFD);
+
+impl Watch {
+    /// Watches for errors, and for the chance to read or write.
+    pub fn new(socket: &impl AsSocket, read: bool, write: bool) -> Self {
+        let events = if read { POLLRDNORM } else { 0 } | if write { POLLWRNORM } else { 0 };
+        Self(WSAPOLLFD { fd: raw(socket), events, revents: 0 })
+    }
+
+    /// Whether the last wait found anything.
+    pub fn is_ready(&self) -> bool {
+        self.0.revents != 0
+    }
+}
+
+/// Sleeps until a socket is ready or the time is up. May return early.
+pub fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
+    // SAFETY: `Watch` is a `WSAPOLLFD`, and the count is the slice's.
+    unsafe { WSAPoll(watches.as_mut_ptr().cast(), watches.len() as u32, super::milliseconds(timeout)) };
+}
+
+/// Ends a [`wait`] from another thread.
+///
+/// `WSAPoll` takes only sockets, so this is a loopback socket that hears nobody but itself.
+pub struct Bell(UdpSocket);
+
+impl Bell {
+    /// Makes a silent bell.
+    pub fn new() -> io::Result<Self> {
+        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        socket.connect(socket.local_addr()?)?;
+        socket.set_nonblocking(true)?;
+        Ok(Self(socket))
+    }
+
+    /// Makes the watch ready until [`silence`](Self::silence).
+    pub fn ring(&self) {
+        // A full socket is already ringing.
+        let _ = self.0.send(&[0]);
+    }
+
+    /// Forgets earlier rings.
+    pub fn silence(&self) {
+        while self.0.recv(&mut [0]).is_ok() {}
+    }
+
+    /// What to wait on.
+    pub fn watch(&self) -> Watch {
+        Watch::new(&self.0, true, false)
+    }
+}
