@@ -1,0 +1,136 @@
+#![forbid(unsafe_code)]
+
+use std::fmt;
+
+use crate::{Buffer, Buffers, Error, ErrorKind, NativeCode, Result};
+
+/// What a request was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A receive, filled by the peer's send.
+    Receive,
+    /// A receive, used up by the peer's write with an immediate value. Its buffers are untouched.
+    ReceiveImmediate,
+    /// A send.
+    Send,
+    /// A write to the peer's memory.
+    Write,
+    /// A read of the peer's memory.
+    Read,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// A compare-and-swap.
+    CompareSwap,
+}
+
+/// How a request ended. Anything but success ends the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// It was carried out.
+    Success,
+    /// The connection ended first. The request may have been carried out, in whole or in part.
+    Flushed,
+    /// The local adapter refused it.
+    LocalError,
+    /// The peer closed, vanished or stopped answering while it was under way.
+    TransportError,
+    /// The peer had no receive posted. Sends are never retried.
+    ReceiverNotReady,
+    /// The message is longer than the receive.
+    ReceiveTooSmall,
+    /// The peer refused the token, range or kind of access, and did not say which. Cards report this.
+    RemoteAccessError,
+    /// The peer does not know the token.
+    InvalidToken,
+    /// The peer has deregistered the region.
+    Deregistered,
+    /// The range is not inside the peer's region.
+    OutOfBounds,
+    /// The peer's region lacks the right.
+    AccessDenied,
+    /// The peer failed it in another way.
+    RemoteError,
+}
+
+impl Status {
+    /// Whether the peer refused access to its memory, with or without saying why.
+    pub fn is_remote_access_error(self) -> bool {
+        use Status::*;
+        matches!(self, RemoteAccessError | InvalidToken | Deregistered | OutOfBounds | AccessDenied)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Success => "success",
+            Self::Flushed => "the connection ended first",
+            Self::LocalError => "the local adapter refused it",
+            Self::TransportError => "the peer closed or vanished",
+            Self::ReceiverNotReady => "the peer had no receive posted; post it before the send",
+            Self::ReceiveTooSmall => "the message is longer than the receive",
+            Self::RemoteAccessError => "the peer refused the token, the range or the kind of access",
+            Self::InvalidToken => "the peer does not know the token",
+            Self::Deregistered => "the peer has deregistered the region",
+            Self::OutOfBounds => "the range is outside the peer's region",
+            Self::AccessDenied => "the peer's region lacks the right for this access",
+            Self::RemoteError => "the peer could not carry it out",
+        })
+    }
+}
+
+/// A finished request, with its buffers, whether it succeeded or not.
+#[derive(Debug)]
+#[must_use = "the request may have failed"]
+pub struct Completion {
+    pub(crate) id: u64,
+    pub(crate) operation: Operation,
+    pub(crate) status: Status,
+    pub(crate) native: Option<NativeCode>,
+    pub(crate) bytes: usize,
+    pub(crate) immediate: Option<u32>,
+    pub(crate) buffers: Buffers,
+}
+
+impl Completion {
+    /// The number that the request was posted with.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// What the request was.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// How it ended.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// The bytes transferred, or the status as an error.
+    pub fn result(&self) -> Result<usize> {
+        if self.status == Status::Success {
+            return Ok(self.bytes);
+        }
+        let message = format!("{:?} {} failed: {}", self.operation, self.id, self.status);
+        Err(Error::new(ErrorKind::Failed(self.status), message).with_native(self.native))
+    }
+
+    /// The value that came with the peer's write.
+    pub fn immediate(&self) -> Option<u32> {
+        self.immediate
+    }
+
+    /// The first buffer that was posted, at the length it was posted with.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffers.into_buffers().next()
+    }
+
+    /// The whole list that was posted.
+    pub fn into_list(self) -> Buffers {
+        self.buffers
+    }
+}

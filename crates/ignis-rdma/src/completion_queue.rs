@@ -1,0 +1,165 @@
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use crate::adapter::{Child, Stage};
+use crate::error::check_limit;
+use crate::ledger::Ledger;
+use crate::provider::{Outcome, Queue};
+use crate::signal::{Signal, block_on};
+use crate::{Adapter, Completion, Error, ErrorKind, Result, lock, queue_pair};
+
+/// Places in the provider's queue beyond the user's: one, for the marker of a flush.
+pub(crate) const SPARE: usize = 1;
+/// How long a wait polls before it sleeps: a few round trips, and about what sleeping would cost.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// Where requests complete. Several queue pairs and threads may share one.
+///
+/// Each post reserves a place here until its completion is taken, so the queue cannot overrun.
+pub struct CompletionQueue(pub(crate) Arc<Core>);
+
+pub(crate) struct Core {
+    pub signal: Arc<Signal>,
+    /// Held by whoever uses the spare place.
+    pub spare: Mutex<()>,
+    state: Mutex<State>,
+    depth: usize,
+    /// Last, so that it is released last.
+    pub adapter: Adapter,
+}
+
+pub(crate) struct State {
+    pub ledger: Ledger,
+    pub queue: Option<Arc<dyn Queue>>,
+    /// The queue pair of each lane.
+    pub pairs: BTreeMap<u32, Weak<queue_pair::Core>>,
+    outcomes: Vec<Outcome>,
+}
+
+impl Adapter {
+    /// Makes a queue with room for `depth` completions: see [`CompletionQueue::DEFAULT_DEPTH`].
+    pub fn create_completion_queue(&self, depth: usize) -> Result<CompletionQueue> {
+        let created = self.adopt(Stage::CompletionQueue, |device| {
+            check_limit("the depth", depth, 1, self.capabilities().max_completion_depth)?;
+            let signal = Arc::<Signal>::default();
+            let state = Mutex::new(State {
+                queue: Some(device.create_queue(depth + SPARE, signal.clone())?),
+                ledger: Ledger::new(depth),
+                pairs: BTreeMap::new(),
+                outcomes: Vec::with_capacity(depth + SPARE),
+            });
+            Ok(Arc::new(Core { adapter: self.clone(), signal, spare: Mutex::default(), state, depth }))
+        });
+        created.map(CompletionQueue).map_err(|error| error.context("cannot create a completion queue"))
+    }
+}
+
+impl Core {
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}
+
+impl State {
+    /// Books the provider's completions. Adds the queue pairs that have failed to `failed`, and
+    /// returns whether there were any completions.
+    pub fn collect(&mut self, failed: &mut Vec<Weak<queue_pair::Core>>) -> Result<bool> {
+        let polled = self.queue.as_ref().ok_or_else(Error::closed)?.poll(&mut self.outcomes);
+        let any = !self.outcomes.is_empty();
+        for outcome in self.outcomes.drain(..) {
+            failed.extend(self.ledger.settle(outcome).and_then(|lane| self.pairs.remove(&lane)));
+        }
+        polled.map(|()| any)
+    }
+}
+
+/// Some providers leave a failed connection standing, and the peer would wait for ever.
+pub(crate) fn hang_up(failed: Vec<Weak<queue_pair::Core>>) {
+    failed.iter().filter_map(Weak::upgrade).for_each(|pair| pair.hang_up());
+}
+
+impl Child for Core {
+    fn close(&self) -> Result<()> {
+        let queue = self.state().queue.take();
+        drop(queue);
+        self.signal.raise();
+        Ok(())
+    }
+}
+
+impl CompletionQueue {
+    /// A depth that suits two default queue pairs.
+    pub const DEFAULT_DEPTH: usize = 256;
+
+    /// How many completions it has room for.
+    pub fn depth(&self) -> usize {
+        self.0.depth
+    }
+
+    /// Takes the next completion, if there is one. Does not block.
+    ///
+    /// Once the adapter is closed and the last completion has been taken, this fails.
+    pub fn poll(&self) -> Result<Option<Completion>> {
+        let (mut state, mut failed) = (self.0.state(), Vec::new());
+        let mut collected = Ok(true);
+        while !state.ledger.has_ready() && matches!(collected, Ok(true)) {
+            collected = state.collect(&mut failed);
+        }
+        let completion = state.ledger.take_ready();
+        drop(state);
+        hang_up(failed);
+        if completion.is_some() { Ok(completion) } else { collected.map(|_| None) }
+    }
+
+    /// Blocks for the next completion: it polls briefly, then sleeps. `None` waits without a limit.
+    ///
+    /// [`TimedOut`](ErrorKind::TimedOut) cancels nothing: requests stay posted, with their buffers.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        let (timeout, start) = (timeout.into(), Instant::now());
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(completion);
+            }
+            if start.elapsed() >= timeout.unwrap_or(SPIN).min(SPIN) {
+                break;
+            }
+        }
+        let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+        let slept = (left != Some(Duration::ZERO)).then(|| block_on(left, |context| self.poll_next(context)));
+        slept.flatten().unwrap_or_else(|| {
+            Err(Error::new(
+                ErrorKind::TimedOut,
+                format!("nothing completed in {:?}", timeout.unwrap_or_default()),
+            ))
+        })
+    }
+
+    /// The next completion, on any executor. Dropping the future loses nothing.
+    pub async fn next(&self) -> Result<Completion> {
+        poll_fn(|context| self.poll_next(context)).await
+    }
+
+    /// [`next`](Self::next), for hand-written futures and streams.
+    pub fn poll_next(&self, context: &mut Context) -> Poll<Result<Completion>> {
+        if let Some(completion) = self.poll()? {
+            return Poll::Ready(Ok(completion));
+        }
+        self.0.signal.subscribe(context.waker());
+        let queue = self.0.state().queue.clone();
+        queue.map_or(Ok(()), |queue| queue.arm())?;
+        // One that came before the arming would wake nobody.
+        self.poll().transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("CompletionQueue").field("depth", &self.0.depth).finish()
+    }
+}

@@ -1,0 +1,179 @@
+//! Joining two queue pairs.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::adapter::{Child, Stage};
+use crate::error::check_limit;
+use crate::provider::{Caller, Door};
+use crate::signal::{Signal, block_on};
+use crate::{Adapter, Error, ErrorKind, QueuePair, Result, lock};
+
+const DEFAULT_TIMEOUT: Option<Duration> = Some(Duration::from_secs(30));
+
+/// Connects queue pairs to listeners.
+#[derive(Clone, Debug)]
+pub struct Connector {
+    adapter: Adapter,
+    timeout: Option<Duration>,
+}
+
+/// Waits for peers to connect. Dropping it frees the port; connections it has made go on.
+pub struct Listener {
+    core: Arc<Core>,
+    adapter: Adapter,
+    address: SocketAddr,
+}
+
+struct Core {
+    door: Mutex<Option<Box<dyn Door>>>,
+    closed: Signal,
+}
+
+/// A peer that wants to connect. Dropping it rejects the peer.
+pub struct ConnectionRequest {
+    caller: Box<dyn Caller>,
+    adapter: Adapter,
+    timeout: Option<Duration>,
+}
+
+impl Adapter {
+    /// Makes a connector, with a timeout of 30 seconds.
+    pub fn create_connector(&self) -> Result<Connector> {
+        self.with_device(|_| Ok(Connector { adapter: self.clone(), timeout: DEFAULT_TIMEOUT }))
+    }
+
+    /// Listens on `port` of the adapter's address. Port 0 picks a free one.
+    pub fn listen(&self, port: u16) -> Result<Listener> {
+        let mut address = SocketAddr::new(self.address(), port);
+        let created = self.adopt(Stage::Listener, |device| {
+            let door = device.listen(port)?;
+            address = door.local_addr();
+            Ok(Arc::new(Core { door: Mutex::new(Some(door)), closed: Signal::default() }))
+        });
+        let core = created.map_err(|error| error.context(format_args!("cannot listen on {address}")))?;
+        Ok(Listener { core, adapter: self.clone(), address })
+    }
+}
+
+impl Connector {
+    /// Sets how long a connect may take. `None` sets no limit, though a provider may have its own.
+    #[must_use]
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self }
+    }
+
+    /// Blocks until the listener at `peer` has accepted, and returns its private data, which
+    /// InfiniBand and RoCE pad with zeros.
+    ///
+    /// After [`Unreachable`](ErrorKind::Unreachable) or [`Rejected`](ErrorKind::Rejected), the queue
+    /// pair keeps its receives and may try again. [`QueuePair::disconnect`] ends the wait.
+    pub fn connect(&self, queue_pair: &QueuePair, peer: SocketAddr, private_data: &[u8]) -> Result<Vec<u8>> {
+        let connected = queue_pair.0.establish(&self.adapter, |pair| {
+            let limit = self.adapter.capabilities().max_connect_data;
+            check_limit("the length of the private data", private_data.len(), 0, limit)?;
+            if peer.is_ipv4() != self.adapter.address().is_ipv4() {
+                return Err(Error::invalid(
+                    "one address is IPv4 and the other IPv6; open the adapter at another",
+                ));
+            }
+            pair.connect(peer, private_data, self.timeout)
+        });
+        connected
+            .map_err(|error| error.context(format_args!("cannot connect to {peer} from {}", self.adapter)))
+    }
+}
+
+impl Child for Core {
+    fn close(&self) -> Result<()> {
+        let door = lock(&self.door).take();
+        drop(door);
+        self.closed.raise();
+        Ok(())
+    }
+}
+
+impl Listener {
+    /// The address that peers connect to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Blocks for the next peer. `None` waits without a limit.
+    pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnectionRequest> {
+        block_on(timeout.into(), |context| self.poll_request(context)).unwrap_or_else(|| {
+            Err(Error::new(ErrorKind::TimedOut, format!("nobody connected to {}", self.address)))
+        })
+    }
+
+    /// The next peer, on any executor. Dropping the future loses nothing.
+    pub async fn next(&self) -> Result<ConnectionRequest> {
+        poll_fn(|context| self.poll_request(context)).await
+    }
+
+    fn poll_request(&self, context: &mut Context) -> Poll<Result<ConnectionRequest>> {
+        self.core.closed.subscribe(context.waker());
+        let polled = lock(&self.core.door).as_ref().ok_or_else(Error::closed)?.poll_caller(context);
+        polled.map_ok(|caller| ConnectionRequest {
+            caller,
+            adapter: self.adapter.clone(),
+            timeout: DEFAULT_TIMEOUT,
+        })
+    }
+}
+
+impl ConnectionRequest {
+    /// Where the peer connects from.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.caller.peer_addr()
+    }
+
+    /// What the peer passed to its connect. InfiniBand and RoCE pad it with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.caller.private_data()
+    }
+
+    /// Sets how long [`accept`](Self::accept) may take. The default is 30 seconds.
+    #[must_use]
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self }
+    }
+
+    /// Joins the peer to `queue_pair`, and blocks until both can send. Post receives first.
+    pub fn accept(self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<()> {
+        let peer = self.peer_addr();
+        let accepted = self.check(private_data).and_then(|()| {
+            queue_pair.0.establish(&self.adapter, |pair| pair.accept(self.caller, private_data, self.timeout))
+        });
+        accepted.map_err(|error| error.context(format_args!("cannot accept {peer}")))
+    }
+
+    /// Refuses the peer, whose error will carry `private_data`.
+    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+        self.check(private_data)?;
+        self.caller.reject(private_data)
+    }
+
+    fn check(&self, private_data: &[u8]) -> Result<()> {
+        self.adapter.with_device(|_| Ok(()))?;
+        let limit = self.adapter.capabilities().max_reply_data;
+        check_limit("the length of the private data", private_data.len(), 0, limit)
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+impl fmt::Debug for ConnectionRequest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("ConnectionRequest").field(&self.peer_addr()).finish()
+    }
+}

@@ -1,0 +1,65 @@
+//! RDMA without `unsafe`, and without a card: send, receive, and one-sided read and write.
+//!
+//! A buffer moves into the queue when it is posted and comes back in its [`Completion`], so no safe
+//! program can touch or free memory that a device is using. Memory that peers can reach is only
+//! ever copied in and out. Collectives on top of this are left to `ignis-collective`.
+//!
+//! ```
+//! use ignis_rdma::{Access, Adapter, Provider, QueuePairOptions};
+//! use std::time::Duration;
+//!
+//! let patience = Duration::from_secs(60);
+//! let adapter = Adapter::builder().provider(Provider::Soft).address([127, 0, 0, 1].into()).open()?;
+//! let cq = adapter.create_completion_queue(256)?;
+//! let [client, server] = [(); 2].map(|()| adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default()));
+//! let (client, server) = (client?, server?);
+//! let region = adapter.register_memory(vec![0u8; 64], Access::LOCAL)?;
+//! server.receive(region.buffer(..32)?, 1)?;
+//!
+//! let listener = adapter.listen(0)?;
+//! std::thread::scope(|scope| {
+//!     scope.spawn(|| listener.next_request(patience)?.accept(&server, b""));
+//!     adapter.create_connector()?.connect(&client, listener.local_addr(), b"")
+//! })?;
+//!
+//! let mut greeting = region.buffer(32..37)?;
+//! greeting.copy_from_slice(b"hello");
+//! client.send(greeting, 2)?;
+//! let received = cq.wait(patience)?;
+//! assert_eq!((received.id(), received.result()?), (1, 5));
+//! assert_eq!(&received.into_buffer().unwrap()[..5], b"hello");
+//! # Ok::<(), ignis_rdma::Error>(())
+//! ```
+//!
+//! No [`Provider`] has run on an RDMA card yet: `verbs` is tested on Linux's Soft-RoCE.
+
+mod adapter;
+mod completion;
+mod completion_queue;
+mod connect;
+mod discovery;
+mod error;
+mod ledger;
+mod memory;
+mod options;
+mod provider;
+mod queue_pair;
+mod request;
+mod signal;
+
+pub use adapter::Adapter;
+pub use completion::{Completion, Operation, Status};
+pub use completion_queue::CompletionQueue;
+pub use connect::{ConnectionRequest, Connector, Listener};
+pub use discovery::{AdapterBuilder, AdapterInfo, Capabilities, Provider};
+pub use error::{Error, ErrorKind, NativeCode, Refused, Result};
+pub use ignis_memory::PinnedMemory;
+pub use memory::{Access, Buffer, Buffers, Memory, MemoryRegion, RawMemory, RemoteRegion, Span};
+pub use options::QueuePairOptions;
+pub use queue_pair::QueuePair;
+pub use request::Request;
+
+/// Teardown must still reach the state after a panic, or a device could be left running.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,248 @@
+use std::any::Any;
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Range, RangeBounds};
+use std::sync::{Arc, Mutex};
+
+use ignis_memory::PinnedMemory;
+use ignis_os::racy;
+
+use super::buffer::Part;
+use super::leases::Leases;
+use super::{Access, Buffer, Memory, RemoteRegion, Span, resolve};
+use crate::adapter::{Child, Stage};
+use crate::error::check_limit;
+use crate::provider::Keys;
+use crate::{Adapter, Error, ErrorKind, Refused, Result, lock};
+
+/// Registered memory. It owns that memory until [`deregister`](Self::deregister) hands it back.
+///
+/// If it is dropped, the memory is deregistered and freed once its last buffer or span is gone too.
+pub struct MemoryRegion<M = PinnedMemory> {
+    hold: Arc<Hold>,
+    memory: PhantomData<fn() -> M>,
+}
+
+/// The provider's side of a region, which the adapter may close.
+struct Registration(Mutex<Option<Box<dyn Keys>>>);
+
+/// Holds the memory on behalf of a region and all its parts.
+pub(super) struct Hold {
+    pub start: *mut u8,
+    pub size: usize,
+    pub access: Access,
+    pub local_token: u32,
+    pub adapter: Adapter,
+    pub leases: Mutex<Leases>,
+    registration: Arc<Registration>,
+    /// From `Box::into_raw`: moving a `Box` would assert that nothing else points into it.
+    memory: Option<*mut (dyn Any + Send)>,
+}
+
+// SAFETY: the memory is `Send`, and its owner is touched only through `&mut self`. The bytes are
+// reached through exclusive leases or racy copies.
+unsafe impl Send for Hold {}
+// SAFETY: as above.
+unsafe impl Sync for Hold {}
+
+impl Child for Registration {
+    fn close(&self) -> Result<()> {
+        let mut keys = lock(&self.0);
+        keys.as_mut().map_or(Ok(()), |keys| keys.deregister())?;
+        *keys = None;
+        Ok(())
+    }
+}
+
+impl Hold {
+    fn release(&mut self) -> Result<Option<Box<dyn Any + Send>>> {
+        self.registration.close()?;
+        // SAFETY: it came from `Box::into_raw`, and neither a part nor the device can reach it now.
+        Ok(self.memory.take().map(|memory| unsafe { Box::from_raw(memory) }))
+    }
+
+    /// # Safety
+    /// The region is one that peers can reach, or the caller has leased `range`.
+    pub unsafe fn copy_out(&self, range: Range<usize>, into: &mut [u8]) {
+        assert!(range.end <= self.size && range.len() == into.len());
+        // SAFETY: in bounds, and by the caller's promise no reference to these bytes exists.
+        unsafe { racy::copy(self.start.add(range.start), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// # Safety
+    /// As for `copy_out`.
+    pub unsafe fn copy_in(&self, range: Range<usize>, from: &[u8]) {
+        assert!(range.end <= self.size && range.len() == from.len());
+        // SAFETY: as in `copy_out`.
+        unsafe { racy::copy(from.as_ptr(), self.start.add(range.start), from.len()) }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if let Err(error) = self.release() {
+            tracing::error!("leaking {} bytes that {} may still use: {error}", self.size, self.adapter);
+            std::mem::forget(self.registration.clone());
+        }
+    }
+}
+
+impl Adapter {
+    /// Registers `memory`, which the region then owns. A refusal hands it back.
+    pub fn register_memory<M: Memory>(
+        &self,
+        memory: M,
+        access: Access,
+    ) -> Result<MemoryRegion<M>, Refused<M>> {
+        let memory = Box::into_raw(Box::new(memory));
+        // SAFETY: the box was made just above.
+        let (start, size) = unsafe { (*memory).locate() };
+        let mut local_token = 0;
+        let registered = self.adopt(Stage::Region, |device| {
+            check_limit("the size", size, 1, self.capabilities().max_registration_bytes)?;
+            if access.contains(Access::REMOTE_ATOMIC) && !self.capabilities().atomics {
+                return Err(Error::new(ErrorKind::Unsupported, "the adapter has no atomics"));
+            }
+            // SAFETY: `Hold` frees the memory only after deregistering it.
+            let keys = unsafe { device.register(start, size, access) }?;
+            local_token = keys.local_token();
+            Ok(Arc::new(Registration(Mutex::new(Some(keys)))))
+        });
+        let registration = registered.map_err(|error| Refused {
+            error: error.context(format_args!("cannot register {size} bytes on {self}")),
+            // SAFETY: it came from `Box::into_raw`, and was not registered.
+            value: *unsafe { Box::from_raw(memory) },
+        })?;
+        let hold = Arc::new(Hold {
+            start,
+            size,
+            access,
+            local_token,
+            adapter: self.clone(),
+            leases: Mutex::new(Leases::new(size)),
+            registration,
+            memory: Some(memory),
+        });
+        Ok(MemoryRegion { hold, memory: PhantomData })
+    }
+}
+
+impl<M: Memory> MemoryRegion<M> {
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.hold.size
+    }
+
+    /// What peers may do.
+    pub fn access(&self) -> Access {
+        self.hold.access
+    }
+
+    /// The first byte. Using the pointer is `unsafe`: a device or a peer may be writing.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.hold.start
+    }
+
+    /// The token that local requests carry, also called lkey.
+    pub fn local_token(&self) -> u32 {
+        self.hold.local_token
+    }
+
+    /// The `ibv_mr` or `IND2MemoryRegion`. Null for `soft`, and once the adapter is closed.
+    pub fn raw_handle(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(
+            lock(&self.hold.registration.0).as_ref().map_or(0, |keys| keys.handle()),
+        )
+    }
+
+    /// What a peer needs to reach this region. Fails if it has no remote rights, or is closed.
+    pub fn remote(&self) -> Result<RemoteRegion> {
+        if self.access() == Access::LOCAL {
+            return Err(Error::invalid("peers cannot reach a LOCAL region; register it with a remote right"));
+        }
+        let token = lock(&self.hold.registration.0).as_ref().ok_or_else(Error::closed)?.remote_token();
+        Ok(RemoteRegion::new(self.hold.start.addr() as u64, token, self.size() as u64))
+    }
+
+    /// Lends out a part of a [`LOCAL`](Access::LOCAL) region, to fill and post.
+    ///
+    /// Fails with [`InUse`](ErrorKind::InUse) while any of those bytes are in another buffer.
+    pub fn buffer(&self, range: impl RangeBounds<usize>) -> Result<Buffer> {
+        let range = resolve(range, self.size())?;
+        if self.access() != Access::LOCAL {
+            return Err(Error::invalid(
+                "peers can reach this region, so it lends no buffers; use `span`, `read` or `write`",
+            ));
+        }
+        if !lock(&self.hold.leases).take(range.clone()) {
+            let message =
+                format!("some of bytes {range:?} are in another buffer; drop it, or wait for its completion");
+            return Err(Error::new(ErrorKind::InUse, message));
+        }
+        Ok(Buffer(Part {
+            hold: self.hold.clone(),
+            offset: range.start,
+            len: range.len(),
+            leased: range.len(),
+        }))
+    }
+
+    /// Names a part of a region that has a remote right, to post. Spans may overlap.
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
+        let range = resolve(range, self.size())?;
+        if self.access() == Access::LOCAL {
+            return Err(Error::invalid("a LOCAL region has no spans; use `buffer`"));
+        }
+        Ok(Span(Part { hold: self.hold.clone(), offset: range.start, len: range.len(), leased: 0 }))
+    }
+
+    /// Fills `into` from `offset`. While a peer or a request writes there, old and new bytes may mix.
+    /// Fails if the bytes are lent out in a buffer.
+    pub fn read(&self, into: &mut [u8], offset: usize) -> Result<()> {
+        let (range, _lease) = self.reserve(offset, into.len())?;
+        // SAFETY: `reserve` has leased the range if it needs that.
+        unsafe { self.hold.copy_out(range, into) };
+        Ok(())
+    }
+
+    /// Copies `data` in at `offset`. Fails if the bytes are lent out in a buffer.
+    pub fn write(&self, data: &[u8], offset: usize) -> Result<()> {
+        let (range, _lease) = self.reserve(offset, data.len())?;
+        // SAFETY: `reserve` has leased the range if it needs that.
+        unsafe { self.hold.copy_in(range, data) };
+        Ok(())
+    }
+
+    fn reserve(&self, offset: usize, len: usize) -> Result<(Range<usize>, Option<Buffer>)> {
+        let range = resolve(offset..offset.saturating_add(len), self.size())?;
+        let lease = (self.access() == Access::LOCAL).then(|| self.buffer(range.clone())).transpose()?;
+        Ok((range, lease))
+    }
+
+    /// Withdraws the token and hands the memory back, to use or to register again. From then on,
+    /// a peer's read or write fails.
+    ///
+    /// Refused with [`InUse`](ErrorKind::InUse) while a buffer or span of it exists, posted or not.
+    pub fn deregister(mut self) -> Result<M, Refused<Self>> {
+        let in_use = || {
+            Error::new(
+                ErrorKind::InUse,
+                "the region still has buffers or spans; drop them, or wait for their completions",
+            )
+        };
+        match Arc::get_mut(&mut self.hold).ok_or_else(in_use).and_then(Hold::release) {
+            Ok(memory) => Ok(*memory.and_then(|it| it.downcast().ok()).expect("the region holds an `M`")),
+            Err(error) => Err(Refused { error, value: self }),
+        }
+    }
+}
+
+impl<M> fmt::Debug for MemoryRegion<M> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("MemoryRegion")
+            .field("size", &self.hold.size)
+            .field("access", &self.hold.access)
+            .finish()
+    }
+}

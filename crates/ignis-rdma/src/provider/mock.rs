@@ -1,0 +1,228 @@
+//! A device that completes only when told, to test what real ones do rarely: finish late, or not stop.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{Caller, Device, Door, Keys, Outcome, Pair, Queue, Sge, Work};
+use crate::ledger::Liveness;
+use crate::signal::Signal;
+use crate::{
+    Access, Adapter, CompletionQueue, Error, ErrorKind, MemoryRegion, Provider, QueuePair, QueuePairOptions,
+    Result, Status, lock,
+};
+
+#[derive(Default)]
+struct Bench {
+    /// The tag, address and length of each receive.
+    posted: Vec<(u64, usize, usize)>,
+    completed: Vec<Outcome>,
+    log: Vec<&'static str>,
+    /// Destroying and deregistering fail.
+    stuck: bool,
+}
+
+#[derive(Clone, Default)]
+struct Mock(Arc<Mutex<Bench>>);
+
+/// Logs its own drop.
+struct Logged(Mock, &'static str);
+
+impl Drop for Logged {
+    fn drop(&mut self) {
+        lock(&self.0.0).log.push(self.1);
+    }
+}
+
+impl Logged {
+    fn stop(&self) -> Result<()> {
+        if lock(&self.0.0).stuck { Err(Error::new(ErrorKind::Provider, "stuck")) } else { Ok(()) }
+    }
+}
+
+impl Device for Logged {
+    fn handle(&self) -> usize {
+        1
+    }
+
+    unsafe fn register(&self, _: *mut u8, _: usize, _: Access) -> Result<Box<dyn Keys>> {
+        Ok(Box::new(Logged(self.0.clone(), "region")))
+    }
+
+    fn create_queue(&self, _: usize, _: Arc<Signal>) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(Logged(self.0.clone(), "queue")))
+    }
+
+    fn create_pair(
+        &self,
+        _: Arc<dyn Queue>,
+        _: Arc<dyn Queue>,
+        _: &QueuePairOptions,
+        _: Arc<Liveness>,
+    ) -> Result<Box<dyn Pair>> {
+        Ok(Box::new(Logged(self.0.clone(), "pair")))
+    }
+
+    fn listen(&self, _: u16) -> Result<Box<dyn Door>> {
+        Err(Error::closed())
+    }
+}
+
+impl Keys for Logged {
+    fn handle(&self) -> usize {
+        1
+    }
+
+    fn local_token(&self) -> u32 {
+        1
+    }
+
+    fn remote_token(&self) -> u32 {
+        2
+    }
+
+    fn deregister(&mut self) -> Result<()> {
+        self.stop()
+    }
+}
+
+impl Queue for Logged {
+    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()> {
+        out.append(&mut lock(&self.0.0).completed);
+        Ok(())
+    }
+
+    fn arm(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Pair for Logged {
+    fn connect(&self, _: SocketAddr, _: &[u8], _: Option<Duration>) -> Result<Vec<u8>> {
+        Err(Error::closed())
+    }
+
+    fn accept(&self, _: Box<dyn Caller>, _: &[u8], _: Option<Duration>) -> Result<()> {
+        Err(Error::closed())
+    }
+
+    unsafe fn post(&self, _: &Work) -> Result<()> {
+        Err(Error::closed())
+    }
+
+    unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
+        self.stop()?;
+        lock(&self.0.0).posted.push((tag, sges[0].start.expose_provenance(), sges[0].len as usize));
+        Ok(())
+    }
+
+    fn disconnect(&self) {}
+
+    fn destroy(self: Box<Self>, _: bool) -> Result<()> {
+        self.stop()
+    }
+}
+
+impl Mock {
+    /// An adapter with one receive of 8 bytes posted.
+    fn start() -> (Self, Adapter, CompletionQueue, QueuePair, MemoryRegion<Vec<u8>>) {
+        let (mock, address) = (Self::default(), [127, 0, 0, 1].into());
+        let info = Provider::Soft.driver().find(address).unwrap().unwrap();
+        let adapter = Adapter::new(info, address, Box::new(Logged(mock.clone(), "adapter")));
+        let region = adapter.register_memory(vec![0; 16], Access::LOCAL).unwrap();
+        let cq = adapter.create_completion_queue(4).unwrap();
+        let qp = adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default()).unwrap();
+        qp.receive(region.buffer(..8).unwrap(), 7).unwrap();
+        (mock, adapter, cq, qp, region)
+    }
+
+    /// Fills the receive with ones, as a device would.
+    fn complete(&self) {
+        let mut bench = lock(&self.0);
+        assert!(!bench.log.contains(&"region"), "the memory was released under the device");
+        let (tag, start, len) = bench.posted.remove(0);
+        // SAFETY: the receive is outstanding and its region is registered.
+        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(start).write_bytes(1, len) };
+        bench.completed.push(Outcome::bare(tag, Status::Success, len as u32));
+    }
+
+    fn log(&self) -> Vec<&'static str> {
+        lock(&self.0).log.clone()
+    }
+}
+
+#[test]
+fn a_timeout_returns_no_memory_and_the_late_completion_does() {
+    let (mock, _adapter, cq, _qp, region) = Mock::start();
+    assert_eq!(cq.wait(Duration::from_millis(1)).unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(region.buffer(..8).unwrap_err().kind(), ErrorKind::InUse);
+    assert_eq!(region.read(&mut [0], 7).unwrap_err().kind(), ErrorKind::InUse);
+    assert_eq!(region.deregister().unwrap_err().kind(), ErrorKind::InUse);
+    mock.complete();
+    assert_eq!(*cq.wait(None).unwrap().into_buffer().unwrap(), [1; 8]);
+    assert_eq!(mock.log(), ["region"]);
+}
+
+#[test]
+fn forgetting_the_queue_pair_keeps_its_memory() {
+    let (mock, adapter, cq, qp, region) = Mock::start();
+    std::mem::forget(qp);
+    drop((region, cq, adapter));
+    mock.complete();
+    assert!(mock.log().is_empty());
+}
+
+#[test]
+fn any_drop_order_and_a_panic_stop_the_device_before_freeing() {
+    for order in 0..24 {
+        let (mock, adapter, cq, qp, region) = Mock::start();
+        let mut left: Vec<Box<dyn Send>> =
+            vec![Box::new(adapter), Box::new(cq), Box::new(qp), Box::new(region)];
+        let shuffled = [order % 4, order / 4 % 3, order / 12, 0].map(|index| left.remove(index));
+        let unwind = move || {
+            let _dropped_in_order = shuffled;
+            std::panic::resume_unwind(Box::new(()));
+        };
+        std::thread::spawn(unwind).join().unwrap_err();
+        let log = mock.log();
+        assert_eq!((log.len(), log[0], log[3]), (4, "pair", "adapter"), "{log:?}");
+    }
+}
+
+#[test]
+fn close_goes_from_queue_pairs_to_the_adapter() {
+    let (mock, adapter, cq, _qp, _region) = Mock::start();
+    adapter.close().unwrap();
+    assert_eq!(mock.log(), ["pair", "queue", "region", "adapter"]);
+    assert_eq!(cq.poll().unwrap().unwrap().into_buffer().unwrap().len(), 8);
+}
+
+#[test]
+fn a_device_that_will_not_stop_keeps_the_memory() {
+    let (mock, adapter, cq, qp, region) = Mock::start();
+    lock(&mock.0).stuck = true;
+    assert!(qp.flush().unwrap_err().to_string().contains("leaking"));
+    lock(&mock.0).stuck = false;
+    let flushed = cq.poll().unwrap().unwrap();
+    assert_eq!((flushed.id(), flushed.status()), (7, Status::Flushed));
+    assert!(flushed.into_buffer().is_none());
+    assert_eq!(region.buffer(..8).unwrap_err().kind(), ErrorKind::InUse);
+    drop((qp, region, adapter));
+    mock.complete();
+    assert!(cq.poll().unwrap().is_none());
+}
+
+#[test]
+fn what_the_provider_refuses_is_handed_back() {
+    let (mock, _adapter, cq, qp, region) = Mock::start();
+    lock(&mock.0).stuck = true;
+    for _ in 0..2 * cq.depth() {
+        let refused = qp.receive(region.buffer(8..).unwrap(), 8).unwrap_err();
+        assert_eq!((refused.kind(), refused.value.total_len()), (ErrorKind::Provider, 8));
+    }
+    mock.complete();
+    drop(cq.wait(None).unwrap());
+    let region = region.deregister().unwrap_err().value;
+    lock(&mock.0).stuck = false;
+    assert_eq!(region.deregister().unwrap()[..9], [1, 1, 1, 1, 1, 1, 1, 1, 0]);
+}

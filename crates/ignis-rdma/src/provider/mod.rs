@@ -1,0 +1,223 @@
+//! What a provider supplies. Providers translate; arguments, limits, queue depths, states and
+//! ownership have been checked above them.
+//!
+//! A provider's objects keep alive whatever they depend on, so they may be dropped in any order.
+//! Any call may come from any thread.
+
+#[cfg(test)]
+mod mock;
+mod soft;
+
+use std::any::Any;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::ledger::Liveness;
+use crate::signal::Signal;
+use crate::{Access, AdapterInfo, NativeCode, Provider, QueuePairOptions, Result, Status};
+
+/// The longest scatter/gather list that reaches a provider.
+pub(crate) const MAX_SGE: usize = 16;
+
+impl Provider {
+    pub(crate) fn driver(self) -> &'static dyn Driver {
+        match self {
+            Self::Soft => &soft::Soft,
+            Self::Verbs => &Absent("verbs is only on Linux"),
+            Self::NetworkDirect => &Absent("NetworkDirect is only on Windows"),
+        }
+    }
+}
+
+/// Finds and opens one provider's adapters.
+pub(crate) trait Driver: Sync {
+    /// The adapters, or an `Unavailable` error that says why there are none.
+    fn adapters(&self) -> Result<Vec<AdapterInfo>>;
+
+    /// The adapter that has `address`, if any.
+    fn find(&self, address: IpAddr) -> Result<Option<AdapterInfo>> {
+        Ok(self.adapters()?.into_iter().find(|adapter| adapter.addresses.contains(&address)))
+    }
+
+    fn open(&self, adapter: &AdapterInfo, address: IpAddr) -> Result<Box<dyn Device>>;
+}
+
+/// A provider that this OS does not have.
+struct Absent(&'static str);
+
+impl Driver for Absent {
+    fn adapters(&self) -> Result<Vec<AdapterInfo>> {
+        Err(crate::Error::new(crate::ErrorKind::Unavailable, self.0))
+    }
+
+    fn open(&self, _: &AdapterInfo, _: IpAddr) -> Result<Box<dyn Device>> {
+        Err(crate::Error::new(crate::ErrorKind::Unavailable, self.0))
+    }
+}
+
+/// An open adapter: one protection domain, at one local address.
+pub(crate) trait Device: Send + Sync {
+    /// The native object's address, or 0 if there is none.
+    fn handle(&self) -> usize;
+
+    /// Registers memory for local reads and writes, and for what `access` allows peers.
+    ///
+    /// # Safety
+    /// The memory stays valid until [`Keys::deregister`] has succeeded.
+    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>>;
+
+    /// `signal` is to be raised after [`Queue::arm`].
+    fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>>;
+
+    /// The queues are this device's. When the connection ends by any cause, the provider flushes
+    /// the pair and calls [`Liveness::end`].
+    fn create_pair(
+        &self,
+        send: Arc<dyn Queue>,
+        receive: Arc<dyn Queue>,
+        options: &QueuePairOptions,
+        liveness: Arc<Liveness>,
+    ) -> Result<Box<dyn Pair>>;
+
+    fn listen(&self, port: u16) -> Result<Box<dyn Door>>;
+}
+
+/// A registration.
+pub(crate) trait Keys: Send + Sync {
+    fn handle(&self) -> usize;
+    fn local_token(&self) -> u32;
+    /// The number whose big-endian bytes travel on the wire.
+    fn remote_token(&self) -> u32;
+    /// After success the device leaves the memory alone, and this is not called again.
+    /// If it never succeeds, the keys and the memory are leaked.
+    fn deregister(&mut self) -> Result<()>;
+}
+
+/// A completion queue. It is never asked to hold more than its depth.
+pub(crate) trait Queue: Any + Send + Sync {
+    /// Appends some waiting completions: at least one, if there is one.
+    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()>;
+    /// Raises the signal at the next completion, or earlier. May be called while already armed.
+    fn arm(&self) -> Result<()>;
+}
+
+/// A completion as the provider reports it. Each queue of a pair completes in the order of posting.
+#[derive(Clone, Copy)]
+pub(crate) struct Outcome {
+    pub tag: u64,
+    pub status: Status,
+    pub native: Option<NativeCode>,
+    /// Needed only for a successful receive.
+    pub bytes: u32,
+    pub immediate: Option<u32>,
+    /// The receive was used up by a write with an immediate value.
+    pub by_write: bool,
+}
+
+impl Outcome {
+    pub fn bare(tag: u64, status: Status, bytes: u32) -> Self {
+        Self { tag, status, native: None, bytes, immediate: None, by_write: false }
+    }
+}
+
+/// A scatter/gather entry. It is never empty.
+#[derive(Clone, Copy)]
+pub(crate) struct Sge {
+    pub start: *mut u8,
+    pub len: u32,
+    /// The local token; 0 in an inline request.
+    pub token: u32,
+}
+
+/// A place in the peer's memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub address: u64,
+    pub token: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(windows, expect(dead_code, reason = "only verbs has atomics"))]
+pub(crate) enum Verb {
+    Send,
+    Write(Target),
+    Read(Target),
+    FetchAdd { target: Target, add: u64 },
+    CompareSwap { target: Target, expected: u64, new: u64 },
+}
+
+/// A request for the send queue.
+pub(crate) struct Work<'a> {
+    pub tag: u64,
+    pub verb: Verb,
+    pub sges: &'a [Sge],
+    /// Only with a write, and only if the capabilities have it.
+    #[cfg_attr(windows, expect(dead_code, reason = "only verbs has them"))]
+    pub immediate: Option<u32>,
+    pub inline: bool,
+    pub signalled: bool,
+    pub fenced: bool,
+}
+
+/// A queue pair with its connection. Posts to one pair never overlap.
+pub(crate) trait Pair: Send + Sync {
+    /// Blocks until the pair can send, and returns the peer's private data. `disconnect` from
+    /// another thread ends the wait. After a failure, the call may be made again.
+    fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>>;
+
+    /// Like `connect`. The caller is from this device.
+    fn accept(&self, caller: Box<dyn Caller>, private_data: &[u8], timeout: Option<Duration>) -> Result<()>;
+
+    /// # Safety
+    /// The memory stays valid until this or a later request of the queue has completed, or
+    /// `destroy` has succeeded. Inline memory is valid during the call. On failure nothing is posted.
+    unsafe fn post(&self, work: &Work) -> Result<()>;
+
+    /// # Safety
+    /// As for `post`.
+    unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()>;
+
+    /// Ends the connection, if any, and has all requests complete. Repeatable, and does not block.
+    fn disconnect(&self);
+
+    /// Called once, after `disconnect`. Success means that the device touches no request's memory
+    /// again; on failure that memory is leaked. `drained` says whether every request has completed.
+    fn destroy(self: Box<Self>, drained: bool) -> Result<()>;
+}
+
+/// A listener. Dropping it frees the port.
+pub(crate) trait Door: Send + Sync {
+    fn local_addr(&self) -> SocketAddr;
+    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>>;
+}
+
+/// A peer that waits to be accepted. Dropping it rejects the peer.
+pub(crate) trait Caller: Any + Send {
+    fn peer_addr(&self) -> SocketAddr;
+    fn private_data(&self) -> &[u8];
+    fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()>;
+}
+
+/// A provider's own queue, from the trait object.
+fn own_queue<T: Queue>(queue: Arc<dyn Queue>) -> Arc<T> {
+    (queue as Arc<dyn Any + Send + Sync>)
+        .downcast()
+        .unwrap_or_else(|_| unreachable!("another provider's queue"))
+}
+
+/// A provider's own caller, from the trait object.
+fn own_caller<T: Caller>(caller: Box<dyn Caller>) -> Box<T> {
+    (caller as Box<dyn Any>).downcast().unwrap_or_else(|_| unreachable!("another provider's caller"))
+}
+
+/// This host's interfaces by name, with their addresses: IPv4 first, and no link-local IPv6.
+fn interfaces() -> Result<Vec<(String, Vec<IpAddr>)>> {
+    let all = if_addrs::get_if_addrs();
+    let mut all = all.map_err(|error| crate::Error::os(error).context("cannot list network interfaces"))?;
+    all.retain(|interface| interface.ip().is_ipv4() || !interface.is_link_local());
+    all.sort_by_key(|it| (it.is_loopback(), it.name.clone(), it.ip().is_ipv6()));
+    let groups = all.chunk_by(|one, other| one.name == other.name);
+    Ok(groups.map(|group| (group[0].name.clone(), group.iter().map(|it| it.ip()).collect())).collect())
+}

@@ -1,0 +1,315 @@
+//! The software provider: `ignis-iwarp` on any local address.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use ignis_iwarp as iwarp;
+
+use super::{Caller, Device, Door, Driver, Keys, MAX_SGE, Outcome, Pair, Queue, Sge, Target, Verb, Work};
+use crate::ledger::Liveness;
+use crate::signal::Signal;
+use crate::{
+    Access, AdapterInfo, Capabilities, Error, ErrorKind, Provider, QueuePairOptions, Result, Status, lock,
+};
+
+const BACKLOG: usize = 1024;
+
+pub struct Soft;
+
+fn describe(name: String, addresses: Vec<IpAddr>) -> AdapterInfo {
+    let capabilities = Capabilities {
+        vendor_id: 0,
+        device_id: 0,
+        max_registration_bytes: isize::MAX as usize,
+        max_transfer_bytes: iwarp::MAX_TRANSFER,
+        max_sge: iwarp::MAX_SGE,
+        max_read_sge: iwarp::MAX_SGE,
+        max_send_depth: iwarp::MAX_QUEUE_DEPTH,
+        max_receive_depth: iwarp::MAX_QUEUE_DEPTH,
+        max_completion_depth: iwarp::MAX_COMPLETION_DEPTH,
+        max_inline_bytes: iwarp::MAX_INLINE,
+        max_inbound_reads: iwarp::MAX_READS.into(),
+        max_outbound_reads: iwarp::MAX_READS.into(),
+        max_connect_data: iwarp::MAX_PRIVATE_DATA,
+        max_reply_data: iwarp::MAX_PRIVATE_DATA,
+        write_with_immediate: false,
+        atomics: false,
+    };
+    let id = match addresses[0] {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits() as u64,
+    };
+    AdapterInfo { provider: Provider::Soft, name, id, addresses, is_hardware: false, capabilities }
+}
+
+impl Driver for Soft {
+    fn adapters(&self) -> Result<Vec<AdapterInfo>> {
+        Ok(super::interfaces()?.into_iter().map(|(name, addresses)| describe(name, addresses)).collect())
+    }
+
+    fn find(&self, address: IpAddr) -> Result<Option<AdapterInfo>> {
+        let listed =
+            self.adapters().unwrap_or_default().into_iter().find(|it| it.addresses.contains(&address));
+        // Addresses such as 127.0.0.2 are local without being listed.
+        let is_local = || !address.is_multicast() && iwarp::Port::bind((address, 0).into()).is_ok();
+        Ok(listed.or_else(|| is_local().then(|| describe(address.to_string(), vec![address]))))
+    }
+
+    fn open(&self, _: &AdapterInfo, address: IpAddr) -> Result<Box<dyn Device>> {
+        Ok(Box::new(SoftDevice { device: iwarp::Device::open().map_err(convert)?, address }))
+    }
+}
+
+fn convert(error: iwarp::Error) -> Error {
+    let kind = match error {
+        iwarp::Error::Io(error) => return Error::os(error),
+        iwarp::Error::Rejected(private_data) => return Error::rejected(private_data),
+        iwarp::Error::TimedOut => ErrorKind::TimedOut,
+        iwarp::Error::Aborted | iwarp::Error::Cancelled => ErrorKind::Disconnected,
+        _ => ErrorKind::Provider,
+    };
+    Error::new(kind, error.to_string())
+}
+
+struct SoftDevice {
+    device: iwarp::Device,
+    address: IpAddr,
+}
+
+impl Device for SoftDevice {
+    fn handle(&self) -> usize {
+        0
+    }
+
+    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>> {
+        let right = |ours, theirs| if access.contains(ours) { theirs } else { iwarp::Access::NONE };
+        let access = iwarp::Access::LOCAL_WRITE
+            | right(Access::REMOTE_READ, iwarp::Access::REMOTE_READ)
+            | right(Access::REMOTE_WRITE, iwarp::Access::REMOTE_WRITE);
+        // SAFETY: the caller keeps the memory valid, and lends no reference to any that peers can reach.
+        Ok(Box::new(unsafe { self.device.register(start, len, access) }.map_err(convert)?))
+    }
+
+    fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>> {
+        let queue = self.device.create_completion_queue(depth).map_err(convert)?;
+        Ok(Arc::new(SoftQueue { queue, signal, armed: Arc::default() }))
+    }
+
+    fn create_pair(
+        &self,
+        send: Arc<dyn Queue>,
+        receive: Arc<dyn Queue>,
+        options: &QueuePairOptions,
+        liveness: Arc<Liveness>,
+    ) -> Result<Box<dyn Pair>> {
+        let [send, receive] = [send, receive].map(super::own_queue::<SoftQueue>);
+        let config = iwarp::QueuePairConfig {
+            send_queue: &send.queue,
+            receive_queue: &receive.queue,
+            send_depth: options.send_depth,
+            send_sge: options.sge_count,
+            max_inline: options.inline_bytes,
+            receives: iwarp::Receives::Own { depth: options.recv_depth, sge: options.sge_count },
+            context: 0,
+        };
+        let pair = self.device.create_queue_pair(&config).map_err(convert)?;
+        pair.on_disconnect(Box::new(move |_| liveness.end()));
+        Ok(Box::new(SoftPair { pair, address: self.address, options: *options }))
+    }
+
+    fn listen(&self, port: u16) -> Result<Box<dyn Door>> {
+        let port = iwarp::Port::bind((self.address, port).into()).map_err(convert)?;
+        let listener = self.device.listen(port, BACKLOG).map_err(convert)?;
+        Ok(Box::new(SoftDoor { listener, hall: Arc::default() }))
+    }
+}
+
+impl Keys for iwarp::Region {
+    fn handle(&self) -> usize {
+        0
+    }
+
+    fn local_token(&self) -> u32 {
+        self.local_token()
+    }
+
+    fn remote_token(&self) -> u32 {
+        self.remote_token()
+    }
+
+    fn deregister(&mut self) -> Result<()> {
+        iwarp::Region::deregister(self).map_err(convert)
+    }
+}
+
+struct SoftQueue {
+    queue: iwarp::CompletionQueue,
+    signal: Arc<Signal>,
+    armed: Arc<AtomicBool>,
+}
+
+impl Queue for SoftQueue {
+    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()> {
+        self.queue.poll(usize::MAX, |done| {
+            let status = match done.status {
+                iwarp::Status::Success => Status::Success,
+                iwarp::Status::Flushed => Status::Flushed,
+                iwarp::Status::LocalAccess | iwarp::Status::InvalidRequest => Status::LocalError,
+                iwarp::Status::ReceiveTooSmall => Status::ReceiveTooSmall,
+                iwarp::Status::NoReceive => Status::ReceiverNotReady,
+                iwarp::Status::InvalidToken => Status::InvalidToken,
+                iwarp::Status::RevokedToken => Status::Deregistered,
+                iwarp::Status::OutOfBounds => Status::OutOfBounds,
+                iwarp::Status::AccessDenied => Status::AccessDenied,
+                iwarp::Status::RemoteError => Status::RemoteError,
+                iwarp::Status::ConnectionLost => Status::TransportError,
+            };
+            out.push(Outcome::bare(done.context, status, done.bytes));
+        });
+        Ok(())
+    }
+
+    fn arm(&self) -> Result<()> {
+        if !self.armed.swap(true, SeqCst) {
+            let (armed, signal) = (self.armed.clone(), self.signal.clone());
+            let fire = move |_| {
+                armed.store(false, SeqCst);
+                signal.raise();
+            };
+            self.queue.notify(iwarp::Notify::Any, Box::new(fire));
+        }
+        Ok(())
+    }
+}
+
+struct SoftPair {
+    pair: iwarp::QueuePair,
+    address: IpAddr,
+    options: QueuePairOptions,
+}
+
+impl SoftPair {
+    fn params<'a>(&self, private_data: &'a [u8], timeout: Option<Duration>) -> iwarp::Params<'a> {
+        let reads = self.options.read_limit as u16;
+        let read_limits = iwarp::ReadLimits { inbound: reads, outbound: reads };
+        iwarp::Params { private_data, read_limits, crc: self.options.crc, timeout }
+    }
+}
+
+/// Starts something and blocks for its callback, which the engine calls by its deadline.
+fn finish<T: Send + 'static>(start: impl FnOnce(iwarp::Callback<T>) -> iwarp::Result<()>) -> Result<T> {
+    let (sender, outcome) = mpsc::channel();
+    start(Box::new(move |result| drop(sender.send(result)))).map_err(convert)?;
+    outcome.recv().unwrap_or(Err(iwarp::Error::Cancelled)).map_err(convert)
+}
+
+fn list(sges: &[Sge]) -> [iwarp::Sge; MAX_SGE] {
+    let mut list = [iwarp::Sge { start: std::ptr::null_mut(), len: 0, token: 0 }; MAX_SGE];
+    for (entry, &Sge { start, len, token }) in list.iter_mut().zip(sges) {
+        *entry = iwarp::Sge { start, len, token };
+    }
+    list
+}
+
+impl Pair for SoftPair {
+    fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
+        let params = self.params(private_data, timeout);
+        let offer = finish(|done| {
+            self.pair.connect(iwarp::Port::bind((self.address, 0).into())?, peer, &params, done)
+        })?;
+        self.pair.complete_connect().map_err(convert)?;
+        Ok(offer.private_data)
+    }
+
+    fn accept(&self, caller: Box<dyn Caller>, private_data: &[u8], timeout: Option<Duration>) -> Result<()> {
+        finish(|done| {
+            self.pair.accept(&mut super::own_caller(caller), &self.params(private_data, timeout), done)
+        })
+    }
+
+    unsafe fn post(&self, work: &Work) -> Result<()> {
+        let sges = &list(work.sges)[..work.sges.len()];
+        let flags = iwarp::Flags {
+            silent: !work.signalled,
+            read_fence: work.fenced,
+            solicited: false,
+            inline: work.inline,
+        };
+        let remote = |Target { address, token }| iwarp::Remote { address, token };
+        // SAFETY: the caller's promise; destroying the pair disconnects it.
+        let posted = unsafe {
+            match work.verb {
+                Verb::Send => self.pair.send(work.tag, sges, flags),
+                Verb::Write(target) => self.pair.write(work.tag, sges, remote(target), flags),
+                Verb::Read(target) => self.pair.read(work.tag, sges, remote(target), flags),
+                Verb::FetchAdd { .. } | Verb::CompareSwap { .. } => Err(iwarp::Error::Invalid("operation")),
+            }
+        };
+        posted.map_err(convert)
+    }
+
+    unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
+        // SAFETY: as in `post`.
+        unsafe { self.pair.receive(tag, &list(sges)[..sges.len()]) }.map_err(convert)
+    }
+
+    fn disconnect(&self) {
+        self.pair.disconnect();
+    }
+
+    fn destroy(self: Box<Self>, _: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct SoftDoor {
+    listener: iwarp::Listener,
+    hall: Arc<Hall>,
+}
+
+/// Where the engine's callback leaves a request for the next poll.
+#[derive(Default)]
+struct Hall {
+    requests: Mutex<VecDeque<iwarp::ConnectionRequest>>,
+    asked: AtomicBool,
+    signal: Signal,
+}
+
+impl Door for SoftDoor {
+    fn local_addr(&self) -> SocketAddr {
+        self.listener.local_addr()
+    }
+
+    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>> {
+        self.hall.signal.subscribe(context.waker());
+        if lock(&self.hall.requests).is_empty() && !self.hall.asked.swap(true, SeqCst) {
+            let hall = self.hall.clone();
+            self.listener.next_request(Box::new(move |request| {
+                lock(&hall.requests).extend(request);
+                hall.asked.store(false, SeqCst);
+                hall.signal.raise();
+            }));
+        }
+        lock(&self.hall.requests)
+            .pop_front()
+            .map_or(Poll::Pending, |request| Poll::Ready(Ok(Box::new(request))))
+    }
+}
+
+impl Caller for iwarp::ConnectionRequest {
+    fn peer_addr(&self) -> SocketAddr {
+        self.offer().peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.offer().private_data
+    }
+
+    fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {
+        iwarp::ConnectionRequest::reject(&mut self, private_data).map_err(convert)
+    }
+}

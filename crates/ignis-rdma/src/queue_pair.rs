@@ -1,0 +1,334 @@
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use crate::adapter::{Child, Stage};
+use crate::error::check_limit;
+use crate::ledger::{Liveness, Posted};
+use crate::provider::{MAX_SGE, Pair, Sge, Verb, Work};
+use crate::signal::block_on;
+use crate::{
+    Adapter, Buffers, CompletionQueue, Error, ErrorKind, Operation, QueuePairOptions, Refused, RemoteRegion,
+    Request, Result, completion_queue, lock,
+};
+
+/// How long a flush waits for the provider's completions before it destroys the queue pair anyway.
+const DRAIN: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 2 });
+
+/// One end of a reliable connection: a send queue and a receive queue, each completing in order.
+///
+/// No post blocks. A refused post hands its buffers back and leaves the queue pair usable; a failed
+/// completion ends the connection. Dropping it [flushes](Self::flush) it.
+pub struct QueuePair(pub(crate) Arc<Core>);
+
+pub(crate) struct Core {
+    options: QueuePairOptions,
+    send: Lane,
+    receive: Lane,
+    liveness: Arc<Liveness>,
+    pair: RwLock<Option<Box<dyn Pair>>>,
+    /// Held through a post, so that the provider and the ledger see the same order.
+    phase: Mutex<Phase>,
+    adapter: Adapter,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    New,
+    Connecting,
+    Connected,
+}
+
+struct Lane {
+    queue: Arc<completion_queue::Core>,
+    id: u32,
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        let mut state = self.queue.state();
+        state.pairs.remove(&self.id);
+        state.ledger.close_lane(self.id);
+    }
+}
+
+impl Adapter {
+    /// Makes an unconnected queue pair. The two completion queues may be the same one.
+    pub fn create_queue_pair(
+        &self,
+        send_cq: &CompletionQueue,
+        recv_cq: &CompletionQueue,
+        options: QueuePairOptions,
+    ) -> Result<QueuePair> {
+        let created = self.adopt(Stage::QueuePair, |device| {
+            let options = options.within(self.capabilities())?;
+            let liveness = Arc::<Liveness>::default();
+            let open_lane = |CompletionQueue(queue): &CompletionQueue, depth| {
+                if !queue.adapter.is(self) {
+                    return Err(Error::invalid("the completion queue belongs to another adapter"));
+                }
+                let mut state = queue.state();
+                let raw = state.queue.clone().ok_or_else(Error::closed)?;
+                Ok((raw, Lane { queue: queue.clone(), id: state.ledger.open_lane(depth, liveness.clone()) }))
+            };
+            let (raw_send, send) = open_lane(send_cq, options.send_depth)?;
+            let (raw_receive, receive) = open_lane(recv_cq, options.recv_depth)?;
+            let pair =
+                RwLock::new(Some(device.create_pair(raw_send, raw_receive, &options, liveness.clone())?));
+            let phase = Mutex::new(Phase::New);
+            let core =
+                Arc::new(Core { adapter: self.clone(), options, send, receive, liveness, pair, phase });
+            for lane in [&core.send, &core.receive] {
+                lane.queue.state().pairs.insert(lane.id, Arc::downgrade(&core));
+            }
+            Ok(core)
+        });
+        created.map(QueuePair).map_err(|error| error.context("cannot create a queue pair"))
+    }
+}
+
+impl QueuePair {
+    /// Posts a receive for the peer's next send. It may be posted before connecting, and must be
+    /// posted before that send arrives.
+    pub fn receive(&self, into: impl Into<Buffers>, id: u64) -> Result<(), Refused<Buffers>> {
+        let buffers = into.into();
+        let request = Posted { id, operation: Operation::Receive, len: 0, buffers, wants_completion: true };
+        // SAFETY: the ledger holds the buffers for as long as the provider needs.
+        self.0.submit(&self.0.receive, request, |pair, tag, _, sges| unsafe { pair.receive(tag, sges) })
+    }
+
+    /// Posts [`Request::send`].
+    pub fn send(&self, from: impl Into<Buffers>, id: u64) -> Result<(), Refused<Buffers>> {
+        self.post(Request::send(from).id(id))
+    }
+
+    /// Posts [`Request::write`].
+    pub fn write(&self, from: impl Into<Buffers>, to: RemoteRegion, id: u64) -> Result<(), Refused<Buffers>> {
+        self.post(Request::write(from, to).id(id))
+    }
+
+    /// Posts [`Request::read`].
+    pub fn read(
+        &self,
+        into: impl Into<Buffers>,
+        from: RemoteRegion,
+        id: u64,
+    ) -> Result<(), Refused<Buffers>> {
+        self.post(Request::read(into, from).id(id))
+    }
+
+    /// Posts to the send queue, which owns the request's buffers until it completes.
+    pub fn post(&self, request: Request) -> Result<(), Refused<Buffers>> {
+        if let Err(error) = request.check(&self.0.options, self.0.adapter.capabilities()) {
+            return Err(Refused { error, value: request.buffers });
+        }
+        let (operation, len) = (request.operation(), request.len());
+        let Request { verb, buffers, inline, id, immediate, signalled, fenced, .. } = request;
+        let inline = inline.filter(|bytes| !bytes.is_empty());
+        let inline =
+            inline.map(|bytes| [Sge { start: bytes.as_ptr().cast_mut(), len: len as u32, token: 0 }]);
+        let request = Posted { id, operation, len, buffers, wants_completion: signalled };
+        self.0.submit(&self.0.send, request, |pair, tag, signalled, sges| {
+            let sges = inline.as_ref().map_or(sges, |sges| sges);
+            // SAFETY: inline bytes outlive this call, and the ledger holds the buffers.
+            unsafe {
+                pair.post(&Work { tag, verb, sges, immediate, inline: inline.is_some(), signalled, fenced })
+            }
+        })
+    }
+
+    /// Takes back the buffers of the oldest unsignalled request that is known to have succeeded.
+    pub fn reclaim(&self) -> Option<Buffers> {
+        self.0.send.queue.state().ledger.reclaim(self.0.send.id)
+    }
+
+    /// The most bytes in an inline request.
+    pub fn inline_bytes(&self) -> usize {
+        self.0.options.inline_bytes
+    }
+
+    /// Ends the connection for good, and tells the peer. Outstanding requests soon complete as flushed.
+    pub fn disconnect(&self) {
+        self.0.liveness.explain();
+        self.0.hang_up();
+    }
+
+    /// Disconnects, and blocks until every buffer is in a completion or in [`reclaim`](Self::reclaim).
+    /// It needs nothing from the peer.
+    ///
+    /// If the provider cannot stop the device, the buffers are leaked and this reports why.
+    pub fn flush(&self) -> Result<()> {
+        self.0.close()
+    }
+
+    /// Whether it has been connected, and the connection is not known to have ended.
+    pub fn is_connected(&self) -> bool {
+        *lock(&self.0.phase) == Phase::Connected && !self.0.liveness.has_ended()
+    }
+
+    /// Blocks until the connection has ended, by either side or by a failure. `None` waits without a limit.
+    pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        block_on(timeout.into(), |context| self.poll_disconnected(context))
+            .ok_or_else(|| Error::new(ErrorKind::TimedOut, "the connection has not ended"))
+    }
+
+    /// [`wait_disconnected`](Self::wait_disconnected), on any executor.
+    pub async fn disconnected(&self) {
+        poll_fn(|context| self.poll_disconnected(context)).await;
+    }
+
+    fn poll_disconnected(&self, context: &mut Context) -> Poll<()> {
+        self.0.liveness.signal.subscribe(context.waker());
+        if self.0.liveness.has_ended() { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+impl Core {
+    fn ended(&self) -> Error {
+        if self.adapter.is_closed() {
+            return Error::closed();
+        }
+        Error::new(ErrorKind::Disconnected, "the connection has ended; make a new queue pair")
+    }
+
+    /// Runs a connect or an accept.
+    pub fn establish<T>(&self, adapter: &Adapter, action: impl FnOnce(&dyn Pair) -> Result<T>) -> Result<T> {
+        if !adapter.is(&self.adapter) {
+            return Err(Error::invalid("the queue pair belongs to another adapter"));
+        }
+        let pair = self.pair.read().unwrap_or_else(PoisonError::into_inner);
+        let pair = pair.as_deref().filter(|_| !self.liveness.has_ended()).ok_or_else(|| self.ended())?;
+        match &mut *lock(&self.phase) {
+            phase @ Phase::New => *phase = Phase::Connecting,
+            _ => return Err(Error::invalid("the queue pair is connected or connecting already")),
+        }
+        let result = action(pair);
+        *lock(&self.phase) = if result.is_ok() { Phase::Connected } else { Phase::New };
+        result
+    }
+
+    /// Records `request` and has `post` pass it to the provider, with its tag and whether to signal it.
+    fn submit(
+        &self,
+        lane: &Lane,
+        request: Posted,
+        post: impl FnOnce(&dyn Pair, u64, bool, &[Sge]) -> Result<()>,
+    ) -> Result<(), Refused<Buffers>> {
+        let pair = self.pair.read().unwrap_or_else(PoisonError::into_inner);
+        let phase = lock(&self.phase);
+        let Some(pair) = pair.as_deref().filter(|_| !self.liveness.has_ended()) else {
+            return Err(Refused { error: self.ended(), value: request.buffers });
+        };
+        let mut state = lane.queue.state();
+        if let Err(error) = self.check(&request, *phase).and_then(|()| state.ledger.check_room(lane.id)) {
+            return Err(Refused { error, value: request.buffers });
+        }
+        let mut sges = [Sge { start: std::ptr::null_mut(), len: 0, token: 0 }; MAX_SGE];
+        let count = sges.iter_mut().zip(request.buffers.sges()).map(|(place, sge)| *place = sge).count();
+        let (tag, signalled) = state.ledger.record(lane.id, request);
+        drop(state);
+        post(pair, tag, signalled, &sges[..count]).map_err(|error| Refused {
+            error: if self.liveness.has_ended() { self.ended() } else { error },
+            value: lane.queue.state().ledger.retract(lane.id),
+        })
+    }
+
+    fn check(&self, request: &Posted, phase: Phase) -> Result<()> {
+        if request.operation != Operation::Receive && phase != Phase::Connected {
+            return Err(Error::new(ErrorKind::NotConnected, "only receives can be posted before connecting"));
+        }
+        if !request.buffers.belongs_to(&self.adapter) {
+            return Err(Error::invalid("the buffer is registered with another adapter"));
+        }
+        check_limit(
+            "the number of buffers (see sge_count)",
+            request.buffers.sges().count(),
+            0,
+            self.options.sge_count,
+        )?;
+        let limit = self.adapter.capabilities().max_transfer_bytes;
+        check_limit("the request's size in bytes", request.buffers.total_len(), 0, limit)
+    }
+
+    pub fn hang_up(&self) {
+        self.liveness.end();
+        // Whoever is destroying the pair has disconnected it already.
+        if let Ok(pair) = self.pair.try_read() {
+            pair.as_deref().inspect(|pair| pair.disconnect());
+        }
+    }
+
+    /// Collects completions until none is awaited, or time is up. Returns whether no request is left.
+    fn drain(&self, pair: &dyn Pair) -> bool {
+        let _spare = lock(&self.send.queue.spare);
+        let marker = self.send.queue.state().ledger.record_marker(self.send.id);
+        if let Some(tag) = marker {
+            let marker = Work {
+                tag,
+                verb: Verb::Send,
+                sges: &[],
+                immediate: None,
+                inline: false,
+                signalled: true,
+                fenced: false,
+            };
+            // SAFETY: it names no memory.
+            if unsafe { pair.post(&marker) }.is_err() {
+                self.send.queue.state().ledger.retract(self.send.id);
+            }
+        }
+        let (deadline, mut failed) = (Instant::now() + DRAIN, Vec::new());
+        let drained = [&self.send, &self.receive].map(|lane| {
+            loop {
+                let mut state = lane.queue.state();
+                let collected = state.collect(&mut failed);
+                if !state.ledger.awaits(lane.id) || collected.is_err() || Instant::now() >= deadline {
+                    break state.ledger.is_empty(lane.id);
+                }
+                drop(state);
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        });
+        completion_queue::hang_up(failed);
+        drained == [true; 2]
+    }
+}
+
+impl Child for Core {
+    fn close(&self) -> Result<()> {
+        self.liveness.explain();
+        // This also ends a connect that holds the lock.
+        self.hang_up();
+        let mut slot = self.pair.write().unwrap_or_else(PoisonError::into_inner);
+        let Some(pair) = slot.take() else { return Ok(()) };
+        pair.disconnect();
+        let drained = self.drain(&*pair);
+        let destroyed = pair.destroy(drained);
+        for lane in [&self.send, &self.receive] {
+            lane.queue.state().ledger.write_off(lane.id, destroyed.is_ok());
+        }
+        drop(slot);
+        self.send.queue.signal.raise();
+        self.receive.queue.signal.raise();
+        destroyed.map_err(|error| error.context("leaking the buffers of a queue pair that would not stop"))
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.close() {
+            tracing::error!("{error}");
+        }
+    }
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("QueuePair")
+            .field("connected", &self.is_connected())
+            .field("options", &self.0.options)
+            .finish()
+    }
+}

@@ -1,0 +1,130 @@
+//! What the cases share.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use ignis_rdma::{
+    Access, Adapter, Buffer, Completion, CompletionQueue, MemoryRegion, Provider, QueuePair,
+    QueuePairOptions, Request, Status,
+};
+
+/// Only a failing case waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const MOMENT: Duration = Duration::from_millis(30);
+
+pub type Region = MemoryRegion<Vec<u8>>;
+
+pub fn open(provider: Provider) -> Adapter {
+    let address = std::env::var("IGNIS_RDMA_ADDR").map(|text| text.parse().unwrap());
+    let address = address.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
+    Adapter::builder().provider(provider).address(address).open().unwrap()
+}
+
+/// Bytes that differ with their place and with `seed`.
+pub fn pattern(len: usize, seed: u8) -> Vec<u8> {
+    let period: Vec<u8> = (0..251u8).map(|at| at.wrapping_mul(7).wrapping_add(seed)).collect();
+    let mut bytes = period.repeat(len.div_ceil(251));
+    bytes.truncate(len);
+    bytes
+}
+
+pub fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.size()];
+    region.read(&mut bytes, 0).unwrap();
+    bytes
+}
+
+/// One side of a connection, on an adapter of its own.
+pub struct End {
+    pub adapter: Adapter,
+    pub cq: CompletionQueue,
+    pub qp: QueuePair,
+}
+
+impl End {
+    pub fn new(provider: Provider) -> Self {
+        Self::with(provider, 256, QueuePairOptions::default().sge_count(3))
+    }
+
+    pub fn with(provider: Provider, cq_depth: usize, options: QueuePairOptions) -> Self {
+        let adapter = open(provider);
+        let cq = adapter.create_completion_queue(cq_depth).unwrap();
+        let qp = adapter.create_queue_pair(&cq, &cq, options).unwrap();
+        Self { adapter, cq, qp }
+    }
+
+    pub fn region(&self, bytes: Vec<u8>, access: Access) -> Region {
+        self.adapter.register_memory(bytes, access).unwrap()
+    }
+
+    /// A buffer that is all of a new region.
+    pub fn buffer(&self, bytes: &[u8]) -> Buffer {
+        let region = self.region([bytes, &[0]].concat(), Access::LOCAL);
+        region.buffer(..bytes.len()).unwrap()
+    }
+
+    pub fn next(&self) -> Completion {
+        self.cq.wait(PATIENCE).unwrap()
+    }
+
+    /// The next completion, which must be the success of request `id`.
+    #[track_caller]
+    pub fn done(&self, id: u64) -> Completion {
+        let completion = self.next();
+        assert_eq!((completion.id(), completion.status()), (id, Status::Success), "{completion:?}");
+        completion
+    }
+
+    /// Sends an empty message to `peer`, after which `peer` sees all earlier writes.
+    pub fn tell(&self, peer: &Self) {
+        peer.qp.receive(peer.buffer(&[0]), 900).unwrap();
+        self.qp.post(Request::send_inline(&[]).id(901)).unwrap();
+        drop((self.done(901), peer.done(900)));
+    }
+}
+
+pub fn join(client: (&Adapter, &QueuePair), server: (&Adapter, &QueuePair)) {
+    let listener = server.0.listen(0).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            listener.next_request(PATIENCE).unwrap().timeout(PATIENCE).accept(server.1, &[]).unwrap()
+        });
+        let connector = client.0.create_connector().unwrap().timeout(PATIENCE);
+        connector.connect(client.1, listener.local_addr(), &[]).unwrap();
+    });
+}
+
+pub fn joined(client: End, server: End) -> (End, End) {
+    join((&client.adapter, &client.qp), (&server.adapter, &server.qp));
+    (client, server)
+}
+
+/// A client and a server. On iWARP cards the client must send first.
+pub fn pair(provider: Provider) -> (End, End) {
+    joined(End::new(provider), End::new(provider))
+}
+
+/// Runs a future on this thread, which sleeps until it is woken.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Ring(std::sync::mpsc::Sender<()>);
+    impl std::task::Wake for Ring {
+        fn wake(self: std::sync::Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let (sender, rings) = std::sync::mpsc::channel();
+    let waker = std::sync::Arc::new(Ring(sender)).into();
+    let mut future = std::pin::pin!(future);
+    loop {
+        match future.as_mut().poll(&mut std::task::Context::from_waker(&waker)) {
+            std::task::Poll::Ready(value) => return value,
+            std::task::Poll::Pending => rings.recv_timeout(PATIENCE).expect("a wake-up"),
+        }
+    }
+}
+
+/// Private data may be padded with zeros.
+#[track_caller]
+pub fn assert_private_data(got: &[u8], sent: &[u8]) {
+    assert!(got.starts_with(sent) && got[sent.len()..].iter().all(|&byte| byte == 0), "{got:?}");
+}
