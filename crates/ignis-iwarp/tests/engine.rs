@@ -1,0 +1,298 @@
+//! What the engine offers beyond `ignis-rdma`'s conformance suite.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use ignis_iwarp::*;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const MOMENT: Duration = Duration::from_millis(30);
+const PARAMS: Params = Params {
+    private_data: &[],
+    read_limits: ReadLimits { inbound: 4, outbound: 4 },
+    crc: false,
+    timeout: None,
+};
+const PLAIN: Flags = Flags { silent: false, read_fence: false, solicited: false, inline: false };
+
+fn callback<T: Send + 'static>() -> (Callback<T>, Receiver<Result<T>>) {
+    let (sender, receiver) = mpsc::channel();
+    (Box::new(move |result| drop(sender.send(result))), receiver)
+}
+
+fn outcome<T>(receiver: &Receiver<Result<T>>) -> Result<T> {
+    receiver.recv_timeout(PATIENCE).unwrap()
+}
+
+fn any_port() -> Port {
+    Port::bind(([127, 0, 0, 1], 0).into()).unwrap()
+}
+
+/// A device with one completion queue and 64 registered bytes, which are never freed.
+struct Host {
+    device: Device,
+    queue: CompletionQueue,
+    memory: *mut u8,
+    region: Region,
+}
+
+impl Host {
+    fn new() -> Self {
+        let (device, memory) = (Device::open().unwrap(), vec![0u8; 64].leak().as_mut_ptr());
+        // SAFETY: the memory is leaked, and reached only through this pointer.
+        let region = unsafe { device.register(memory, 64, Access::LOCAL_WRITE) }.unwrap();
+        Self { queue: device.create_completion_queue(16).unwrap(), device, memory, region }
+    }
+
+    fn pair_with(&self, receives: Receives, context: u64) -> QueuePair {
+        let (send_queue, receive_queue) = (&self.queue, &self.queue);
+        let config = QueuePairConfig {
+            send_queue,
+            receive_queue,
+            send_depth: 8,
+            send_sge: 1,
+            max_inline: 8,
+            receives,
+            context,
+        };
+        self.device.create_queue_pair(&config).unwrap()
+    }
+
+    fn pair(&self) -> QueuePair {
+        self.pair_with(Receives::Own { depth: 4, sge: 1 }, 0)
+    }
+
+    fn sge(&self) -> [Sge; 1] {
+        [Sge { start: self.memory, len: 8, token: self.region.local_token() }]
+    }
+
+    fn next(&self) -> Completion {
+        let (start, mut found) = (Instant::now(), None);
+        while self.queue.poll(1, |done| found = Some(done)) == 0 {
+            assert!(start.elapsed() < PATIENCE);
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        found.unwrap()
+    }
+
+    fn send(&self, pair: &QueuePair, flags: Flags) {
+        // SAFETY: the memory is leaked.
+        unsafe { pair.send(0, &self.sge(), flags) }.unwrap();
+    }
+
+    fn receive(&self, pair: &QueuePair) {
+        // SAFETY: the memory is leaked.
+        unsafe { pair.receive(0, &self.sge()) }.unwrap();
+    }
+
+    fn write(&self, pair: &QueuePair, to: Remote) -> Status {
+        // SAFETY: the memory is leaked.
+        unsafe { pair.write(0, &self.sge(), to, PLAIN) }.unwrap();
+        self.next().status
+    }
+
+    /// Opens bytes 16 to 32 for writing.
+    fn bind(&self, pair: &QueuePair, window: &Window) -> Remote {
+        let range = self.memory.addr() + 16..self.memory.addr() + 32;
+        // SAFETY: the memory is leaked.
+        unsafe { pair.bind(0, window, &self.region, range.clone(), Access::REMOTE_WRITE, PLAIN) }.unwrap();
+        Remote { address: range.start as u64, token: window.remote_token() }
+    }
+
+    /// Goes as far as the client's answer, and returns the pending accept.
+    fn answer(&self, client: &QueuePair, server: &QueuePair, params: &Params) -> Receiver<Result<()>> {
+        let listener = self.device.listen(any_port(), 1).unwrap();
+        let ((connected, offer), (arrived, request), (accepted, accept)) =
+            (callback(), callback(), callback());
+        listener.next_request(arrived);
+        client.connect(any_port(), listener.local_addr(), &PARAMS, connected).unwrap();
+        server.accept(&mut outcome(&request).unwrap(), params, accepted).unwrap();
+        outcome(&offer).unwrap();
+        accept
+    }
+
+    /// Connects a new queue pair of `self` to `server`.
+    fn dial(&self, server: &QueuePair) -> QueuePair {
+        let client = self.pair();
+        let accept = self.answer(&client, server, &PARAMS);
+        client.complete_connect().unwrap();
+        outcome(&accept).unwrap();
+        client
+    }
+}
+
+fn connected() -> (Host, QueuePair, Host, QueuePair) {
+    let (here, there) = (Host::new(), Host::new());
+    let server = there.pair();
+    let client = here.dial(&server);
+    (here, client, there, server)
+}
+
+#[test]
+fn accept_finishes_only_with_complete_connect_and_limits_meet() {
+    let host = Host::new();
+    let (client, server) = (host.pair(), host.pair());
+    let accept = host.answer(
+        &client,
+        &server,
+        &Params { read_limits: ReadLimits { inbound: 0, outbound: 9 }, ..PARAMS },
+    );
+    assert!(accept.recv_timeout(MOMENT).is_err());
+    client.complete_connect().unwrap();
+    outcome(&accept).unwrap();
+    assert_eq!(client.read_limits(), ReadLimits { inbound: 4, outbound: 0 });
+    assert_eq!(server.read_limits(), ReadLimits { inbound: 0, outbound: 4 });
+    // SAFETY: the memory is leaked.
+    unsafe { client.read(0, &host.sge(), Remote { address: 0, token: 0 }, PLAIN) }.unwrap();
+    assert_eq!(host.next().status, Status::InvalidRequest);
+}
+
+#[test]
+fn an_accept_ends_when_the_peer_leaves_or_stalls_or_it_is_cancelled() {
+    let host = Host::new();
+    let server = host.pair();
+    let accept = host.answer(&host.pair(), &server, &PARAMS);
+    assert!(matches!(outcome(&accept), Err(Error::Aborted)));
+    let (client, server) = (host.pair(), host.pair());
+    let accept = host.answer(&client, &server, &Params { timeout: Some(MOMENT), ..PARAMS });
+    assert!(matches!(outcome(&accept), Err(Error::TimedOut)));
+    let (client, server) = (host.pair(), host.pair());
+    let accept = host.answer(&client, &server, &PARAMS);
+    server.cancel();
+    assert!(matches!(outcome(&accept), Err(Error::Cancelled)));
+}
+
+#[test]
+fn junk_and_silence_at_a_listener_hold_up_nobody() {
+    let host = Host::new();
+    let listener = host.device.listen(any_port(), 1).unwrap();
+    let _silent = TcpStream::connect(listener.local_addr()).unwrap();
+    let mut junk = TcpStream::connect(listener.local_addr()).unwrap();
+    junk.write_all(b"GET /").unwrap();
+    assert!(!matches!(junk.read(&mut [0]), Ok(1)));
+
+    let (client, (arrived, request)) = (host.pair(), callback());
+    client
+        .connect(any_port(), listener.local_addr(), &Params { private_data: b"real", ..PARAMS }, callback().0)
+        .unwrap();
+    listener.next_request(arrived);
+    assert_eq!(outcome(&request).unwrap().offer().private_data, b"real");
+}
+
+#[test]
+fn a_window_grants_its_range_to_one_peer_until_it_is_invalidated() {
+    for (shift, invalidate, other_peer, expected) in [
+        (9, false, false, Status::OutOfBounds),
+        (0, true, false, Status::RevokedToken),
+        (0, false, true, Status::InvalidToken),
+    ] {
+        let (here, client, there, server) = connected();
+        let (window, other_server) = (there.device.create_window(), there.pair());
+        let remote = there.bind(&server, &window);
+        assert!(matches!(there.next(), Completion { kind: Kind::Bind, status: Status::Success, .. }));
+        assert!(matches!(there.region.deregister(), Err(Error::Busy)));
+        assert_eq!(here.write(&client, Remote { address: remote.address + 8, ..remote }), Status::Success);
+        if invalidate {
+            server.invalidate(0, &window, PLAIN).unwrap();
+            assert!(matches!(
+                there.next(),
+                Completion { kind: Kind::Invalidate, status: Status::Success, .. }
+            ));
+            assert_ne!(there.bind(&server, &window).token, remote.token);
+        }
+        let client = if other_peer { here.dial(&other_server) } else { client };
+        assert_eq!(here.write(&client, Remote { address: remote.address + shift, ..remote }), expected);
+        drop(window);
+        there.region.deregister().unwrap();
+    }
+}
+
+#[test]
+fn local_tokens_are_checked_and_are_no_use_to_a_peer() {
+    let (here, client, there, _server) = connected();
+    let local = Remote { address: there.memory.addr() as u64, token: there.region.local_token() };
+    assert_eq!(here.write(&client, local), Status::InvalidToken);
+
+    let (here, client, _there, _server) = connected();
+    here.region.deregister().unwrap();
+    assert_eq!(here.write(&client, local), Status::LocalAccess);
+    here.send(&client, PLAIN);
+    assert_eq!(here.next().status, Status::Flushed);
+}
+
+#[test]
+fn an_empty_shared_receive_queue_delays_a_send() {
+    let (here, there) = (Host::new(), Host::new());
+    let shared = there.device.create_shared_receive_queue(2, 1, 1).unwrap();
+    let servers = [1, 2].map(|context| there.pair_with(Receives::Shared(&shared), context));
+    let clients = servers.each_ref().map(|server| here.dial(server));
+    // SAFETY: the memory is leaked.
+    let post = || unsafe { shared.receive(5, &there.sge()) }.unwrap();
+
+    post();
+    let (ran_low, low) = callback();
+    shared.notify(ran_low);
+    assert!(low.try_recv().is_err());
+    here.send(&clients[1], PLAIN);
+    assert_eq!((there.next().pair_context, here.next().status), (2, Status::Success));
+    outcome(&low).unwrap();
+
+    here.send(&clients[0], PLAIN);
+    std::thread::sleep(MOMENT);
+    assert_eq!(here.queue.poll(1, drop), 0);
+    post();
+    assert_eq!(here.next().status, Status::Success);
+    assert!(matches!(there.next(), Completion { context: 5, pair_context: 1, bytes: 8, .. }));
+}
+
+#[test]
+fn a_solicited_notification_ignores_other_sends_and_an_entry_triggers_once() {
+    let (here, client, there, server) = connected();
+    let notify = |kind| {
+        let (callback, receiver) = callback();
+        there.queue.notify(kind, callback);
+        receiver
+    };
+    let deliver = |solicited| {
+        there.receive(&server);
+        here.send(&client, Flags { solicited, ..PLAIN });
+        assert_eq!(here.next().status, Status::Success);
+    };
+    let solicited = notify(Notify::Solicited);
+    deliver(false);
+    assert!(solicited.recv_timeout(MOMENT).is_err());
+    deliver(true);
+    outcome(&solicited).unwrap();
+
+    let any = notify(Notify::Any);
+    assert!(any.try_recv().is_err());
+    there.queue.cancel();
+    assert!(matches!(outcome(&any), Err(Error::Cancelled)));
+    deliver(false);
+    outcome(&notify(Notify::Any)).unwrap();
+}
+
+#[test]
+fn an_overrun_is_reported_and_ends_the_connection() {
+    let (here, client, there, server) = connected();
+    there.queue.resize(1).unwrap();
+    let ((overran, overrun), (ended, end)) = (callback(), callback());
+    there.queue.notify(Notify::Errors, overran);
+    client.on_disconnect(ended);
+    for _ in 0..2 {
+        there.receive(&server);
+        here.send(&client, PLAIN);
+    }
+    assert!(matches!(outcome(&overrun), Err(Error::Overrun)) && there.queue.is_overrun());
+    outcome(&end).unwrap();
+}
+
+#[test]
+fn tokens_follow_no_pattern() {
+    let tokens: Vec<u32> = (0..8).map(|_| Host::new().region.remote_token()).collect();
+    let mut steps: Vec<u32> = tokens.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
+    steps.dedup();
+    assert_eq!(steps.len(), 7);
+}
