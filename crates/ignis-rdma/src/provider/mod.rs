@@ -7,6 +7,8 @@
 #[cfg(test)]
 mod mock;
 mod soft;
+#[cfg(target_os = "linux")]
+mod verbs;
 
 use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
@@ -25,6 +27,9 @@ impl Provider {
     pub(crate) fn driver(self) -> &'static dyn Driver {
         match self {
             Self::Soft => &soft::Soft,
+            #[cfg(target_os = "linux")]
+            Self::Verbs => &verbs::Verbs,
+            #[cfg(not(target_os = "linux"))]
             Self::Verbs => &Absent("verbs is only on Linux"),
             Self::NetworkDirect => &Absent("NetworkDirect is only on Windows"),
         }

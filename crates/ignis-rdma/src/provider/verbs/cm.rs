@@ -1,0 +1,125 @@
+//! The connection manager's channel, identifiers and addresses.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::abi::{self, CmId, EventChannel};
+use super::library::{Library, Owned, Shared, check, made};
+use crate::Result;
+
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
+
+/// A `sockaddr_in` or `sockaddr_in6`.
+#[repr(C, align(8))]
+pub struct Address([u8; 128]);
+
+impl Address {
+    pub fn new(address: SocketAddr) -> Self {
+        let mut bytes = [0; 128];
+        bytes[..2].copy_from_slice(&if address.is_ipv4() { AF_INET } else { AF_INET6 }.to_ne_bytes());
+        bytes[2..4].copy_from_slice(&address.port().to_be_bytes());
+        match address {
+            SocketAddr::V4(address) => bytes[4..8].copy_from_slice(&address.ip().octets()),
+            SocketAddr::V6(address) => {
+                bytes[8..24].copy_from_slice(&address.ip().octets());
+                bytes[24..28].copy_from_slice(&address.scope_id().to_ne_bytes());
+            }
+        }
+        Self(bytes)
+    }
+
+    pub fn as_ptr(&self) -> *const u8 {
+        self.0.as_ptr()
+    }
+
+    fn parse(bytes: [u8; 128]) -> SocketAddr {
+        let ip = if bytes[..2] == AF_INET.to_ne_bytes() {
+            IpAddr::from(std::array::from_fn::<u8, 4, _>(|at| bytes[4 + at]))
+        } else {
+            IpAddr::from(std::array::from_fn::<u8, 16, _>(|at| bytes[8 + at]))
+        };
+        SocketAddr::new(ip, u16::from_be_bytes([bytes[2], bytes[3]]))
+    }
+}
+
+/// Where the events of its identifiers arrive.
+pub struct Channel {
+    pub lib: &'static Library,
+    pub raw: Shared<EventChannel>,
+}
+
+impl Channel {
+    pub fn new(lib: &'static Library) -> Result<Arc<Self>> {
+        // SAFETY: the call has no preconditions.
+        let raw = made("rdma_create_event_channel", unsafe { (lib.rdma_create_event_channel)() })?;
+        Ok(Arc::new(Self { lib, raw: Shared(raw) }))
+    }
+
+    /// An identifier whose events carry `key`.
+    pub fn create_id(self: &Arc<Self>, key: usize) -> Result<Id> {
+        let mut raw = null_mut();
+        // SAFETY: the channel is open, and on success `raw` is a new identifier on it.
+        unsafe {
+            check("rdma_create_id", (self.lib.rdma_create_id)(self.raw.0, &mut raw, key, abi::RDMA_PS_TCP))?;
+            Ok(self.adopt(raw))
+        }
+    }
+
+    /// # Safety
+    /// `raw` is an identifier on this channel that nothing else owns.
+    pub unsafe fn adopt(self: &Arc<Self>, raw: *mut CmId) -> Id {
+        // SAFETY: the caller's promise.
+        Id { raw: unsafe { Owned::new(raw, self.lib.rdma_destroy_id) }, channel: self.clone() }
+    }
+
+    pub fn bind(self: &Arc<Self>, address: SocketAddr, key: usize) -> Result<Id> {
+        let id = self.create_id(key)?;
+        // SAFETY: the identifier is live, and the address outlives the call.
+        check("rdma_bind_addr", unsafe {
+            (self.lib.rdma_bind_addr)(id.raw(), Address::new(address).as_ptr())
+        })?;
+        Ok(id)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its identifiers kept it alive, so none is left.
+        unsafe { (self.lib.rdma_destroy_event_channel)(self.raw.0) }
+    }
+}
+
+/// The connection manager's counterpart of a socket.
+pub struct Id {
+    raw: Owned<CmId>,
+    pub channel: Arc<Channel>,
+}
+
+impl Id {
+    pub fn raw(&self) -> *mut CmId {
+        self.raw.get()
+    }
+
+    /// The device that it is bound to, or null.
+    pub fn context(&self) -> *mut abi::Context {
+        // SAFETY: the identifier is live.
+        unsafe { (*self.raw()).verbs }
+    }
+
+    pub fn port(&self) -> u8 {
+        // SAFETY: the identifier is live.
+        unsafe { (*self.raw()).port_num }
+    }
+
+    pub fn local_addr(&self) -> SocketAddr {
+        // SAFETY: the identifier is live.
+        Address::parse(unsafe { (*self.raw()).source })
+    }
+
+    pub fn peer_addr(&self) -> SocketAddr {
+        // SAFETY: the identifier is live.
+        Address::parse(unsafe { (*self.raw()).destination })
+    }
+}

@@ -1,0 +1,219 @@
+//! Taking a queue pair through the connection manager's steps, and down again.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::abi::{self, ConnParam, Qp, QpAttr};
+use super::cm::{Address, Id};
+use super::events::{Event, Events, Route};
+use super::library::{Library, Owned, check};
+use super::listener::VerbsCaller;
+use crate::ledger::Liveness;
+use crate::signal::block_on;
+use crate::{Error, ErrorKind, NativeCode, Result, lock};
+
+/// How long the kernel may take to resolve an address or a route, in milliseconds.
+const RESOLVE_TIME: i32 = 10_000;
+/// InfiniBand's reason for a rejection that the application made.
+const CONSUMER_REJECT: i32 = 28;
+
+/// The part of a queue pair that the event thread can end.
+pub struct Connection {
+    pub lib: &'static Library,
+    pub qp: Mutex<Owned<Qp>>,
+    pub id: Mutex<Option<(Id, Route)>>,
+    pub liveness: Arc<Liveness>,
+    pub qp_num: u32,
+    pub read_limit: u8,
+}
+
+/// One attempt to connect or accept.
+struct Attempt<'a> {
+    connection: &'a Connection,
+    id: (Id, Route),
+    events: Arc<Mutex<VecDeque<Event>>>,
+    deadline: Option<Instant>,
+}
+
+impl Connection {
+    pub fn modify(&self, attributes: &mut QpAttr, mask: i32) -> Result<()> {
+        let qp = lock(&self.qp);
+        if qp.get().is_null() {
+            return Ok(());
+        }
+        // SAFETY: the queue pair is live while it is locked.
+        check("ibv_modify_qp", unsafe { (self.lib.ibv_modify_qp)(qp.get(), attributes, mask) })
+    }
+
+    pub fn end(&self) {
+        // Either may fail because it has been done already.
+        if let Some((id, _)) = &*lock(&self.id) {
+            // SAFETY: the identifier is live while it is locked.
+            unsafe { (self.lib.rdma_disconnect)(id.raw()) };
+        }
+        let _ =
+            self.modify(&mut QpAttr { qp_state: abi::IBV_QPS_ERR, ..QpAttr::default() }, abi::IBV_QP_STATE);
+        self.liveness.end();
+    }
+
+    pub fn connect(
+        self: &Arc<Self>,
+        events: &Arc<Events>,
+        ends: [SocketAddr; 2],
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<Vec<u8>> {
+        let route = events.route();
+        let attempt = self.begin((events.channel.create_id(route.key)?, route), timeout);
+        let (lib, id, [local, peer]) = (self.lib, attempt.id.0.raw(), ends.map(Address::new));
+        // SAFETY: the identifier is live, and the addresses and private data outlive the calls.
+        let reply = unsafe {
+            check(
+                "rdma_resolve_addr",
+                (lib.rdma_resolve_addr)(id, local.as_ptr(), peer.as_ptr(), RESOLVE_TIME),
+            )?;
+            attempt.expect(&[abi::RDMA_CM_EVENT_ADDR_RESOLVED])?;
+            check("rdma_resolve_route", (lib.rdma_resolve_route)(id, RESOLVE_TIME))?;
+            attempt.expect(&[abi::RDMA_CM_EVENT_ROUTE_RESOLVED])?;
+            check("rdma_connect", (lib.rdma_connect)(id, &mut self.parameters(private_data, (255, 255))))?;
+            attempt.expect(&[abi::RDMA_CM_EVENT_CONNECT_RESPONSE, abi::RDMA_CM_EVENT_ESTABLISHED])?
+        };
+        // On iWARP the kernel has done this part.
+        if reply.kind == abi::RDMA_CM_EVENT_CONNECT_RESPONSE {
+            // SAFETY: the identifier is live.
+            let establish = |()| check("rdma_establish", unsafe { (lib.rdma_establish)(id) });
+            attempt.make_ready().and_then(establish).inspect_err(|_| self.end())?;
+        }
+        attempt.succeed();
+        Ok(reply.private_data)
+    }
+
+    pub fn accept(
+        self: &Arc<Self>,
+        mut caller: VerbsCaller,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let attempt = self.begin(caller.id.take().expect("a caller is accepted once"), timeout);
+        let accept = || {
+            attempt.make_ready()?;
+            let mut parameters = self.parameters(private_data, caller.reads);
+            // SAFETY: the identifier is live, and the private data outlives the call.
+            check("rdma_accept", unsafe { (self.lib.rdma_accept)(attempt.id.0.raw(), &mut parameters) })?;
+            attempt.expect(&[abi::RDMA_CM_EVENT_ESTABLISHED])
+        };
+        accept().inspect_err(|_| self.end())?;
+        attempt.succeed();
+        Ok(())
+    }
+
+    fn begin(self: &Arc<Self>, id: (Id, Route), timeout: Option<Duration>) -> Attempt<'_> {
+        let events = Arc::<Mutex<VecDeque<Event>>>::default();
+        let (inbox, weak) = (events.clone(), Arc::downgrade(self));
+        id.1.handle(move |event| {
+            let Some(connection) = weak.upgrade() else { return };
+            match event.kind {
+                abi::RDMA_CM_EVENT_DISCONNECTED | abi::RDMA_CM_EVENT_DEVICE_REMOVAL => connection.end(),
+                // Later kinds are news that needs no action.
+                kind if kind > abi::RDMA_CM_EVENT_DEVICE_REMOVAL => {}
+                _ if lock(&connection.id).is_some() => connection.end(),
+                _ => {
+                    lock(&inbox).push_back(event);
+                    connection.liveness.signal.raise();
+                }
+            }
+        });
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Attempt { connection: self, id, events, deadline }
+    }
+
+    /// Leaves the retries for a missing receive at none, as on the other providers.
+    fn parameters(&self, private_data: &[u8], (inbound, outbound): (u8, u8)) -> ConnParam {
+        ConnParam {
+            private_data: private_data.as_ptr(),
+            private_data_len: private_data.len() as u8,
+            responder_resources: self.read_limit.min(inbound),
+            initiator_depth: self.read_limit.min(outbound),
+            retry_count: 7,
+            qp_num: self.qp_num,
+            ..ConnParam::default()
+        }
+    }
+}
+
+impl Attempt<'_> {
+    fn expect(&self, kinds: &[u32]) -> Result<Event> {
+        let liveness = &self.connection.liveness;
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let event = block_on(left, |context| {
+            liveness.signal.subscribe(context.waker());
+            let ended = liveness.has_ended();
+            let event = lock(&self.events).pop_front();
+            if ended || event.is_some() { Poll::Ready(event) } else { Poll::Pending }
+        });
+        match event {
+            None => Err(Error::new(ErrorKind::TimedOut, "the peer did not answer in time")),
+            Some(None) => Err(Error::new(ErrorKind::Disconnected, "the connection ended during setup")),
+            Some(Some(event)) if kinds.contains(&event.kind) => Ok(event),
+            Some(Some(event)) => Err(failure(event)),
+        }
+    }
+
+    /// Gives the queue pair the path that the connection manager has found.
+    fn make_ready(&self) -> Result<()> {
+        let Connection { lib, read_limit, .. } = *self.connection;
+        for qp_state in [abi::IBV_QPS_INIT, abi::IBV_QPS_RTR, abi::IBV_QPS_RTS] {
+            let (mut attributes, mut mask) = (QpAttr { qp_state, ..QpAttr::default() }, 0);
+            // SAFETY: the identifier is live, and the outputs are ours.
+            check("rdma_init_qp_attr", unsafe {
+                (lib.rdma_init_qp_attr)(self.id.0.raw(), &mut attributes, &mut mask)
+            })?;
+            attributes.max_rd_atomic = attributes.max_rd_atomic.min(read_limit);
+            attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(read_limit);
+            self.connection.modify(&mut attributes, mask)?;
+        }
+        Ok(())
+    }
+
+    fn succeed(self) {
+        *lock(&self.connection.id) = Some(self.id);
+        // It may have ended while the identifier was not yet in place.
+        if self.connection.liveness.has_ended() || !lock(&self.events).is_empty() {
+            self.connection.end();
+        }
+    }
+}
+
+fn failure(event: Event) -> Error {
+    // InfiniBand gives its own reasons, and iWARP negated error numbers.
+    let cause = (event.status < 0).then(|| io::Error::from_raw_os_error(-event.status));
+    let was_reset = cause.as_ref().is_some_and(|cause| cause.kind() == io::ErrorKind::ConnectionReset);
+    let (name, kind, message) = match event.kind {
+        abi::RDMA_CM_EVENT_REJECTED if event.status == CONSUMER_REJECT || was_reset => {
+            return Error::rejected(event.private_data);
+        }
+        abi::RDMA_CM_EVENT_REJECTED => {
+            ("RDMA_CM_EVENT_REJECTED", ErrorKind::Unreachable, "nothing listens there")
+        }
+        abi::RDMA_CM_EVENT_ADDR_ERROR => {
+            ("RDMA_CM_EVENT_ADDR_ERROR", ErrorKind::Unreachable, "the address does not resolve")
+        }
+        abi::RDMA_CM_EVENT_ROUTE_ERROR => {
+            ("RDMA_CM_EVENT_ROUTE_ERROR", ErrorKind::Unreachable, "there is no RDMA route")
+        }
+        abi::RDMA_CM_EVENT_UNREACHABLE => {
+            ("RDMA_CM_EVENT_UNREACHABLE", ErrorKind::Unreachable, "the peer does not answer")
+        }
+        abi::RDMA_CM_EVENT_CONNECT_ERROR => {
+            ("RDMA_CM_EVENT_CONNECT_ERROR", ErrorKind::Disconnected, "setup failed")
+        }
+        _ => ("rdma_cm_event_type", ErrorKind::Provider, "the connection manager sent an unexpected event"),
+    };
+    let error = Error::new(kind, format!("{message}, status {}", event.status));
+    let error = error.with_native(Some(NativeCode { name, value: event.kind }));
+    cause.into_iter().fold(error, Error::with_source)
+}

@@ -1,0 +1,92 @@
+//! Listening, and the requests that come of it.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use super::cm::Id;
+use super::device::Domain;
+use super::events::Route;
+use super::library::check;
+use crate::provider::{Caller, Door};
+use crate::signal::Signal;
+use crate::{Result, lock};
+
+const BACKLOG: usize = 1024;
+
+pub struct VerbsDoor {
+    id: Id,
+    _route: Route,
+    hall: Arc<(Mutex<VecDeque<VerbsCaller>>, Signal)>,
+    _domain: Arc<Domain>,
+}
+
+pub struct VerbsCaller {
+    /// `None` once it has been accepted or rejected.
+    pub id: Option<(Id, Route)>,
+    pub reads: (u8, u8),
+    peer: SocketAddr,
+    private_data: Vec<u8>,
+}
+
+impl VerbsDoor {
+    pub fn new(domain: Arc<Domain>, port: u16) -> Result<Self> {
+        let (route, hall) = (domain.events.route(), Arc::<(Mutex<VecDeque<_>>, Signal)>::default());
+        let shared = hall.clone();
+        route.handle(move |event| {
+            let Some(id) = event.caller else { return };
+            let peer = id.0.peer_addr();
+            let caller =
+                VerbsCaller { id: Some(id), reads: event.reads, peer, private_data: event.private_data };
+            if lock(&shared.0).len() < BACKLOG {
+                lock(&shared.0).push_back(caller);
+                shared.1.raise();
+            }
+        });
+        let id = domain.events.channel.bind((domain.anchor.local_addr().ip(), port).into(), route.key)?;
+        // SAFETY: the identifier is live.
+        check("rdma_listen", unsafe { (domain.lib.rdma_listen)(id.raw(), BACKLOG as i32) })?;
+        Ok(Self { id, _route: route, hall, _domain: domain })
+    }
+}
+
+impl Door for VerbsDoor {
+    fn local_addr(&self) -> SocketAddr {
+        self.id.local_addr()
+    }
+
+    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>> {
+        self.hall.1.subscribe(context.waker());
+        lock(&self.hall.0).pop_front().map_or(Poll::Pending, |caller| Poll::Ready(Ok(Box::new(caller))))
+    }
+}
+
+impl VerbsCaller {
+    fn refuse(&mut self, private_data: &[u8]) -> Result<()> {
+        let Some((id, _route)) = self.id.take() else { return Ok(()) };
+        let (data, len) = (private_data.as_ptr(), private_data.len() as u8);
+        // SAFETY: the identifier is live, and the data has that length.
+        check("rdma_reject", unsafe { (id.channel.lib.rdma_reject)(id.raw(), data, len) })
+    }
+}
+
+impl Caller for VerbsCaller {
+    fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {
+        self.refuse(private_data)
+    }
+}
+
+impl Drop for VerbsCaller {
+    fn drop(&mut self) {
+        let _ = self.refuse(&[]);
+    }
+}

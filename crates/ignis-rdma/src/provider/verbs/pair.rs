@@ -1,0 +1,148 @@
+//! Making a queue pair and posting to it.
+
+use std::net::SocketAddr;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::abi::{self, Opaque, Qp, QpAttr, QpInitAttr, RecvWr, SendWr};
+use super::connection::Connection;
+use super::device::Domain;
+use super::library::{Owned, Shared, check, locked};
+use super::queue::VerbsQueue;
+use crate::ledger::Liveness;
+use crate::provider::{Caller, MAX_SGE, Pair, Sge, Verb, Work, own_caller};
+use crate::{QueuePairOptions, Result, lock};
+
+pub struct VerbsPair {
+    /// A copy for posting, which takes no lock. Only `destroy` makes it invalid.
+    qp: Shared<Qp>,
+    connection: Arc<Connection>,
+    _queues: [Arc<VerbsQueue>; 2],
+    domain: Arc<Domain>,
+}
+
+pub fn shape(send_cq: Opaque, recv_cq: Opaque, options: &QueuePairOptions) -> QpInitAttr {
+    QpInitAttr {
+        send_cq,
+        recv_cq,
+        max_send_wr: options.send_depth as u32,
+        max_recv_wr: options.recv_depth as u32,
+        max_send_sge: options.sge_count as u32,
+        max_recv_sge: options.sge_count as u32,
+        max_inline_data: options.inline_bytes as u32,
+        qp_type: abi::IBV_QPT_RC,
+        ..QpInitAttr::default()
+    }
+}
+
+impl VerbsPair {
+    pub fn new(
+        domain: Arc<Domain>,
+        queues: [Arc<VerbsQueue>; 2],
+        options: &QueuePairOptions,
+        liveness: Arc<Liveness>,
+    ) -> Result<Self> {
+        let (lib, mut shape) = (domain.lib, shape(queues[0].cq.get(), queues[1].cq.get(), options));
+        // SAFETY: the domain and the queues outlive the queue pair, which can be read if it is not null.
+        let (qp, qp_num, owned) = unsafe {
+            let qp = locked("ibv_create_qp", (lib.ibv_create_qp)(domain.pd.get(), &mut shape), None)?;
+            (qp, (*qp).qp_num, Owned::new(qp, lib.ibv_destroy_qp))
+        };
+        let read_limit = options.read_limit as u8;
+        let connection =
+            Connection { lib, qp: Mutex::new(owned), id: Mutex::default(), liveness, qp_num, read_limit };
+        // In this state it takes receives. Each region still has its own rights.
+        let atomic = if domain.atomics { abi::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        let mut attributes = QpAttr {
+            qp_state: abi::IBV_QPS_INIT,
+            qp_access_flags: abi::IBV_ACCESS_REMOTE_READ | abi::IBV_ACCESS_REMOTE_WRITE | atomic,
+            port_num: domain.anchor.port(),
+            ..QpAttr::default()
+        };
+        let mask = abi::IBV_QP_STATE | abi::IBV_QP_ACCESS_FLAGS | abi::IBV_QP_PKEY_INDEX | abi::IBV_QP_PORT;
+        connection.modify(&mut attributes, mask)?;
+        Ok(Self { qp: Shared(qp), connection: Arc::new(connection), _queues: queues, domain })
+    }
+}
+
+fn list(sges: &[Sge]) -> [abi::Sge; MAX_SGE] {
+    let mut list = [abi::Sge::default(); MAX_SGE];
+    for (entry, sge) in list.iter_mut().zip(sges) {
+        *entry = abi::Sge { addr: sge.start.expose_provenance() as u64, length: sge.len, lkey: sge.token };
+    }
+    list
+}
+
+fn request(work: &Work) -> SendWr {
+    let flag = |on, flag| if on { flag } else { 0 };
+    let mut request = SendWr {
+        wr_id: work.tag,
+        send_flags: flag(work.signalled, abi::IBV_SEND_SIGNALED)
+            | flag(work.inline, abi::IBV_SEND_INLINE)
+            | flag(work.fenced, abi::IBV_SEND_FENCE),
+        imm_data: work.immediate.unwrap_or(0).to_be(),
+        ..SendWr::default()
+    };
+    let (opcode, target, operands) = match work.verb {
+        Verb::Send => return SendWr { opcode: abi::IBV_WR_SEND, ..request },
+        Verb::Write(target) if work.immediate.is_some() => (abi::IBV_WR_RDMA_WRITE_WITH_IMM, target, None),
+        Verb::Write(target) => (abi::IBV_WR_RDMA_WRITE, target, None),
+        Verb::Read(target) => (abi::IBV_WR_RDMA_READ, target, None),
+        Verb::FetchAdd { target, add } => (abi::IBV_WR_ATOMIC_FETCH_AND_ADD, target, Some((add, 0))),
+        Verb::CompareSwap { target, expected, new } => {
+            (abi::IBV_WR_ATOMIC_CMP_AND_SWP, target, Some((expected, new)))
+        }
+    };
+    (request.opcode, request.remote_addr) = (opcode, target.address);
+    match operands {
+        None => request.rkey_or_operand[..4].copy_from_slice(&target.token.to_ne_bytes()),
+        Some((operand, swap)) => {
+            (request.rkey_or_operand, request.swap, request.atomic_rkey) =
+                (operand.to_ne_bytes(), swap, target.token);
+        }
+    }
+    request
+}
+
+impl Pair for VerbsPair {
+    fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
+        let local = SocketAddr::new(self.domain.anchor.local_addr().ip(), 0);
+        self.connection.connect(&self.domain.events, [local, peer], private_data, timeout)
+    }
+
+    fn accept(&self, caller: Box<dyn Caller>, private_data: &[u8], timeout: Option<Duration>) -> Result<()> {
+        self.connection.accept(*own_caller(caller), private_data, timeout)
+    }
+
+    unsafe fn post(&self, work: &Work) -> Result<()> {
+        let (mut sges, post) = (list(work.sges), self.domain.calls().post_send.expect("every driver posts"));
+        let mut request =
+            SendWr { sg_list: sges.as_mut_ptr(), num_sge: work.sges.len() as i32, ..request(work) };
+        // SAFETY: the queue pair is live, and the caller keeps the memory valid.
+        check("ibv_post_send", unsafe { post(self.qp.0, &mut request, &mut null_mut()) })
+    }
+
+    unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
+        let (mut list, post) = (list(sges), self.domain.calls().post_recv.expect("every driver posts"));
+        let mut request = RecvWr {
+            wr_id: tag,
+            sg_list: list.as_mut_ptr(),
+            num_sge: sges.len() as i32,
+            ..RecvWr::default()
+        };
+        // SAFETY: as in `post`.
+        check("ibv_post_recv", unsafe { post(self.qp.0, &mut request, &mut null_mut()) })
+    }
+
+    fn disconnect(&self) {
+        self.connection.end();
+    }
+
+    fn destroy(self: Box<Self>, _: bool) -> Result<()> {
+        // On iWARP the connection holds on to the queue pair, so it goes first.
+        let id = lock(&self.connection.id).take();
+        drop(id);
+        lock(&self.connection.qp).release("ibv_destroy_qp")
+    }
+}
