@@ -12,6 +12,8 @@ use crate::provider::Outcome;
 use crate::signal::Signal;
 use crate::{Buffers, Completion, Error, ErrorKind, Operation, Result, Status};
 
+/// Leaves the top bit of a tag clear, for a provider's own use.
+const LANES: u32 = 1 << 31;
 /// The longest run of requests that a provider is told not to signal.
 const MAX_SILENT_RUN: usize = 16;
 
@@ -87,12 +89,12 @@ impl Ledger {
 
     pub fn open_lane(&mut self, depth: usize, liveness: Arc<Liveness>) -> u32 {
         while self.lanes.contains_key(&self.next_lane) {
-            self.next_lane = self.next_lane.wrapping_add(1);
+            self.next_lane = (self.next_lane + 1) % LANES;
         }
         let (entries, reclaimed) = (VecDeque::with_capacity(depth), VecDeque::new());
         let id = self.next_lane;
         self.lanes.insert(id, Lane { entries, depth, next_number: 0, reclaimed, liveness });
-        self.next_lane = id.wrapping_add(1);
+        self.next_lane = (id + 1) % LANES;
         id
     }
 

@@ -34,6 +34,8 @@
 //! No [`Provider`] has run on an RDMA card yet: `verbs` is tested on Linux's Soft-RoCE.
 
 mod adapter;
+#[cfg(doctest)]
+mod compile_fail;
 mod completion;
 mod completion_queue;
 mod connect;

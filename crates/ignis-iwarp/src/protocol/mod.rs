@@ -125,8 +125,8 @@ impl Endpoint {
             awaited: VecDeque::new(),
             responses: VecDeque::new(),
             inbox: Inbox::new(),
-            outbox: Outbox::default(),
-            pieces: Vec::new(),
+            outbox: Outbox::new(),
+            pieces: Vec::with_capacity(2 * crate::MAX_SGE),
             ended: false,
         }
     }

@@ -45,6 +45,10 @@ enum Source {
 }
 
 impl Outbox {
+    pub fn new() -> Self {
+        Self { bytes: Vec::with_capacity(2 * GATHER), ..Self::default() }
+    }
+
     pub fn abandon_request(&mut self) {
         self.current.take_if(|(source, _)| *source == Source::Request);
     }

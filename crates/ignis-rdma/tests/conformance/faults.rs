@@ -127,7 +127,7 @@ pub fn a_short_receive_fails_at_both_ends(provider: Provider) {
     server.qp.receive(region.buffer(16..).unwrap(), 2).unwrap();
     client.qp.send(client.buffer(&[1; 8]), 3).unwrap();
     let sent = client.next();
-    // NetworkDirect has one status for all that the peer finds wrong with a send.
+    // Other providers need not tell the sender why.
     let vague = provider != Provider::Soft && sent.status() == Status::RemoteError;
     assert!(sent.status() == Status::ReceiveTooSmall || vague, "{sent:?}");
     assert!(sent.into_buffer().is_some());

@@ -223,7 +223,6 @@ abi! {
         IBV_SEND_FENCE: u32 = 1,
         IBV_SEND_SIGNALED: u32 = 2,
         IBV_SEND_INLINE: u32 = 8,
-        IBV_WC_RECV: u32 = 128,
         IBV_WC_RECV_RDMA_WITH_IMM: u32 = 129,
         IBV_WC_WITH_IMM: u32 = 2,
         RDMA_PS_TCP: c_int = 0x106,

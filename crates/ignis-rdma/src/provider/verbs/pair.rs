@@ -9,7 +9,7 @@ use super::abi::{self, Opaque, Qp, QpAttr, QpInitAttr, RecvWr, SendWr};
 use super::connection::Connection;
 use super::device::Domain;
 use super::library::{Owned, Shared, check, locked};
-use super::queue::VerbsQueue;
+use super::queue::{RECEIVE, VerbsQueue};
 use crate::ledger::Liveness;
 use crate::provider::{Caller, MAX_SGE, Pair, Sge, Verb, Work, own_caller};
 use crate::{QueuePairOptions, Result, lock};
@@ -126,7 +126,7 @@ impl Pair for VerbsPair {
     unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
         let (mut list, post) = (list(sges), self.domain.calls().post_recv.expect("every driver posts"));
         let mut request = RecvWr {
-            wr_id: tag,
+            wr_id: tag | RECEIVE,
             sg_list: list.as_mut_ptr(),
             num_sge: sges.len() as i32,
             ..RecvWr::default()

@@ -37,6 +37,9 @@ pub const STATUSES: [(&str, Status); 22] = [
     ("IBV_WC_GENERAL_ERR", Status::LocalError),
 ];
 
+/// Set in a receive's `wr_id`, since a failed completion does not say what it was for.
+pub const RECEIVE: u64 = 1 << 63;
+
 pub struct VerbsQueue {
     pub cq: Owned<c_void>,
     _route: Route,
@@ -77,19 +80,22 @@ impl Queue for VerbsQueue {
 
 fn outcome(wc: &Wc) -> Outcome {
     let (name, status) = *STATUSES.get(wc.status as usize).unwrap_or(&("ibv_wc_status", Status::LocalError));
+    let (tag, is_receive) = (wc.wr_id & !RECEIVE, wc.wr_id & RECEIVE != 0);
     if status != Status::Success {
+        // Soft-RoCE calls a short receive malformed. Ours have been checked for all else.
+        let status =
+            if is_receive && name == "IBV_WC_LOC_QP_OP_ERR" { Status::ReceiveTooSmall } else { status };
         // The other fields mean nothing after a failure.
         return Outcome {
             native: Some(NativeCode { name, value: wc.status }),
-            ..Outcome::bare(wc.wr_id, status, 0)
+            ..Outcome::bare(tag, status, 0)
         };
     }
-    // The flag means something only on a receive.
-    let is_receive = wc.opcode >= abi::IBV_WC_RECV;
+
     Outcome {
         immediate: (is_receive && wc.wc_flags & abi::IBV_WC_WITH_IMM != 0)
             .then_some(u32::from_be(wc.imm_data)),
         by_write: wc.opcode == abi::IBV_WC_RECV_RDMA_WITH_IMM,
-        ..Outcome::bare(wc.wr_id, status, wc.byte_len)
+        ..Outcome::bare(tag, status, wc.byte_len)
     }
 }
