@@ -9,8 +9,7 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use ignis_os::raw_socket::{self, Piece, Watch};
-use socket2::Socket;
+use ignis_os::raw_socket::{self, Piece, Socket, Watch};
 
 use crate::progress::{Interest, Progress, Task};
 use crate::protocol::{Endpoint, Pipe, Terms};
@@ -71,12 +70,12 @@ pub(crate) enum Phase {
 impl Pipe for &Socket {
     unsafe fn send(&mut self, pieces: &[Piece]) -> io::Result<usize> {
         // SAFETY: the caller's promise.
-        unsafe { raw_socket::send(*self, pieces) }
+        unsafe { raw_socket::send(&***self, pieces) }
     }
 
     unsafe fn receive(&mut self, pieces: &[Piece]) -> io::Result<usize> {
         // SAFETY: the caller's promise.
-        unsafe { raw_socket::receive(*self, pieces) }
+        unsafe { raw_socket::receive(&***self, pieces) }
     }
 }
 
@@ -244,15 +243,14 @@ impl State {
 
     fn linger(&mut self) {
         self.transmit();
-        let (Some(mut socket), Phase::Closing { said_all }) = (self.socket.as_deref(), &mut self.phase)
-        else {
+        let (Some(socket), Phase::Closing { said_all }) = (self.socket.as_deref(), &mut self.phase) else {
             return;
         };
         if !*said_all && !self.endpoint.has_output() {
             *said_all = true;
             let _ = socket.shutdown(Shutdown::Write);
         }
-        match socket.read(&mut [0; 16 << 10]) {
+        match (&**socket).read(&mut [0; 16 << 10]) {
             Ok(1..) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => (self.phase, self.socket, self.deadline) = (Phase::Closed, None, None),
@@ -299,7 +297,7 @@ impl State {
             return Ok(None);
         };
         let Some(bytes) = reply else {
-            let mut watch = [Watch::new(socket, false, true)];
+            let mut watch = [Watch::new(&**socket, false, true)];
             raw_socket::wait(&mut watch, Some(Duration::ZERO));
             if let Some(error) = socket.take_error()? {
                 return Err(error.into());

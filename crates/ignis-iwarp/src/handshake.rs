@@ -77,7 +77,7 @@ impl Offer {
 
 /// A TCP port, held for listening or dialling.
 pub struct Port {
-    pub(crate) socket: Socket,
+    pub(crate) socket: raw_socket::Socket,
     address: SocketAddr,
 }
 
@@ -88,8 +88,7 @@ impl Port {
         // Windows rebinds after a close without this option, and there it would let others in.
         socket.set_reuse_address(cfg!(unix) && address.port() != 0)?;
         socket.bind(&address.into())?;
-        socket.set_nonblocking(true)?;
-        Ok(Self { address: ip(socket.local_addr())?, socket })
+        Ok(Self { address: ip(socket.local_addr())?, socket: raw_socket::Socket::adopt(socket)? })
     }
 
     /// The address, with the port that was picked.
@@ -103,7 +102,6 @@ fn ip(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> {
 }
 
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
-    socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
     // Where these are missing, a dead host only takes longer to notice.
     let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(SILENCE / 2).with_interval(SILENCE / 20));

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
+use ignis_os::raw_socket::Socket;
 
 use crate::progress::{Interest, Progress, Task};
 use crate::wire::{Role, Setup};
@@ -118,8 +118,8 @@ impl Task for Arc<Door> {
     fn run(&self, now: Instant) {
         let mut state = lock(&self.state);
         state.paused_until = None;
-        let socket = match state.socket.as_ref().map(|socket| socket.accept()) {
-            Some(Ok((socket, _))) if handshake::tune(&socket).is_ok() => Arc::new(socket),
+        let socket = match state.socket.as_ref().map(|socket| Socket::adopt(socket.accept()?.0)) {
+            Some(Ok(socket)) if handshake::tune(&socket).is_ok() => Arc::new(socket),
             Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => {
                 return state.paused_until = Some(now + BACK_OFF);
             }

@@ -3,8 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use ignis_os::raw_socket::{self, Bell, Watch};
-use socket2::Socket;
+use ignis_os::raw_socket::{self, Bell, Socket, Watch};
 
 use crate::lock;
 
@@ -65,7 +64,7 @@ impl Progress {
             tasks.retain(|task| {
                 let Some(interest) = task.interest(now) else { return false };
                 let watch = interest.socket.filter(|_| interest.read || interest.write).map(|socket| {
-                    watches.push(Watch::new(&*socket, interest.read, interest.write));
+                    watches.push(Watch::new(&**socket, interest.read, interest.write));
                     sockets.push(socket);
                     watches.len() - 1
                 });

@@ -19,7 +19,7 @@ const BACKLOG: i32 = 65535;
 pub struct Socket(pub(crate) socket2::Socket);
 
 impl Socket {
-    fn adopt(socket: socket2::Socket) -> io::Result<Self> {
+    pub(crate) fn adopt(socket: socket2::Socket) -> io::Result<Self> {
         #[cfg(unix)]
         crate::fork::sockets::remember(std::os::fd::AsRawFd::as_raw_fd(&socket));
         let socket = Self(socket);

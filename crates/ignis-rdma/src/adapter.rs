@@ -5,18 +5,22 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
+use ignis_os::fork::Generation;
+
 use crate::provider::Device;
-use crate::{AdapterBuilder, AdapterInfo, Capabilities, Error, Provider, Result, lock};
+use crate::{AdapterBuilder, AdapterInfo, Capabilities, Error, ErrorKind, Provider, Result, lock};
 
 /// An open RDMA adapter. What it creates can be used only with what else it has created.
 ///
 /// Clones share the adapter. Its children keep it open, so they may be dropped in any order.
+/// In a forked child they all give errors, and dropping them leaves the parent's alone.
 #[derive(Clone)]
 pub struct Adapter(Arc<Core>);
 
 struct Core {
     info: AdapterInfo,
     address: IpAddr,
+    generation: Generation,
     device: RwLock<Option<Box<dyn Device>>>,
     children: Mutex<Vec<(Stage, Weak<dyn Child>)>>,
     closing: Mutex<()>,
@@ -50,7 +54,14 @@ impl Adapter {
 
     pub(crate) fn new(info: AdapterInfo, address: IpAddr, device: Box<dyn Device>) -> Self {
         let device = RwLock::new(Some(device));
-        Self(Arc::new(Core { info, address, device, children: Mutex::default(), closing: Mutex::default() }))
+        Self(Arc::new(Core {
+            info,
+            address,
+            generation: Generation::current(),
+            device,
+            children: Mutex::default(),
+            closing: Mutex::default(),
+        }))
     }
 
     /// Its name, addresses and the like, as they were when it was opened.
@@ -89,6 +100,7 @@ impl Adapter {
     /// Memory stays valid. Any other use of a child gives [`Closed`](crate::ErrorKind::Closed).
     /// If a provider will not let go of some memory, that memory is leaked and this reports why.
     pub fn close(&self) -> Result<()> {
+        self.check_process()?;
         let _one_at_a_time = lock(&self.0.closing);
         let _device = self.0.device.write().unwrap_or_else(PoisonError::into_inner).take();
         let mut children = std::mem::take(&mut *lock(&self.0.children));
@@ -103,11 +115,26 @@ impl Adapter {
         self.with_device(|_| Ok(())).is_err()
     }
 
+    /// A forked child has none of the providers' threads, and perhaps their locks held for ever.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.0.generation.is_inherited() {
+            let message = "a forked child cannot use its parent's adapter; open one after the fork";
+            return Err(Error::new(ErrorKind::Closed, message));
+        }
+        Ok(())
+    }
+
+    /// In a forked child, keeps `shared` from ever being dropped.
+    pub(crate) fn leak_if_inherited<T>(&self, shared: &Arc<T>) -> bool {
+        self.0.generation.is_inherited().then(|| std::mem::forget(shared.clone())).is_some()
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(crate) fn with_device<T>(&self, action: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+        self.check_process()?;
         let device = self.0.device.read().unwrap_or_else(PoisonError::into_inner);
         action(device.as_deref().ok_or_else(Error::closed)?)
     }
@@ -127,6 +154,12 @@ impl Adapter {
             children.push((stage, Arc::downgrade(&child) as _));
             Ok(child)
         })
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        self.leak_if_inherited(&self.0);
     }
 }
 

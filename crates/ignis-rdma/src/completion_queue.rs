@@ -106,6 +106,7 @@ impl CompletionQueue {
     ///
     /// Once the adapter is closed and the last completion has been taken, this fails.
     pub fn poll(&self) -> Result<Option<Completion>> {
+        self.0.adapter.check_process()?;
         let (mut state, mut failed) = (self.0.state(), Vec::new());
         let mut collected = Ok(true);
         while !state.ledger.has_ready() && matches!(collected, Ok(true)) {
@@ -155,6 +156,12 @@ impl CompletionQueue {
         queue.map_or(Ok(()), |queue| queue.arm())?;
         // One that came before the arming would wake nobody.
         self.poll().transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.0.adapter.leak_if_inherited(&self.0);
     }
 }
 

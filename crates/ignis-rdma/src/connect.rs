@@ -117,6 +117,7 @@ impl Listener {
     }
 
     fn poll_request(&self, context: &mut Context) -> Poll<Result<ConnectionRequest>> {
+        self.adapter.check_process()?;
         self.core.closed.subscribe(context.waker());
         let polled = lock(&self.core.door).as_ref().ok_or_else(Error::closed)?.poll_caller(context);
         polled.map_ok(|caller| ConnectionRequest {
@@ -163,6 +164,12 @@ impl ConnectionRequest {
         self.adapter.with_device(|_| Ok(()))?;
         let limit = self.adapter.capabilities().max_reply_data;
         check_limit("the length of the private data", private_data.len(), 0, limit)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.adapter.leak_if_inherited(&self.core);
     }
 }
 

@@ -151,8 +151,10 @@ impl QueuePair {
 
     /// Ends the connection for good, and tells the peer. Outstanding requests soon complete as flushed.
     pub fn disconnect(&self) {
-        self.0.liveness.explain();
-        self.0.hang_up();
+        if self.0.adapter.check_process().is_ok() {
+            self.0.liveness.explain();
+            self.0.hang_up();
+        }
     }
 
     /// Disconnects, and blocks until every buffer is in a completion or in [`reclaim`](Self::reclaim).
@@ -160,6 +162,7 @@ impl QueuePair {
     ///
     /// If the provider cannot stop the device, the buffers are leaked and this reports why.
     pub fn flush(&self) -> Result<()> {
+        self.0.adapter.check_process()?;
         self.0.close()
     }
 
@@ -170,6 +173,7 @@ impl QueuePair {
 
     /// Blocks until the connection has ended, by either side or by a failure. `None` waits without a limit.
     pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        self.0.adapter.check_process()?;
         block_on(timeout.into(), |context| self.poll_disconnected(context))
             .ok_or_else(|| Error::new(ErrorKind::TimedOut, "the connection has not ended"))
     }
@@ -195,6 +199,7 @@ impl Core {
 
     /// Runs a connect or an accept.
     pub fn establish<T>(&self, adapter: &Adapter, action: impl FnOnce(&dyn Pair) -> Result<T>) -> Result<T> {
+        self.adapter.check_process()?;
         if !adapter.is(&self.adapter) {
             return Err(Error::invalid("the queue pair belongs to another adapter"));
         }
@@ -216,6 +221,9 @@ impl Core {
         request: Posted,
         post: impl FnOnce(&dyn Pair, u64, bool, &[Sge]) -> Result<()>,
     ) -> Result<(), Refused<Buffers>> {
+        if let Err(error) = self.adapter.check_process() {
+            return Err(Refused { error, value: request.buffers });
+        }
         let pair = self.pair.read().unwrap_or_else(PoisonError::into_inner);
         let phase = lock(&self.phase);
         let Some(pair) = pair.as_deref().filter(|_| !self.liveness.has_ended()) else {
@@ -318,7 +326,9 @@ impl Child for Core {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        if let Err(error) = self.0.close() {
+        if !self.0.adapter.leak_if_inherited(&self.0)
+            && let Err(error) = self.0.close()
+        {
             tracing::error!("{error}");
         }
     }

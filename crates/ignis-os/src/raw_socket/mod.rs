@@ -8,6 +8,24 @@ mod sys;
 
 pub use sys::{Bell, Piece, Watch, give_up_after, is_connecting, receive, send, wait};
 
+/// A socket that a forked child does not hold open.
+pub struct Socket(crate::socket::Socket);
+
+impl Socket {
+    /// Also makes it non-blocking.
+    pub fn adopt(socket: socket2::Socket) -> std::io::Result<Self> {
+        crate::socket::Socket::adopt(socket).map(Self)
+    }
+}
+
+impl std::ops::Deref for Socket {
+    type Target = socket2::Socket;
+
+    fn deref(&self) -> &socket2::Socket {
+        &self.0.0
+    }
+}
+
 /// A timeout as `poll` takes it: rounded up to milliseconds, and -1 for none.
 fn milliseconds(timeout: Option<std::time::Duration>) -> i32 {
     timeout.map_or(-1, |timeout| timeout.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32)

@@ -57,6 +57,7 @@ impl Child for Registration {
 
 impl Hold {
     fn release(&mut self) -> Result<Option<Box<dyn Any + Send>>> {
+        self.adapter.check_process()?;
         self.registration.close()?;
         // SAFETY: it came from `Box::into_raw`, and neither a part nor the device can reach it now.
         Ok(self.memory.take().map(|memory| unsafe { Box::from_raw(memory) }))
@@ -81,7 +82,9 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if let Err(error) = self.release() {
+        if !self.adapter.leak_if_inherited(&self.registration)
+            && let Err(error) = self.release()
+        {
             tracing::error!("leaking {} bytes that {} may still use: {error}", self.size, self.adapter);
             std::mem::forget(self.registration.clone());
         }
