@@ -25,6 +25,18 @@ impl Builder {
         self
     }
 
+    /// The RDMA provider to use (`IGNIS_RDMA_PROVIDER`). [`Transport::Auto`] still uses only cards.
+    pub fn rdma_provider(mut self, provider: crate::rdma::Provider) -> Self {
+        self.choices.rdma_provider = Some(provider);
+        self
+    }
+
+    /// The local address of the RDMA adapter to use (`IGNIS_RDMA_ADDR`).
+    pub fn rdma_address(mut self, address: std::net::IpAddr) -> Self {
+        self.choices.rdma_address = Some(address);
+        self
+    }
+
     /// How long to wait for a rank that has not joined, or has not made a call (`IGNIS_TIMEOUT`; 600 s).
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.choices.timeout = Some(timeout.into());

@@ -1,4 +1,4 @@
-//! All-reduce and its kin, between processes or threads, over shared memory and TCP.
+//! All-reduce and its kin, between processes or threads, over shared memory, TCP and RDMA.
 //!
 //! Every rank holds a [`Communicator`] and makes the same calls in the same order. A call that does
 //! not match its peers', or whose peer is gone, is an [`Error`] that names the ranks; it never hangs.
@@ -69,6 +69,11 @@ pub mod cuda {
     pub use crate::device::{
         DeviceBuffers, DeviceCommunicator, DeviceGroup, DeviceInput, DeviceOutput, DevicePath, DeviceSlice,
     };
+}
+
+/// Queue pairs, with no `unsafe` and no need for a card.
+pub mod rdma {
+    pub use ignis_rdma::*;
 }
 
 /// The most ranks in one communicator.

@@ -1,8 +1,11 @@
 //! Settings, from the builder or else from the environment.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
+
+use ignis_rdma::Provider;
 
 use crate::device::DevicePath;
 use crate::{Error, ErrorKind, Result};
@@ -18,11 +21,13 @@ pub enum Transport {
     SharedMemory,
     /// TCP, within a host too.
     Tcp,
+    /// RDMA, within a host too: through a card if there is one, or else in software.
+    Rdma,
 }
 
 impl fmt::Display for Transport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(["auto", "shm", "tcp"][*self as usize])
+        formatter.pad(["auto", "shm", "tcp", "rdma"][*self as usize])
     }
 }
 
@@ -30,10 +35,10 @@ impl FromStr for Transport {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = [Self::Auto, Self::SharedMemory, Self::Tcp]
+        let found = [Self::Auto, Self::SharedMemory, Self::Tcp, Self::Rdma]
             .into_iter()
             .find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
-        found.ok_or_else(|| Error::new(ErrorKind::InvalidSetting, "use auto, shm or tcp"))
+        found.ok_or_else(|| Error::new(ErrorKind::InvalidSetting, "use auto, shm, tcp or rdma"))
     }
 }
 
@@ -52,6 +57,8 @@ impl fmt::Debug for Token {
 pub(crate) struct Choices {
     pub transport: Option<Transport>,
     pub interface: Option<String>,
+    pub rdma_provider: Option<Provider>,
+    pub rdma_address: Option<IpAddr>,
     pub timeout: Option<Option<Duration>>,
     pub peer_timeout: Option<Duration>,
     pub token: Option<Token>,
@@ -64,6 +71,8 @@ pub(crate) struct Choices {
 pub(crate) struct Settings {
     pub transport: Transport,
     pub interface: Option<String>,
+    pub rdma_provider: Option<Provider>,
+    pub rdma_address: Option<IpAddr>,
     pub timeout: Option<Duration>,
     pub peer_timeout: Duration,
     pub token: Option<Token>,
@@ -85,6 +94,9 @@ impl Choices {
         let mut settings = Settings {
             transport: choose(self.transport, "IGNIS_TRANSPORT", str::parse, p).unwrap_or_default(),
             interface: choose(self.interface.clone(), "IGNIS_INTERFACE", |text| Ok(text.into()), p),
+            rdma_provider: choose(self.rdma_provider.map(Some), "IGNIS_RDMA_PROVIDER", parse_provider, p)
+                .flatten(),
+            rdma_address: choose(self.rdma_address.map(Some), "IGNIS_RDMA_ADDR", parse_address, p).flatten(),
             timeout: choose(self.timeout, "IGNIS_TIMEOUT", parse_timeout, p)
                 .unwrap_or(Some(Duration::from_secs(600))),
             peer_timeout: choose(self.peer_timeout, "IGNIS_PEER_TIMEOUT", parse_duration, p)
@@ -154,6 +166,19 @@ fn parse_timeout(text: &str) -> Result<Option<Duration>> {
         return Ok(None);
     }
     parse_duration(text).map(Some).map_err(|error| Error::new(error.kind(), format!("{error}, or none")))
+}
+
+fn parse_provider(text: &str) -> Result<Option<Provider>> {
+    let named = (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
+    named.map_err(|_| Error::new(ErrorKind::InvalidSetting, "use auto, soft, verbs or networkdirect"))
+}
+
+fn parse_address(text: &str) -> Result<Option<IpAddr>> {
+    let named =
+        (!text.eq_ignore_ascii_case("auto")).then(|| text.trim_matches(['[', ']']).parse()).transpose();
+    named.map_err(|_| {
+        Error::new(ErrorKind::InvalidSetting, "give a local IP address; `ignis rdma` lists them")
+    })
 }
 
 fn parse_switch(text: &str) -> Result<bool> {

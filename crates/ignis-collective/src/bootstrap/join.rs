@@ -18,6 +18,7 @@ use crate::call::{check_rank, invalid};
 use crate::error::name_ranks;
 use crate::health::Station;
 use crate::layout::Place;
+use crate::link::rdma::Fabric;
 use crate::net::{Channel, Dial, Failure, Intro, Key, PROTOCOL, Reason, hex, random};
 use crate::settings::{Settings, unreadable};
 use crate::{Communicator, Error, ErrorKind, MOST_RANKS, Result, Transport};
@@ -64,6 +65,7 @@ pub(crate) fn alone(settings: Settings) -> Result<Communicator> {
         places,
         cards,
         binding: None,
+        fabric: None,
     };
     let doors = site.open_doors()?;
     Ok(Communicator::new(Station::open(site, doors)?, timeout))
@@ -233,7 +235,10 @@ impl Guest<'_> {
         let heartbeat =
             hellos.iter().map(|hello| hello.peer_timeout).min().unwrap_or_default() / HEARTBEATS_PER_TIMEOUT;
         let (rank, places, binding) = (self.rank, places(&hellos, &islands), self.or_tell(binding)?);
-        let mut site = Site { rank, settings, key, places, cards: Vec::new(), heartbeat, binding };
+        let fabric =
+            binding.as_ref().map_or(Ok(None), |it| Fabric::open(&settings, &it.advertised, self.size));
+        let fabric = self.or_tell(fabric)?;
+        let mut site = Site { rank, settings, key, places, cards: Vec::new(), heartbeat, binding, fabric };
         let doors = self.or_tell(site.open_doors())?;
         site.cards = self.round(&doors.card)?;
         // The rendezvous hangs up once every rank has its reply.

@@ -32,7 +32,7 @@ pub(super) fn parse_address(text: &str) -> Option<IpAddr> {
 pub(crate) struct Binding {
     /// Whether to listen on every address, rather than on those advertised.
     everywhere: bool,
-    advertised: Vec<IpAddr>,
+    pub advertised: Vec<IpAddr>,
 }
 
 impl Binding {

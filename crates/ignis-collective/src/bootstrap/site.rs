@@ -1,6 +1,7 @@
 //! What a rank knows of its communicator once the ranks have met.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ignis_os::local;
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::network::Binding;
 use crate::layout::Place;
+use crate::link::rdma::Fabric;
 use crate::net::{Address, Key, Listeners, hex, random};
 use crate::settings::Settings;
 use crate::{Error, Result};
@@ -18,6 +20,8 @@ pub(crate) struct Card {
     /// Random. It also names the local socket, if there is one.
     id: [u8; 12],
     tcp: Vec<SocketAddr>,
+    /// Whether it has an RDMA adapter for its links.
+    pub rdma: bool,
 }
 
 impl Card {
@@ -42,13 +46,16 @@ pub(crate) struct Site {
     pub heartbeat: Duration,
     /// Where to listen for TCP, if any pair needs it.
     pub(super) binding: Option<Binding>,
+    pub fabric: Option<Arc<Fabric>>,
 }
 
 impl Site {
     /// Listens for the ranks of a new communicator among those of this one.
     pub fn open_doors(&self) -> Result<Doors> {
-        let mut doors =
-            Doors { listeners: Listeners::default(), card: Card { id: random(), tcp: Vec::new() } };
+        let mut doors = Doors {
+            listeners: Listeners::default(),
+            card: Card { id: random(), tcp: Vec::new(), rdma: self.fabric.is_some() },
+        };
         if self.places.iter().filter(|place| place.island == self.places[self.rank].island).count() > 1 {
             let listener = local::Listener::bind(&doors.card.local_name());
             doors.listeners.local =
@@ -73,6 +80,7 @@ impl Site {
             cards: members.iter().map(|member| member.1.clone()).collect(),
             heartbeat: self.heartbeat,
             binding: self.binding.clone(),
+            fabric: self.fabric.clone(),
         }
     }
 

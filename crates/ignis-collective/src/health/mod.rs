@@ -9,6 +9,7 @@ mod membership;
 mod message;
 mod node;
 mod post;
+mod rdma;
 mod station;
 mod survey;
 mod thread;

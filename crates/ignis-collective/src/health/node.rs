@@ -54,6 +54,8 @@ pub(crate) struct Node {
     pub layout: Layout,
     pub journal: Journal,
     pub traffic: Vec<Traffic>,
+    /// For each peer, whether both ends have RDMA and it has not let them down.
+    pub(super) rdma: Vec<AtomicBool>,
     /// What the engine sleeps on.
     pub bell: Bell,
     generation: Generation,
@@ -70,11 +72,12 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(rank: usize, layout: Layout, mailbox: Mailbox) -> Result<Self> {
+    pub(super) fn new(rank: usize, layout: Layout, rdma: Vec<AtomicBool>, mailbox: Mailbox) -> Result<Self> {
         Ok(Self {
             rank,
             traffic: (0..layout.size()).map(|_| Traffic::default()).collect(),
             layout,
+            rdma,
             journal: Journal::new(),
             bell: Bell::new().map_err(|error| Error::system("make an event", error))?,
             generation: Generation::current(),
@@ -90,7 +93,13 @@ impl Node {
     }
 
     pub fn link_kind(&self, peer: usize) -> LinkKind {
-        if self.layout.share_memory(self.rank, peer) { LinkKind::SharedMemory } else { LinkKind::Tcp }
+        if self.layout.share_memory(self.rank, peer) {
+            LinkKind::SharedMemory
+        } else if self.rdma[peer].load(Relaxed) {
+            LinkKind::Rdma
+        } else {
+            LinkKind::Tcp
+        }
     }
 
     #[inline]

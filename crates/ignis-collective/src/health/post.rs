@@ -15,7 +15,7 @@ use super::message::Message;
 use super::{Lane, Node};
 use crate::Error;
 use crate::bootstrap::Site;
-use crate::link::{Link, Opening};
+use crate::link::{Link, LinkKind, Opening};
 use crate::net::{Caller, Channel, Dial, Failure, Greeter, Intro, Listeners, Reason};
 
 /// How long a closing post waits for its peers to read its last words. Closing first could destroy them.
@@ -161,6 +161,13 @@ impl Post {
         }
         let (kind, ring_bytes) = (self.node.link_kind(peer), self.node.layout.ring_bytes());
         tracing::debug!(rank = self.site.rank, peer, ?lane, "connected over {kind}");
+        // By the cards, not by `kind`: the ends may learn at different times that another lane took TCP.
+        if let Some(fabric) =
+            self.site.fabric.clone().filter(|_| kind != LinkKind::SharedMemory && self.site.cards[peer].rdma)
+        {
+            let started = super::rdma::open(&self.node, fabric, peer, lane, channel);
+            return started.map_or_else(|error| self.hand_over(peer, lane, Err(error)), |()| Line::Done);
+        }
         Opening::begin(kind, channel.socket, process, &self.node.bell, ring_bytes)
             .map_or_else(|error| self.hand_over(peer, lane, Err(error)), Line::Opening)
     }

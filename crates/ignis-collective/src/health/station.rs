@@ -21,7 +21,8 @@ pub(crate) struct Station {
 impl Station {
     pub fn open(site: Site, doors: Doors) -> Result<Self> {
         let layout = Layout::new(site.places.clone(), site.settings.reproducible);
-        let (node, site) = (Arc::new(Node::new(site.rank, layout, Mailbox::open()?)?), Arc::new(site));
+        let rdma = site.cards.iter().map(|card| (card.rdma && site.fabric.is_some()).into()).collect();
+        let (node, site) = (Arc::new(Node::new(site.rank, layout, rdma, Mailbox::open()?)?), Arc::new(site));
         node.mailbox.send(Command::Open(Arc::clone(&node), Arc::clone(&site), doors.listeners));
         Ok(Self { node, site })
     }

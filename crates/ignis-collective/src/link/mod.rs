@@ -4,6 +4,7 @@
 //! and takes exactly that much before it asks for the next header.
 
 mod own;
+pub(crate) mod rdma;
 mod shm;
 mod tcp;
 
@@ -26,11 +27,13 @@ pub enum LinkKind {
     SharedMemory,
     /// TCP.
     Tcp,
+    /// RDMA.
+    Rdma,
 }
 
 impl fmt::Display for LinkKind {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(["shm", "tcp"][*self as usize])
+        formatter.pad(["shm", "tcp", "rdma"][*self as usize])
     }
 }
 
@@ -244,6 +247,7 @@ impl Opening {
         match kind {
             LinkKind::SharedMemory => shm::Opening::begin(socket, process, bell, ring_bytes).map(Self::Shm),
             LinkKind::Tcp => Ok(Self::Tcp(socket)),
+            LinkKind::Rdma => unreachable!("its setup blocks, so it has an opening of its own"),
         }
     }
 

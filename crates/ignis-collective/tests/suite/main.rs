@@ -1,4 +1,4 @@
-//! The collectives' suite. It runs on shared memory and TCP, or on `IGNIS_TRANSPORT` if that is set.
+//! The collectives' suite. It runs on shared memory, TCP and `soft` RDMA, or on `IGNIS_TRANSPORT` if that is set.
 
 mod arguments;
 mod collectives;

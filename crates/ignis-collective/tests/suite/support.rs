@@ -9,8 +9,8 @@ pub fn builders() -> Vec<Builder> {
     let builder = Communicator::builder().timeout(PATIENCE).peer_timeout(PATIENCE);
     match std::env::var_os("IGNIS_TRANSPORT") {
         Some(_) => vec![builder],
-        None => [Transport::SharedMemory, Transport::Tcp]
-            .map(|transport| builder.clone().transport(transport))
+        None => [Transport::SharedMemory, Transport::Tcp, Transport::Rdma]
+            .map(|transport| builder.clone().transport(transport).rdma_provider(ignis::rdma::Provider::Soft))
             .into(),
     }
 }
