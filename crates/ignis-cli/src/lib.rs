@@ -4,6 +4,7 @@
 
 mod bench;
 mod info;
+mod rdma;
 mod run;
 mod size;
 
@@ -25,6 +26,8 @@ enum Command {
     Run(run::Options),
     /// Time a collective, and check every result.
     Bench(bench::Options),
+    /// List RDMA adapters, or test one's latency and bandwidth.
+    Rdma(rdma::Options),
 }
 
 /// How to start this command again.
@@ -69,6 +72,7 @@ pub fn main_as(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>)
         Command::Info(options) => info::main(&options),
         Command::Run(options) => run::main(&options),
         Command::Bench(options) => bench::main(&options, &invocation),
+        Command::Rdma(options) => rdma::main(&options),
     };
     let _ = io::stdout().flush();
     outcome.unwrap_or_else(|error| {

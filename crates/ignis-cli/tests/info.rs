@@ -7,7 +7,7 @@ use support::{ends_with, ignis, json};
 #[test]
 fn it_finds_the_transports_and_the_launcher() {
     let found = json(ignis("info").env("RANK", "1").env("WORLD_SIZE", "4"));
-    for transport in ["shm", "tcp"] {
+    for transport in ["shm", "tcp", "rdma"] {
         assert_eq!(found["transports"][transport]["available"], true, "{found}");
     }
     assert_eq!(found["job"]["launcher"]["ranks"], 4);

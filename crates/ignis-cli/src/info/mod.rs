@@ -4,6 +4,7 @@ mod cuda;
 mod host;
 mod job;
 mod memory;
+mod rdma;
 mod transports;
 
 use std::fmt::Display;
@@ -21,6 +22,7 @@ const TOPICS: &[Topic] = &[
     ("host", host::facts),
     // One line a topic.
     ("transports", transports::facts),
+    ("rdma", rdma::facts),
     ("memory", memory::facts),
     ("cuda", cuda::facts),
     ("job", job::facts),
@@ -55,7 +57,7 @@ pub fn main(options: &Options) -> Result<i32> {
     Ok(0)
 }
 
-fn print(depth: usize, name: &str, value: &Value) -> io::Result<()> {
+pub fn print(depth: usize, name: &str, value: &Value) -> io::Result<()> {
     let label = format!("{}{}", "  ".repeat(depth), name.escape_debug());
     let line = |text: &str| writeln!(io::stdout(), "{}", format!("{label:<27} {text}").trim_end());
     match value {

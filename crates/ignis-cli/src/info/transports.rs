@@ -12,6 +12,7 @@ pub fn facts() -> Facts {
     vec![
         ("shm", availability(probe(Transport::SharedMemory))),
         ("tcp", availability(probe(Transport::Tcp))),
+        ("rdma", availability(probe(Transport::Rdma))),
         ("interfaces", interfaces()),
     ]
 }

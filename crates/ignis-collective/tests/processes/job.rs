@@ -48,7 +48,8 @@ pub fn links(comm: &Communicator) -> String {
 }
 
 pub fn transports() -> Vec<String> {
-    std::env::var("IGNIS_TRANSPORT").map_or(vec!["shm".into(), "tcp".into()], |transport| vec![transport])
+    std::env::var("IGNIS_TRANSPORT")
+        .map_or(vec!["shm".into(), "tcp".into(), "rdma".into()], |transport| vec![transport])
 }
 
 #[derive(Clone)]

@@ -40,7 +40,9 @@ fn a_process_joins_twice_and_looks_up_no_name_for_a_local_job() {
         check_sum(&mut second, 10).and(check_sum(&mut first, 20))
     });
     let job = Job::new(3).with("MASTER_ADDR", "nö such host").with("LOCAL_WORLD_SIZE", 3);
-    for (transport, expected) in [(" Auto ", [".ss", "s.s", "ss."]), ("TCP", [".tt", "t.t", "tt."])] {
+    for (transport, expected) in
+        [(" Auto ", [".ss", "s.s", "ss."]), ("TCP", [".tt", "t.t", "tt."]), ("rdma", [".rr", "r.r", "rr."])]
+    {
         let ranks = job.with("IGNIS_TRANSPORT", transport).start_all();
         assert_eq!([0, 1, 2].map(|rank| ranks[rank].line()), expected);
         all_say(&ranks, &["ok"]);

@@ -9,3 +9,4 @@ mod joining;
 mod linux;
 #[cfg(target_os = "linux")]
 mod namespaces;
+mod rdma;

@@ -40,6 +40,9 @@ pub fn run_each<T: Send>(ranks: &mut [Communicator], work: impl Fn(&mut Communic
 
 /// Runs `work` on each rank of a new communicator of each size, on each transport.
 pub fn on_ranks(sizes: &[usize], work: impl Fn(&mut Communicator) + Sync) {
+    // An emulated machine has time for only one size of each test.
+    let few = std::env::var_os("IGNIS_TEST_FEW_RANKS").and_then(|_| sizes.iter().find(|&&size| size > 1));
+    let sizes = few.map_or(sizes, std::slice::from_ref);
     for builder in builders() {
         for &size in sizes {
             run_each(&mut builder.local(size).unwrap(), &work);

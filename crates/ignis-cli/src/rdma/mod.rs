@@ -1,0 +1,224 @@
+//! `ignis rdma`: lists adapters, and runs checked latency and bandwidth tests on one.
+
+pub mod adapters;
+mod client;
+mod server;
+mod station;
+mod trial;
+
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+
+use ignis::rdma::{Adapter, ErrorKind, Provider};
+use serde_json::json;
+
+use self::client::Report;
+use self::trial::{MAX_BYTES, Measure, Operation, Trial};
+use crate::{Result, complain, size};
+
+const DEFAULT_PORT: u16 = 18520;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// soft, verbs or networkdirect. Overrides IGNIS_RDMA_PROVIDER.
+    #[arg(long, global = true)]
+    provider: Option<Provider>,
+    /// The adapter's local address. Overrides IGNIS_RDMA_ADDR.
+    #[arg(long, global = true, value_parser = parse_address)]
+    address: Option<IpAddr>,
+    /// The adapter's name.
+    #[arg(long, global = true)]
+    device: Option<String>,
+    /// Print JSON instead of a table.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List each provider's adapters with their capabilities, or why it has none. The default.
+    List,
+    /// Time one request at a time. For a send, that is half a round trip.
+    Latency(Test),
+    /// Time a stream of requests, 16 in flight.
+    Bandwidth(Test),
+    /// Be the other end of tests that are run with --connect. Anyone who can reach the port may run them.
+    Serve {
+        /// 0 picks a free port.
+        #[arg(long, default_value_t = DEFAULT_PORT)]
+        port: u16,
+        /// Exit after this many tests [default: never].
+        #[arg(long)]
+        tests: Option<u64>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Test {
+    /// One or more [default: all three].
+    #[arg(value_enum, value_name = "OPERATION", value_delimiter = ',', ignore_case = true)]
+    operations: Vec<Operation>,
+    /// The size of a request, or a list with commas [default: 8 for latency, 1M for bandwidth].
+    #[arg(short, long, value_name = "SIZE", value_delimiter = ',', value_parser = parse_bytes)]
+    bytes: Vec<usize>,
+    /// Timed requests in each test [default: 20000, and fewer for large ones].
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    iterations: Option<u32>,
+    /// Where `ignis rdma serve` runs, with its port unless that is 18520 [default: be both ends].
+    #[arg(short, long, value_name = "HOST[:PORT]")]
+    connect: Option<String>,
+}
+
+fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
+    text.trim().trim_matches(['[', ']']).parse().map_err(|_| "give an IP address; `ignis rdma` lists them")
+}
+
+fn parse_bytes(text: &str) -> Result<usize, String> {
+    Some(size::parse(text)?)
+        .filter(|bytes| (1..=MAX_BYTES).contains(bytes))
+        .ok_or("give a size from 1 to 256M".into())
+}
+
+fn resolve(server: &str) -> Result<SocketAddr> {
+    let server = server.trim();
+    let found = match parse_address(server) {
+        Ok(address) => return Ok((address, DEFAULT_PORT).into()),
+        Err(_) if server.contains(':') => server.to_socket_addrs(),
+        Err(_) => (server, DEFAULT_PORT).to_socket_addrs(),
+    };
+    let found = found.map_err(|error| format!("cannot find --connect {server:?}: {error}"))?;
+    Ok(found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("{server:?} has no address"))?)
+}
+
+/// The local address that leads to `server`. Nothing is sent.
+fn route_to(server: SocketAddr) -> io::Result<IpAddr> {
+    let anywhere = if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+    let socket = UdpSocket::bind(anywhere)?;
+    socket.connect(server)?;
+    Ok(socket.local_addr()?.ip())
+}
+
+impl Options {
+    /// The adapter that was asked for. If none was: the one that leads to `server`, or else the
+    /// best, with `soft` on loopback.
+    fn open(&self, server: Option<SocketAddr>) -> Result<Adapter> {
+        let mut builder = Adapter::builder();
+        builder = self.provider.into_iter().fold(builder, |builder, it| builder.provider(it));
+        builder = self.address.into_iter().fold(builder, |builder, it| builder.address(it));
+        builder = self.device.iter().fold(builder, |builder, it| builder.device(it));
+        let from_environment = std::env::var("IGNIS_RDMA_ADDR").is_ok_and(|text| !text.trim().is_empty());
+        if self.address.is_some() || self.device.is_some() || from_environment {
+            return Ok(builder.open()?);
+        }
+        if let Some(server) = server {
+            let local = if server.ip().is_loopback() { Ok(server.ip()) } else { route_to(server) };
+            return Ok(builder
+                .address(local.map_err(|error| format!("no route to {server}: {error}"))?)
+                .open()?);
+        }
+        let best = builder.clone().open()?;
+        Ok(if best.provider() == Provider::Soft {
+            builder.address(Ipv4Addr::LOCALHOST.into()).open()?
+        } else {
+            best
+        })
+    }
+}
+
+pub fn main(options: &Options) -> Result<i32> {
+    match &options.action {
+        None | Some(Action::List) => adapters::print(options.provider, options.json).map(|()| 0),
+        Some(Action::Latency(test)) => measure(options, test, Measure::Latency).map(|()| 0),
+        Some(Action::Bandwidth(test)) => measure(options, test, Measure::Bandwidth).map(|()| 0),
+        Some(Action::Serve { port, tests }) => serve(options, *port, *tests),
+    }
+}
+
+fn serve(options: &Options, port: u16, tests: Option<u64>) -> Result<i32> {
+    let adapter = options.open(None)?;
+    let listener = adapter.listen(port)?;
+    let address = listener.local_addr();
+    let hint = if address.ip().is_loopback() { "; give --address to serve other hosts" } else { "" };
+    match options.json {
+        true => writeln!(
+            io::stdout(),
+            "{}",
+            json!({ "listening": address, "provider": adapter.provider().name() })
+        )?,
+        false => writeln!(io::stdout(), "listening on {address} through {}{hint}", adapter.provider())?,
+    }
+    let mut status = 0;
+    for _ in 0..tests.unwrap_or(u64::MAX) {
+        let request = listener.next_request(None)?;
+        let peer = request.peer_addr();
+        if let Err(error) = server::serve(&adapter, request) {
+            complain(format_args!("the test from {peer} failed: {error}"));
+            status = 1;
+        }
+    }
+    Ok(status)
+}
+
+fn measure(options: &Options, test: &Test, measure: Measure) -> Result<()> {
+    let server = test.connect.as_deref().map(resolve).transpose()?;
+    let adapter = options.open(server)?;
+    let operations = if test.operations.is_empty() {
+        &[Operation::Send, Operation::Write, Operation::Read]
+    } else {
+        &test.operations[..]
+    };
+    let sizes = if test.bytes.is_empty() {
+        &[if measure == Measure::Latency { 8 } else { 1 << 20 }]
+    } else {
+        &test.bytes[..]
+    };
+    if !options.json {
+        writeln!(
+            io::stdout(),
+            "{adapter}, {}",
+            server.map_or("both ends".into(), |server| format!("to {server}"))
+        )?;
+        writeln!(
+            io::stdout(),
+            "operation      bytes  iterations    mean us  median us     p99 us      GB/s"
+        )?;
+    }
+    let mut reports = Vec::new();
+    for (&operation, &bytes) in operations.iter().flat_map(|it| sizes.iter().map(move |bytes| (it, bytes))) {
+        let iterations = test.iterations.unwrap_or(((1 << 30) / bytes).clamp(16, 20_000) as u32);
+        let trial = Trial { measure, operation, bytes, iterations };
+        let report = match server {
+            Some(server) => client::run(&adapter, server, trial)?,
+            None => both_ends(&adapter, trial)?,
+        };
+        if !options.json {
+            writeln!(io::stdout(), "{report}")?;
+        }
+        reports.push(report);
+    }
+    if options.json {
+        let (provider, name) = (adapter.provider().name(), &adapter.info().name);
+        writeln!(io::stdout(), "{:#}", json!({ "provider": provider, "adapter": name, "results": reports }))?;
+    }
+    Ok(())
+}
+
+fn both_ends(adapter: &Adapter, trial: Trial) -> Result<Report> {
+    // An adapter of its own, as another process would have.
+    let other = Adapter::builder().provider(adapter.provider()).address(adapter.address()).open()?;
+    let listener = other.listen(0)?;
+    std::thread::scope(|scope| {
+        let serving = scope.spawn(|| match listener.next_request(None) {
+            Err(error) if error.kind() == ErrorKind::Closed => Ok(()),
+            request => server::serve(&other, request?),
+        });
+        let report = client::run(adapter, listener.local_addr(), trial);
+        if report.is_err() {
+            other.close()?;
+        }
+        let served = serving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        report.and_then(|report| served.map(|()| report))
+    })
+}

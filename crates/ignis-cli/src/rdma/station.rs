@@ -1,0 +1,106 @@
+//! What both ends of a test have: a queue pair, and a region that is a source followed by a sink.
+
+use std::time::{Duration, Instant};
+
+use ignis::rdma::{
+    self, Access, Adapter, CompletionQueue, MemoryRegion, QueuePair, QueuePairOptions, Request, Span,
+};
+
+use super::trial::Trial;
+use crate::Result;
+
+/// How long a peer may be silent.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+/// Requests in flight in a bandwidth test.
+pub const WINDOW: u64 = 16;
+/// A stream of sends earns one credit message for this many.
+pub const CREDIT: u64 = WINDOW / 2;
+/// Sleeping is not what is being measured, so a wait polls for this long first.
+const POLL_FOR: Duration = Duration::from_millis(2);
+
+pub struct Station {
+    pub trial: Trial,
+    pub qp: QueuePair,
+    pub region: MemoryRegion<Vec<u8>>,
+    cq: CompletionQueue,
+    /// Completions so far, and the length of the last message.
+    pub finished: u64,
+    pub received: u64,
+    pub last_len: usize,
+}
+
+impl Station {
+    pub fn new(adapter: &Adapter, trial: Trial) -> Result<Self> {
+        let cq = adapter.create_completion_queue(CompletionQueue::DEFAULT_DEPTH)?;
+        let qp = adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default())?;
+        let mut memory = trial.pattern();
+        memory.resize(2 * trial.bytes, 0);
+        let region = adapter.register_memory(memory, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+        Ok(Self { trial, qp, region, cq, finished: 0, received: 0, last_len: 0 })
+    }
+
+    pub fn source(&self) -> Result<Span> {
+        Ok(self.region.span(..self.trial.bytes)?)
+    }
+
+    pub fn sink(&self) -> Result<Span> {
+        Ok(self.region.span(self.trial.bytes..)?)
+    }
+
+    pub fn sink_holds(&self, expected: &[u8]) -> Result<bool> {
+        let mut bytes = vec![0; expected.len()];
+        self.region.read(&mut bytes, self.trial.bytes)?;
+        Ok(bytes == expected)
+    }
+
+    /// Sends a message from `offset`, inline if it fits. Only a failure makes a completion.
+    pub fn send_quietly(&self, offset: usize) -> Result<()> {
+        let (len, mut small) = (self.trial.bytes, [0; 64]);
+        let request = match small.get_mut(..len).filter(|_| len <= self.qp.inline_bytes()) {
+            Some(bytes) => {
+                self.region.read(bytes, offset)?;
+                Request::send_inline(bytes)
+            }
+            None => Request::send(self.region.span(offset..offset + len)?),
+        };
+        Ok(self.qp.post(request.unsignalled())?)
+    }
+
+    /// Counts the next completion, polling for it.
+    pub fn step(&mut self) -> Result<()> {
+        let start = Instant::now();
+        for polls in 1u32.. {
+            if let Some(completion) = self.cq.poll()? {
+                return self.count(completion);
+            }
+            if polls % 64 == 0 {
+                if start.elapsed() > POLL_FOR {
+                    break;
+                }
+                std::thread::yield_now();
+            }
+        }
+        self.sleep(Some(PATIENCE))
+    }
+
+    /// Counts the next completion, leaving the processor to others.
+    pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
+        self.count(self.cq.wait(timeout)?)
+    }
+
+    fn count(&mut self, completion: rdma::Completion) -> Result<()> {
+        let len = completion.result()?;
+        match completion.operation() {
+            rdma::Operation::Receive => (self.received, self.last_len) = (self.received + 1, len),
+            _ => self.finished += 1,
+        }
+        Ok(())
+    }
+
+    pub fn await_message(&mut self, number: u64) -> Result<()> {
+        while self.received < number {
+            self.step()?;
+        }
+        Ok(())
+    }
+}
