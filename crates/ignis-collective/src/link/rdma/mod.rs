@@ -18,7 +18,6 @@ mod tests;
 use std::io;
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::task::{Wake, Waker};
-use std::time::{Duration, Instant};
 
 use ignis_os::bell::Bell;
 use ignis_os::fork::Generation;
@@ -29,19 +28,16 @@ use self::stream::Stream;
 use super::{Carrier, Cursor, Header, Lending, Lent};
 use crate::lock;
 
-/// How long a closing link waits for the peer's adapter to take what has been sent.
-const LAST_WORDS: Duration = Duration::from_secs(2);
-
 /// A kernel delivers what an exiting process has given to TCP. Nobody does that for RDMA.
 static OPEN: Mutex<Vec<(Generation, Weak<Mutex<Stream>>)>> = Mutex::new(Vec::new());
 
 extern "C" fn deliver_before_exit() {
     // Other threads may have been ended while they held these locks.
     let Ok(open) = OPEN.try_lock() else { return };
-    let deadline = Instant::now() + LAST_WORDS;
+
     for stream in open.iter().filter(|(made, _)| !made.is_inherited()).filter_map(|(_, it)| it.upgrade()) {
         if let Ok(mut stream) = stream.try_lock() {
-            stream.deliver(deadline);
+            stream.deliver();
         }
     }
 }
@@ -102,7 +98,7 @@ impl Carrier for Rdma {
 impl Drop for Rdma {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {
-            lock(&self.stream).deliver(Instant::now() + LAST_WORDS);
+            lock(&self.stream).deliver();
         }
     }
 }

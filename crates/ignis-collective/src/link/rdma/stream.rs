@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ignis_rdma::{
     Access, Adapter, Buffer, Completion, CompletionQueue, MemoryRegion, Operation, QueuePair,
@@ -28,6 +28,9 @@ const BUFFERS: usize = CREDITS + 2 + CHUNKS + 1;
 /// A write and a send for each buffer.
 const SEND_DEPTH: usize = 2 * BUFFERS;
 
+/// A closing link gives up this long after its last send, so waits for stuck peers overlap.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
 /// A send that has not been used up.
 struct Arrival {
     buffer: Buffer,
@@ -51,6 +54,7 @@ pub struct Stream {
     credits: Credits,
     write_at: usize,
     in_flight: usize,
+    last_sent: Instant,
 
     ring: MemoryRegion<Vec<u64>>,
     arrivals: VecDeque<Arrival>,
@@ -83,6 +87,7 @@ impl Stream {
             credits: Credits { buffers: CREDITS, ring_bytes },
             write_at: 0,
             in_flight: 0,
+            last_sent: Instant::now(),
             ring,
             arrivals: VecDeque::with_capacity(BUFFERS),
             owed: Credits::default(),
@@ -125,6 +130,7 @@ impl Stream {
             let cargo = if cursor.begun { Cargo::Next(chunk) } else { Cargo::First(*header, chunk) };
             self.post(cargo, &[]).map_err(io::Error::other)?;
         }
+        self.last_sent = Instant::now();
         self.credits.buffers -= 1;
         self.credits.ring_bytes -= ring_bytes;
         *cursor = Cursor { begun: true, bytes: cursor.bytes + if is_small { payload.len() } else { chunk } };
@@ -176,9 +182,9 @@ impl Stream {
     }
 
     /// Waits until the peer's adapter has all that was sent.
-    pub fn deliver(&mut self, deadline: Instant) {
+    pub fn deliver(&mut self) {
         while self.in_flight > 0 && self.failure.is_none() {
-            self.take(self.cq.wait(deadline.saturating_duration_since(Instant::now())));
+            self.take(self.cq.wait(LAST_WORDS.saturating_sub(self.last_sent.elapsed())));
         }
     }
 
