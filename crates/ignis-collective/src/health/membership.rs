@@ -196,7 +196,13 @@ impl Membership {
                     failure.gone.filter(|&(lost, _)| lost < self.contacts.size && self.failure.is_none());
                 match gone {
                     Some((lost, _)) if lost == rank => self.expelled = true,
-                    Some((lost, absence)) => _ = self.contacts.mark(lost, absence),
+                    Some((lost, absence)) => {
+                        let is_news = self.contacts.mark(lost, absence);
+                        if is_news && absence == Absence::Silent && self.contacts.entry(lost).has_spoken {
+                            // If it wakes, it may read this connection before the accuser's.
+                            self.contacts.outbox.push((lost, Message::Failed(failure.clone())));
+                        }
+                    }
                     None => {}
                 }
                 self.spread(Failure { gone, ..failure });
