@@ -56,7 +56,9 @@ pub use connect::{ConnectionRequest, Connector, Listener};
 pub use discovery::{AdapterBuilder, AdapterInfo, Capabilities, Provider};
 pub use error::{Error, ErrorKind, NativeCode, Refused, Result};
 pub use ignis_memory::PinnedMemory;
-pub use memory::{Access, Buffer, Buffers, Memory, MemoryRegion, RawMemory, RemoteRegion, Span};
+pub use memory::{
+    Access, Buffer, Buffers, DeviceRegion, Memory, MemoryRegion, RawMemory, RemoteRegion, Span,
+};
 pub use options::QueuePairOptions;
 pub use queue_pair::QueuePair;
 pub use request::Request;

@@ -1,7 +1,8 @@
 //! The CUDA driver and its GPUs.
 
-use ignis::cuda::{self, Device};
+use ignis::cuda::{self, Allocation, Device, DeviceBuffer, Stream};
 use ignis::memory::Result;
+use ignis::rdma::{Access, Adapter, AdapterInfo, Provider};
 use serde_json::{Value, json};
 
 use super::{Facts, availability};
@@ -38,6 +39,23 @@ fn describe(device: Device, all: &[Device]) -> Result<Value> {
         "legacy_ipc": info.legacy_ipc,
         "rdma_capable": info.rdma_capable,
         "dma_buf": info.dma_buf,
+        "rdma_registration": registrations(device),
         "peer_access": peers.map(|peer| peer.ordinal()).collect::<Vec<_>>(),
     }))
+}
+
+/// Whether each adapter takes the GPU's memory, found by trying. The software provider's are all alike.
+fn registrations(device: Device) -> Value {
+    let adapters = Provider::ALL.iter().flat_map(|provider| {
+        let most = if *provider == Provider::Soft { 1 } else { usize::MAX };
+        provider.adapters().unwrap_or_default().into_iter().filter(|it| !it.addresses.is_empty()).take(most)
+    });
+    adapters.map(|it| (format!("{} {}", it.provider, it.name), availability(register(device, &it)))).collect()
+}
+
+fn register(device: Device, adapter: &AdapterInfo) -> crate::Result<()> {
+    let adapter = Adapter::builder().provider(adapter.provider).address(adapter.addresses[0]).open()?;
+    let buffer = DeviceBuffer::<u8>::allocate(&Stream::new(device)?, 4096, Allocation::RdmaCapable)?;
+    adapter.register_device_memory(buffer, Access::LOCAL).map_err(|refused| refused.error)?;
+    Ok(())
 }

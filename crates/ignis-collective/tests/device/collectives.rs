@@ -335,6 +335,36 @@ mod stand_in {
         });
     }
 
+    /// Ranks 0 and 1, and ranks 2 and 3, share memory by VMM. The two pairs meet by staging onto RDMA.
+    fn vmm_staging_and_rdma(settings: &'static [(&'static str, &'static str)]) {
+        let tuning = DeviceTuning { as_several_hosts: true, ..SMALL };
+        Job { tuning, ..Job::processes(4).on("peer-group=2").with(settings) }.run(|this| {
+            assert_paths(
+                this,
+                |peer| if peer / 2 == this.rank / 2 { DevicePath::Vmm } else { DevicePath::Staging },
+            );
+            assert_eq!(this.comm.link_kind(this.rank ^ 2), Some(LinkKind::Rdma));
+            let values =
+                |scale: usize| -> Vec<f32> { (0..5 * CHUNK).map(|index| (index * scale) as f32).collect() };
+            let mut buffer = this.upload(&values(this.rank + 1));
+            this.comm.all_reduce(&mut buffer, Op::Sum, &this.stream).unwrap();
+            assert!(this.download(&buffer) == values(10));
+            messages(this);
+        });
+    }
+
+    #[test]
+    fn one_all_reduce_uses_vmm_staging_and_soft_rdma() {
+        vmm_staging_and_rdma(&[("IGNIS_TRANSPORT", "rdma"), ("IGNIS_RDMA_PROVIDER", "soft")]);
+    }
+
+    #[cfg(windows)]
+    #[test]
+    #[ignore = "needs a NetworkDirect provider"]
+    fn one_all_reduce_uses_win32_vmm_staging_and_networkdirect() {
+        vmm_staging_and_rdma(&[("IGNIS_TRANSPORT", "rdma"), ("IGNIS_RDMA_PROVIDER", "networkdirect")]);
+    }
+
     #[test]
     fn partial_sums_cross_between_islands_as_f32() {
         let tuning = DeviceTuning { as_several_hosts: true, ..SMALL };

@@ -82,9 +82,12 @@ impl DeviceMemory {
         self.size
     }
 
-    /// Whether it was allocated as [`Allocation::RdmaCapable`].
-    pub fn is_rdma_capable(&self) -> bool {
-        matches!(self.origin, Origin::Created { rdma_capable: true, .. })
+    /// Fails unless it was allocated as [`Allocation::RdmaCapable`]. Returns the size of its mapping.
+    pub fn require_rdma_capable(&self) -> Result<usize> {
+        match &self.origin {
+            Origin::Created { mapping, rdma_capable: true } => Ok(mapping.physical.size),
+            _ => Err(Error::WrongAllocation { needed: "Allocation::RdmaCapable" }),
+        }
     }
 
     /// A handle to VMM memory that this process allocated.
@@ -111,14 +114,11 @@ impl DeviceMemory {
 
     /// A dma-buf that starts at its first byte, for an RDMA adapter.
     pub fn dma_buf(&self) -> Result<Handle> {
-        let Origin::Created { mapping, rdma_capable: true } = &self.origin else {
-            return Err(Error::WrongAllocation { needed: "Allocation::RdmaCapable" });
-        };
+        let (size, kind) = (self.require_rdma_capable()?, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         if !self.device.info()?.dma_buf {
             return Err(self.device.unsupported("dma-buf export, which needs NVIDIA's open kernel modules"));
         }
         let (driver, mut handle) = (self.device.enter()?, MaybeUninit::<RawHandle>::uninit());
-        let (size, kind) = (mapping.physical.size, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         // SAFETY: the range is whole pages, all mapped. On success it has written a new descriptor.
         unsafe {
             driver.cuMemGetHandleForAddressRange(handle.as_mut_ptr().cast(), self.address, size, kind, 0)?;

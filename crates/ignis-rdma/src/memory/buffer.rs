@@ -5,7 +5,7 @@ use std::{fmt, slice};
 use super::region::Hold;
 use crate::error::check_limit;
 use crate::provider::Sge;
-use crate::{Access, Adapter, Result, lock};
+use crate::{Adapter, Result, lock};
 
 /// A piece of a region, which it keeps alive.
 pub(super) struct Part {
@@ -128,11 +128,11 @@ impl Buffers {
 
     /// The buffers in the list. Spans are dropped.
     pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
-        self.into_parts().filter(|part| part.hold.access == Access::LOCAL).map(Buffer)
+        self.into_parts().filter(|part| part.hold.lends_buffers).map(Buffer)
     }
 
     pub(crate) fn has_buffer(&self) -> bool {
-        self.parts().any(|part| part.hold.access == Access::LOCAL)
+        self.parts().any(|part| part.hold.lends_buffers)
     }
 
     pub(crate) fn belongs_to(&self, adapter: &Adapter) -> bool {

@@ -4,6 +4,7 @@
 //! it can be a slice. A region that peers can reach gives [`Span`]s, which are never slices.
 
 mod buffer;
+mod gpu;
 mod leases;
 mod region;
 mod remote;
@@ -12,6 +13,7 @@ mod source;
 use std::ops::{BitOr, Bound, Range, RangeBounds};
 
 pub use buffer::{Buffer, Buffers, Span};
+pub use gpu::DeviceRegion;
 pub use region::MemoryRegion;
 pub use remote::RemoteRegion;
 pub use source::{Memory, RawMemory};

@@ -13,7 +13,7 @@ use super::leases::Leases;
 use super::{Access, Buffer, Memory, RemoteRegion, Span, resolve};
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::provider::Keys;
+use crate::provider::{Device, Keys};
 use crate::{Adapter, Error, ErrorKind, Refused, Result, lock};
 
 /// Registered memory. It owns that memory until [`deregister`](Self::deregister) hands it back.
@@ -32,6 +32,8 @@ pub(super) struct Hold {
     pub start: *mut u8,
     pub size: usize,
     pub access: Access,
+    /// Whether its parts are buffers, which the CPU reads and writes, or else spans.
+    pub lends_buffers: bool,
     pub local_token: u32,
     pub adapter: Adapter,
     pub leases: Mutex<Leases>,
@@ -56,6 +58,71 @@ impl Child for Registration {
 }
 
 impl Hold {
+    /// `locate` gives the address and size, and `register` is given those with the memory's final place.
+    pub fn new<M: Any + Send>(
+        adapter: &Adapter,
+        memory: M,
+        access: Access,
+        on_host: bool,
+        locate: impl FnOnce(&mut M) -> (*mut u8, usize),
+        register: impl FnOnce(&dyn Device, *const M, *mut u8, usize) -> Result<Box<dyn Keys>>,
+    ) -> Result<Arc<Self>, Refused<M>> {
+        let memory = Box::into_raw(Box::new(memory));
+        // SAFETY: the box was made just above.
+        let (start, size) = unsafe { locate(&mut *memory) };
+        let mut local_token = 0;
+        let registered = adapter.adopt(Stage::Region, |device| {
+            check_limit("the size", size, 1, adapter.capabilities().max_registration_bytes)?;
+            if access.contains(Access::REMOTE_ATOMIC) && !adapter.capabilities().atomics {
+                return Err(Error::new(ErrorKind::Unsupported, "the adapter has no atomics"));
+            }
+            let keys = register(device, memory, start, size)?;
+            local_token = keys.local_token();
+            Ok(Arc::new(Registration(Mutex::new(Some(keys)))))
+        });
+        let registration = registered.map_err(|error| Refused {
+            error: error.context(format_args!("cannot register {size} bytes on {adapter}")),
+            // SAFETY: it came from `Box::into_raw`, and was not registered.
+            value: *unsafe { Box::from_raw(memory) },
+        })?;
+        Ok(Arc::new(Self {
+            start,
+            size,
+            access,
+            lends_buffers: on_host && access == Access::LOCAL,
+            local_token,
+            adapter: adapter.clone(),
+            leases: Mutex::new(Leases::new(size)),
+            registration,
+            memory: Some(memory),
+        }))
+    }
+
+    pub fn remote(&self) -> Result<RemoteRegion> {
+        if self.access == Access::LOCAL {
+            return Err(Error::invalid("peers cannot reach a LOCAL region; register it with a remote right"));
+        }
+        let token = lock(&self.registration.0).as_ref().ok_or_else(Error::closed)?.remote_token();
+        Ok(RemoteRegion::new(self.start.addr() as u64, token, self.size as u64))
+    }
+
+    /// What `new` was given, which is an `M`.
+    pub fn owner<M>(&self) -> *mut M {
+        self.memory.expect("a region's hold has its memory").cast()
+    }
+
+    /// Deregisters what `new` was given, which is an `M`.
+    pub fn take_back<M: Any>(this: &mut Arc<Self>) -> Result<M> {
+        let in_use = || {
+            Error::new(
+                ErrorKind::InUse,
+                "the region still has buffers or spans; drop them, or wait for their completions",
+            )
+        };
+        let memory = Arc::get_mut(this).ok_or_else(in_use)?.release()?;
+        Ok(*memory.and_then(|it| it.downcast().ok()).expect("the region holds an `M`"))
+    }
+
     fn release(&mut self) -> Result<Option<Box<dyn Any + Send>>> {
         self.adapter.check_process()?;
         self.registration.close()?;
@@ -98,35 +165,10 @@ impl Adapter {
         memory: M,
         access: Access,
     ) -> Result<MemoryRegion<M>, Refused<M>> {
-        let memory = Box::into_raw(Box::new(memory));
-        // SAFETY: the box was made just above.
-        let (start, size) = unsafe { (*memory).locate() };
-        let mut local_token = 0;
-        let registered = self.adopt(Stage::Region, |device| {
-            check_limit("the size", size, 1, self.capabilities().max_registration_bytes)?;
-            if access.contains(Access::REMOTE_ATOMIC) && !self.capabilities().atomics {
-                return Err(Error::new(ErrorKind::Unsupported, "the adapter has no atomics"));
-            }
+        let hold = Hold::new(self, memory, access, true, M::locate, |device, _, start, size| {
             // SAFETY: `Hold` frees the memory only after deregistering it.
-            let keys = unsafe { device.register(start, size, access) }?;
-            local_token = keys.local_token();
-            Ok(Arc::new(Registration(Mutex::new(Some(keys)))))
-        });
-        let registration = registered.map_err(|error| Refused {
-            error: error.context(format_args!("cannot register {size} bytes on {self}")),
-            // SAFETY: it came from `Box::into_raw`, and was not registered.
-            value: *unsafe { Box::from_raw(memory) },
+            unsafe { device.register(start, size, access) }
         })?;
-        let hold = Arc::new(Hold {
-            start,
-            size,
-            access,
-            local_token,
-            adapter: self.clone(),
-            leases: Mutex::new(Leases::new(size)),
-            registration,
-            memory: Some(memory),
-        });
         Ok(MemoryRegion { hold, memory: PhantomData })
     }
 }
@@ -161,11 +203,7 @@ impl<M: Memory> MemoryRegion<M> {
 
     /// What a peer needs to reach this region. Fails if it has no remote rights, or is closed.
     pub fn remote(&self) -> Result<RemoteRegion> {
-        if self.access() == Access::LOCAL {
-            return Err(Error::invalid("peers cannot reach a LOCAL region; register it with a remote right"));
-        }
-        let token = lock(&self.hold.registration.0).as_ref().ok_or_else(Error::closed)?.remote_token();
-        Ok(RemoteRegion::new(self.hold.start.addr() as u64, token, self.size() as u64))
+        self.hold.remote()
     }
 
     /// Lends out a part of a [`LOCAL`](Access::LOCAL) region, to fill and post.
@@ -228,16 +266,7 @@ impl<M: Memory> MemoryRegion<M> {
     ///
     /// Refused with [`InUse`](ErrorKind::InUse) while a buffer or span of it exists, posted or not.
     pub fn deregister(mut self) -> Result<M, Refused<Self>> {
-        let in_use = || {
-            Error::new(
-                ErrorKind::InUse,
-                "the region still has buffers or spans; drop them, or wait for their completions",
-            )
-        };
-        match Arc::get_mut(&mut self.hold).ok_or_else(in_use).and_then(Hold::release) {
-            Ok(memory) => Ok(*memory.and_then(|it| it.downcast().ok()).expect("the region holds an `M`")),
-            Err(error) => Err(Refused { error, value: self }),
-        }
+        Hold::take_back(&mut self.hold).map_err(|error| Refused { error, value: self })
     }
 }
 

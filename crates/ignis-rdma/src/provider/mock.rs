@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ignis_memory::cuda::{self, Allocation, DeviceBuffer, DeviceMemory, Stream};
+
 use super::{Caller, Device, Door, Keys, Outcome, Pair, Queue, Sge, Work};
 use crate::ledger::Liveness;
 use crate::signal::Signal;
@@ -47,6 +49,10 @@ impl Device for Logged {
 
     unsafe fn register(&self, _: *mut u8, _: usize, _: Access) -> Result<Box<dyn Keys>> {
         Ok(Box::new(Logged(self.0.clone(), "region")))
+    }
+
+    unsafe fn register_gpu(&self, _: &DeviceMemory, _: Access) -> Result<Box<dyn Keys>> {
+        Ok(Box::new(Logged(self.0.clone(), "GPU region")))
     }
 
     fn create_queue(&self, _: usize, _: Arc<Signal>) -> Result<Arc<dyn Queue>> {
@@ -225,4 +231,29 @@ fn what_the_provider_refuses_is_handed_back() {
     let region = region.deregister().unwrap_err().value;
     lock(&mock.0).stuck = false;
     assert_eq!(region.deregister().unwrap()[..9], [1, 1, 1, 1, 1, 1, 1, 1, 0]);
+}
+
+#[test]
+fn gpu_memory_is_posted_by_its_device_address_and_never_lent_to_the_cpu() {
+    ignis_cuda_stand_in::harness::isolated("", || {
+        let (mock, adapter, cq, qp, _region) = Mock::start();
+        mock.complete();
+        cq.wait(None).unwrap().result().unwrap();
+        let stream = Stream::new(cuda::Device::new(0).unwrap()).unwrap();
+        let buffer = DeviceBuffer::<u16>::allocate(&stream, 4, Allocation::RdmaCapable).unwrap();
+        let address = buffer.device_ptr() as usize;
+        let mut region = adapter.register_device_memory(buffer, Access::LOCAL).unwrap();
+        region.copy_from(&stream, &DeviceBuffer::from_slice(&stream, &[7]).unwrap(), 3).unwrap();
+        assert!(region.remote().is_err() && region.span(..9).is_err());
+
+        qp.receive(region.span(2..6).unwrap(), 8).unwrap();
+        let (tag, start, len) = lock(&mock.0).posted.remove(0);
+        assert_eq!((start, len), (address + 2, 4));
+        let refused = region.deregister().unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::InUse);
+        lock(&mock.0).completed.push(Outcome::bare(tag, Status::Success, 4));
+        assert!(cq.wait(None).unwrap().into_buffer().is_none());
+        assert_eq!(refused.value.deregister().unwrap().to_vec(&stream).unwrap(), [0, 0, 0, 7]);
+        assert_eq!(mock.log(), ["GPU region"]);
+    });
 }

@@ -16,6 +16,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use ignis_memory::cuda::DeviceMemory;
+
 use crate::ledger::Liveness;
 use crate::signal::Signal;
 use crate::{Access, AdapterInfo, NativeCode, Provider, QueuePairOptions, Result, Status};
@@ -72,6 +74,16 @@ pub(crate) trait Device: Send + Sync {
     /// # Safety
     /// The memory stays valid until [`Keys::deregister`] has succeeded.
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>>;
+
+    /// As `register`, for RDMA-capable GPU memory. Requests name it by its device address.
+    ///
+    /// # Safety
+    /// As for `register`.
+    unsafe fn register_gpu(&self, _memory: &DeviceMemory, _access: Access) -> Result<Box<dyn Keys>> {
+        let why =
+            "this provider moves data through the CPU, which cannot reach GPU memory; use pinned memory";
+        Err(crate::Error::new(crate::ErrorKind::Unsupported, why))
+    }
 
     /// `signal` is to be raised after [`Queue::arm`].
     fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>>;

@@ -5,6 +5,7 @@
 
 mod connections;
 mod faults;
+mod gpu;
 mod objects;
 mod support;
 mod transfers;
@@ -53,6 +54,9 @@ suite! {
         a_full_queue_refuses_and_stays_usable
         a_completion_queue_cannot_overrun
         a_vanished_peer_is_noticed
+    }
+    gpu {
+        gpu_memory_out_of_reach_is_refused_with_a_reason_and_comes_back
     }
     objects {
         an_adapter_is_listed_and_opens_by_name

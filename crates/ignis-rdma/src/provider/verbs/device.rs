@@ -1,9 +1,12 @@
 //! An open adapter, and its registrations.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+
+use ignis_memory::cuda::DeviceMemory;
 
 use super::abi::{self, Mr};
 use super::cm::{Channel, Id};
@@ -13,7 +16,7 @@ use super::{listener::VerbsDoor, pair::VerbsPair, queue::VerbsQueue};
 use crate::ledger::Liveness;
 use crate::provider::{Device, Door, Keys, Pair, Queue, own_queue};
 use crate::signal::Signal;
-use crate::{Access, Error, QueuePairOptions, Result};
+use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
 
 pub struct VerbsDevice(Arc<Domain>);
 
@@ -47,6 +50,14 @@ impl Drop for Domain {
 }
 
 impl VerbsDevice {
+    /// # Safety
+    /// `mr` is a new region of this device.
+    unsafe fn keys(&self, mr: *mut Mr) -> Box<dyn Keys> {
+        // SAFETY: the caller's promise.
+        let (Mr { lkey, rkey, .. }, mr) = unsafe { (mr.read(), Owned::new(mr, self.0.lib.ibv_dereg_mr)) };
+        Box::new(VerbsKeys { mr, lkey, rkey, _domain: self.0.clone() })
+    }
+
     pub fn open(lib: &'static Library, address: IpAddr, atomics: bool) -> Result<Self> {
         let channel = Channel::new(lib)?;
         let anchor = channel.bind((address, 0).into(), 0)?;
@@ -65,28 +76,42 @@ impl VerbsDevice {
     }
 }
 
+fn flags(access: Access) -> c_int {
+    let right = |ours, theirs| if access.contains(ours) { theirs } else { 0 };
+    abi::IBV_ACCESS_LOCAL_WRITE
+        | right(Access::REMOTE_READ, abi::IBV_ACCESS_REMOTE_READ)
+        | right(Access::REMOTE_WRITE, abi::IBV_ACCESS_REMOTE_WRITE)
+        | right(Access::REMOTE_ATOMIC, abi::IBV_ACCESS_REMOTE_ATOMIC)
+}
+
 impl Device for VerbsDevice {
     fn handle(&self) -> usize {
         self.0.anchor.context().expose_provenance()
     }
 
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>> {
-        let right = |ours, theirs| if access.contains(ours) { theirs } else { 0 };
-        let flags = abi::IBV_ACCESS_LOCAL_WRITE
-            | right(Access::REMOTE_READ, abi::IBV_ACCESS_REMOTE_READ)
-            | right(Access::REMOTE_WRITE, abi::IBV_ACCESS_REMOTE_WRITE)
-            | right(Access::REMOTE_ATOMIC, abi::IBV_ACCESS_REMOTE_ATOMIC);
-        let lib = self.0.lib;
-        // SAFETY: the caller keeps the memory valid, and a region that is not null can be read.
+        // SAFETY: the caller keeps the memory valid.
         unsafe {
-            let mr = locked("ibv_reg_mr", (lib.ibv_reg_mr)(self.0.pd.get(), start, len, flags), Some(len))?;
-            let Mr { lkey, rkey, .. } = *mr;
-            Ok(Box::new(VerbsKeys {
-                mr: Owned::new(mr, lib.ibv_dereg_mr),
-                lkey,
-                rkey,
-                _domain: self.0.clone(),
-            }))
+            let mr = (self.0.lib.ibv_reg_mr)(self.0.pd.get(), start, len, flags(access));
+            Ok(self.keys(locked("ibv_reg_mr", mr, Some(len))?))
+        }
+    }
+
+    unsafe fn register_gpu(&self, memory: &DeviceMemory, access: Access) -> Result<Box<dyn Keys>> {
+        let too_old =
+            || Error::new(ErrorKind::Unsupported, "libibverbs has no ibv_reg_dmabuf_mr; update rdma-core");
+        let (register, dma_buf) = (self.0.lib.ibv_reg_dmabuf_mr.ok_or_else(too_old)?, memory.dma_buf()?);
+        // SAFETY: the caller keeps the memory valid, and the kernel takes its own reference to the dma-buf.
+        unsafe {
+            let mr = register(
+                self.0.pd.get(),
+                0,
+                memory.size(),
+                memory.address(),
+                dma_buf.as_raw_fd(),
+                flags(access),
+            );
+            Ok(self.keys(made("ibv_reg_dmabuf_mr", mr)?))
         }
     }
 

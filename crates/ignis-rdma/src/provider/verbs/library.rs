@@ -11,6 +11,8 @@ macro_rules! functions {
     ($($file:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
         pub struct Library {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
+            /// Only since rdma-core 34. It takes the offset, length, address, descriptor and flags.
+            pub ibv_reg_dmabuf_mr: Option<unsafe extern "C" fn(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr>,
         }
 
         fn load() -> Result<Library, libloading::Error> {
@@ -20,7 +22,11 @@ macro_rules! functions {
                 // SAFETY: the types are those in the headers, and the library is never unloaded.
                 $(let $name = *unsafe { file.get(stringify!($name).as_bytes()) }?;)*
             )*
-            Ok(Library { $($($name,)*)* })
+            // SAFETY: as above. The library is loaded already, so this handle's end does not unload it.
+            let ibv_reg_dmabuf_mr = unsafe {
+                libloading::Library::new("libibverbs.so.1")?.get(b"ibv_reg_dmabuf_mr").ok().map(|it| *it)
+            };
+            Ok(Library { $($($name,)*)* ibv_reg_dmabuf_mr })
         }
     };
 }

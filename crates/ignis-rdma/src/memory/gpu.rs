@@ -1,0 +1,96 @@
+//! GPU memory that an adapter reads and writes with no help from the host.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use ignis_memory::cuda::{DeviceBuffer, Stream};
+use ignis_reduce::Element;
+
+use super::buffer::Part;
+use super::region::Hold;
+use super::{Access, RemoteRegion, Span, resolve};
+use crate::{Adapter, Refused, Result};
+
+/// Registered GPU memory. It owns its buffer until [`deregister`](Self::deregister) hands it back.
+///
+/// The CPU cannot reach it, so whatever its access, its parts are [`Span`]s.
+pub struct DeviceRegion<T: Element = u8> {
+    hold: Arc<Hold>,
+    element: PhantomData<T>,
+}
+
+impl Adapter {
+    /// Registers a buffer that was allocated as [`RdmaCapable`](ignis_memory::cuda::Allocation::RdmaCapable),
+    /// once its queued uses have run. Only some cards can. A refusal says why, and hands the buffer back.
+    pub fn register_device_memory<T: Element>(
+        &self,
+        buffer: DeviceBuffer<T>,
+        access: Access,
+    ) -> Result<DeviceRegion<T>, Refused<DeviceBuffer<T>>> {
+        let locate = |buffer: &mut DeviceBuffer<T>| {
+            (std::ptr::without_provenance_mut(buffer.device_ptr() as usize), buffer.memory().size())
+        };
+        let hold = Hold::new(self, buffer, access, false, locate, |device, buffer, _, _| {
+            // SAFETY: `Hold` keeps the buffer until it is deregistered.
+            let buffer = unsafe { &*buffer };
+            buffer.memory().require_rdma_capable()?;
+            buffer.synchronize()?;
+            // SAFETY: as above.
+            unsafe { device.register_gpu(buffer.memory(), access) }
+        })?;
+        Ok(DeviceRegion { hold, element: PhantomData })
+    }
+}
+
+impl<T: Element> DeviceRegion<T> {
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.hold.size
+    }
+
+    /// What a peer needs to reach this region. Fails if it has no remote rights, or is closed.
+    pub fn remote(&self) -> Result<RemoteRegion> {
+        self.hold.remote()
+    }
+
+    /// Names some of its bytes, to post. Spans may overlap.
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
+        let range = resolve(range, self.size())?;
+        Ok(Span(Part { hold: self.hold.clone(), offset: range.start, len: range.len(), leased: 0 }))
+    }
+
+    /// The buffer, to read. What the adapter has finished writing is visible to work queued from now on.
+    pub fn buffer(&self) -> Result<&DeviceBuffer<T>> {
+        // SAFETY: the hold keeps this buffer, and only this region makes references to it.
+        let buffer = unsafe { &*self.hold.owner::<DeviceBuffer<T>>() };
+        buffer.memory().flush_rdma_writes()?;
+        Ok(buffer)
+    }
+
+    /// Copies all of `source` to element `offset`, and blocks until the adapter can read it there.
+    pub fn copy_from(&mut self, stream: &Stream, source: &DeviceBuffer<T>, offset: usize) -> Result<()> {
+        // SAFETY: as in `buffer`, and the region is borrowed exclusively.
+        let buffer = unsafe { &mut *self.hold.owner::<DeviceBuffer<T>>() };
+        buffer.copy_from(stream, source, offset)?;
+        Ok(buffer.synchronize()?)
+    }
+
+    /// Withdraws the token and hands the buffer back.
+    ///
+    /// Refused with [`InUse`](crate::ErrorKind::InUse) while a span of it exists, posted or not.
+    pub fn deregister(mut self) -> Result<DeviceBuffer<T>, Refused<Self>> {
+        let flushed = self.buffer().map(drop);
+        flushed.and_then(|()| Hold::take_back(&mut self.hold)).map_err(|error| Refused { error, value: self })
+    }
+}
+
+impl<T: Element> fmt::Debug for DeviceRegion<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("DeviceRegion")
+            .field("size", &self.hold.size)
+            .field("access", &self.hold.access)
+            .finish()
+    }
+}
