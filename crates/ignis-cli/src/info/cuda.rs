@@ -22,6 +22,7 @@ pub fn facts() -> Facts {
         .map(|&device| describe(device, &devices).unwrap_or_else(|error| availability(Err::<(), _>(error))));
     vec![
         ("driver", json!({ "available": true, "cuda_version": format!("{}.{}", version.0, version.1) })),
+        ("between_hosts", json!("staged through pinned memory")),
         ("gpus", gpus.collect()),
     ]
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ignis_memory::cuda::{self, Allocation, DeviceBuffer, DeviceMemory, Stream};
+use ignis_memory::cuda::{self, Allocation, DeviceBuffer, Stream};
 
 use super::{Caller, Device, Door, Keys, Outcome, Pair, Queue, Sge, Work};
 use crate::ledger::Liveness;
@@ -49,10 +49,6 @@ impl Device for Logged {
 
     unsafe fn register(&self, _: *mut u8, _: usize, _: Access) -> Result<Box<dyn Keys>> {
         Ok(Box::new(Logged(self.0.clone(), "region")))
-    }
-
-    unsafe fn register_gpu(&self, _: &DeviceMemory, _: Access) -> Result<Box<dyn Keys>> {
-        Ok(Box::new(Logged(self.0.clone(), "GPU region")))
     }
 
     fn create_queue(&self, _: usize, _: Arc<Signal>) -> Result<Arc<dyn Queue>> {
@@ -254,6 +250,6 @@ fn gpu_memory_is_posted_by_its_device_address_and_never_lent_to_the_cpu() {
         lock(&mock.0).completed.push(Outcome::bare(tag, Status::Success, 4));
         assert!(cq.wait(None).unwrap().into_buffer().is_none());
         assert_eq!(refused.value.deregister().unwrap().to_vec(&stream).unwrap(), [0, 0, 0, 7]);
-        assert_eq!(mock.log(), ["GPU region"]);
+        assert_eq!(mock.log(), ["region"]);
     });
 }

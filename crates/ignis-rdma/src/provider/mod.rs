@@ -76,13 +76,14 @@ pub(crate) trait Device: Send + Sync {
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>>;
 
     /// As `register`, for RDMA-capable GPU memory. Requests name it by its device address.
+    /// NetworkDirect has no call of its own for this: the card's driver resolves the address, or refuses it.
     ///
     /// # Safety
     /// As for `register`.
-    unsafe fn register_gpu(&self, _memory: &DeviceMemory, _access: Access) -> Result<Box<dyn Keys>> {
-        let why =
-            "this provider moves data through the CPU, which cannot reach GPU memory; use pinned memory";
-        Err(crate::Error::new(crate::ErrorKind::Unsupported, why))
+    unsafe fn register_gpu(&self, memory: &DeviceMemory, access: Access) -> Result<Box<dyn Keys>> {
+        let start = std::ptr::without_provenance_mut(memory.address() as usize);
+        // SAFETY: the caller's promise. A provider that would touch the address itself overrides this.
+        unsafe { self.register(start, memory.size(), access) }
     }
 
     /// `signal` is to be raised after [`Queue::arm`].

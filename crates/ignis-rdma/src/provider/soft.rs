@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ignis_iwarp as iwarp;
+use ignis_memory::cuda::DeviceMemory;
 
 use super::{Caller, Device, Door, Driver, Keys, MAX_SGE, Outcome, Pair, Queue, Sge, Target, Verb, Work};
 use crate::ledger::Liveness;
@@ -92,6 +93,12 @@ impl Device for SoftDevice {
             | right(Access::REMOTE_WRITE, iwarp::Access::REMOTE_WRITE);
         // SAFETY: the caller keeps the memory valid, and lends no reference to any that peers can reach.
         Ok(Box::new(unsafe { self.device.register(start, len, access) }.map_err(convert)?))
+    }
+
+    unsafe fn register_gpu(&self, _: &DeviceMemory, _: Access) -> Result<Box<dyn Keys>> {
+        let why =
+            "this provider moves data through the CPU, which cannot reach GPU memory; use pinned memory";
+        Err(Error::new(ErrorKind::Unsupported, why))
     }
 
     fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>> {
