@@ -248,6 +248,17 @@ fn an_empty_shared_receive_queue_delays_a_send() {
 }
 
 #[test]
+fn a_send_that_the_peer_never_took_is_lost_with_the_connection() {
+    let (here, there) = (Host::new(), Host::new());
+    let empty = there.device.create_shared_receive_queue(1, 1, 0).unwrap();
+    let server = there.pair_with(Receives::Shared(&empty), 0);
+    let client = here.dial(&server);
+    (0..2).for_each(|_| here.send(&client, PLAIN));
+    drop(server);
+    assert_eq!([here.next().status, here.next().status], [Status::ConnectionLost, Status::Flushed]);
+}
+
+#[test]
 fn a_solicited_notification_ignores_other_sends_and_an_entry_triggers_once() {
     let (here, client, there, server) = connected();
     let notify = |kind| {
