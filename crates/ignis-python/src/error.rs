@@ -1,0 +1,76 @@
+//! Turns errors into the exceptions of `ignis._errors`.
+
+use ignis::{ErrorKind, rdma};
+use pyo3::prelude::*;
+
+pub fn exception(class: &str, message: String, ranks: &[usize]) -> PyErr {
+    Python::attach(|py| {
+        let made = py.import("ignis._errors").and_then(|errors| errors.call_method1(class, (message, ranks)));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}
+
+pub fn invalid(message: impl Into<String>) -> PyErr {
+    exception("InvalidArgumentError", message.into(), &[])
+}
+
+pub fn misuse(message: impl Into<String>) -> PyErr {
+    exception("UsageError", message.into(), &[])
+}
+
+pub fn in_use(message: impl Into<String>) -> PyErr {
+    exception("InUseError", message.into(), &[])
+}
+
+pub trait Raise {
+    fn raise(self) -> PyErr;
+}
+
+impl Raise for ignis::Error {
+    fn raise(self) -> PyErr {
+        let class = match self.kind() {
+            ErrorKind::InvalidArgument | ErrorKind::InvalidSetting => "InvalidArgumentError",
+            ErrorKind::InvalidUsage => "UsageError",
+            ErrorKind::Mismatch => "MismatchError",
+            ErrorKind::RankLost => "RankLostError",
+            ErrorKind::Timeout => "TimedOutError",
+            ErrorKind::Aborted => "AbortedError",
+            ErrorKind::Connection => "UnreachableError",
+            ErrorKind::NoMajority => "NoMajorityError",
+            _ => "ResourceError",
+        };
+        exception(class, self.to_string(), self.ranks())
+    }
+}
+
+impl Raise for ignis::memory::Error {
+    fn raise(self) -> PyErr {
+        let class = match self {
+            Self::Empty
+            | Self::OutOfBounds { .. }
+            | Self::NoSuchDevice { .. }
+            | Self::ForeignStream { .. }
+            | Self::BadTicket => "InvalidArgumentError",
+            Self::Freed | Self::Forked => "UsageError",
+            _ => "ResourceError",
+        };
+        exception(class, self.to_string(), &[])
+    }
+}
+
+impl Raise for rdma::Error {
+    fn raise(self) -> PyErr {
+        use rdma::ErrorKind::*;
+        let class = match self.kind() {
+            InvalidInput => "InvalidArgumentError",
+            InUse => "InUseError",
+            Closed | NotConnected => "UsageError",
+            TimedOut => "TimedOutError",
+            Unreachable | Rejected => "UnreachableError",
+            Unavailable | Unsupported | LockedMemoryLimit | AddressInUse | QueueFull
+            | CompletionQueueFull => "ResourceError",
+            _ => "RdmaError",
+        };
+        exception(class, self.to_string(), &[])
+    }
+}

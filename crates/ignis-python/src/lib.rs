@@ -1,0 +1,74 @@
+//! `ignis._native`, under the typed Python in `python/ignis`. `_native.pyi` declares it.
+
+#![cfg(feature = "extension")]
+
+mod calls;
+mod communicator;
+mod cuda;
+mod dlpack;
+mod element;
+mod error;
+mod memory;
+mod pending;
+mod rdma;
+mod view;
+mod waiting;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::communicator::{Builder, Core};
+    #[pymodule_export]
+    use crate::cuda::{
+        DeviceMemory, cuda_devices, cuda_load_error, device_location, device_rw_access, pinned_device_prop,
+    };
+    #[pymodule_export]
+    use crate::memory::{PinnedMemory, SharedMemory};
+    #[pymodule_export]
+    use crate::pending::{Completions, Pending};
+    #[pymodule_export]
+    use crate::rdma::{
+        Adapter, Completion, CompletionQueue, ConnectionRequest, Connector, Listener, MemoryRegion,
+        QueuePair, RemoteRegion, Slice, rdma_adapters,
+    };
+    #[pymodule_export]
+    use crate::view::Raw;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the `ignis` command. `program` starts a copy of it.
+    #[pyfunction]
+    fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> i32 {
+        py.detach(|| ignis_cli::main_as(program, arguments))
+    }
+}
+
+/// No holder of these locks waits for the GIL, or for a peer.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A size, offset, count or rank. Python's own conversion would not say which was negative.
+fn natural(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    value.extract().map_err(|_| {
+        error::invalid(format!("the {name} is {value:?}; give a whole number from 0 to 2**64 - 1"))
+    })
+}
+
+/// A dictionary of some of a struct's fields.
+macro_rules! fields {
+    ($py:ident, $source:ident: $($field:ident),*) => {{
+        let all = pyo3::types::PyDict::new($py);
+        Ok(())$(.and_then(|()| all.set_item(stringify!($field).trim_start_matches("r#"), $source.$field)))*.map(|()| all)
+    }};
+}
+use fields;

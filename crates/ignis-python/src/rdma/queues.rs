@@ -1,0 +1,199 @@
+//! Posting requests, and collecting their completions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ignis::rdma::{self, Buffers, ErrorKind, Request};
+use pyo3::prelude::*;
+
+use super::region::{MemoryRegion, RemoteRegion, Slice};
+use crate::error::{Raise, exception, invalid};
+use crate::view::View;
+use crate::waiting::{duration, in_slices};
+
+/// Repeats a wait in short slices, so that Ctrl-C can end it.
+pub fn patiently<T: Send>(
+    py: Python<'_>,
+    timeout: f64,
+    what: &str,
+    wait: impl Fn(Duration) -> rdma::Result<T> + Sync,
+) -> PyResult<T> {
+    let attempt = |slice| {
+        Some(wait(slice)).filter(|it| !it.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut))
+    };
+    match in_slices(py, duration(timeout)?, attempt)? {
+        Some(outcome) => outcome.map_err(Raise::raise),
+        None => Err(exception("TimedOutError", format!("no {what} came within {timeout} s"), &[])),
+    }
+}
+
+/// How a request ended. Its memory may be used again.
+#[pyclass(frozen, module = "ignis.rdma")]
+pub struct Completion {
+    /// The number that the request was posted with.
+    #[pyo3(get)]
+    id: u64,
+    /// Such as "send", "receive", "read" or "write".
+    #[pyo3(get)]
+    operation: String,
+    /// Such as "success", "flushed", "local_error", "transport_error" or "receiver_not_ready".
+    #[pyo3(get)]
+    status: String,
+    /// The value that a peer's write carried.
+    #[pyo3(get)]
+    immediate: Option<u32>,
+    outcome: PyResult<usize>,
+}
+
+fn snake_case(name: impl std::fmt::Debug) -> String {
+    let word = |letter: char| {
+        if letter.is_uppercase() { format!("_{}", letter.to_lowercase()) } else { letter.into() }
+    };
+    format!("{name:?}").chars().map(word).collect::<String>()[1..].into()
+}
+
+impl From<rdma::Completion> for Completion {
+    fn from(it: rdma::Completion) -> Self {
+        let (operation, status) = (snake_case(it.operation()), snake_case(it.status()));
+        Self {
+            id: it.id(),
+            operation,
+            status,
+            immediate: it.immediate(),
+            outcome: it.result().map_err(Raise::raise),
+        }
+    }
+}
+
+#[pymethods]
+impl Completion {
+    /// The bytes that were moved. It raises if the request failed.
+    fn result(&self, py: Python<'_>) -> PyResult<usize> {
+        self.outcome.as_ref().copied().map_err(|error| error.clone_ref(py))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Completion of {} {}: {}>", self.operation, self.id, self.status)
+    }
+}
+
+/// Where requests end. A request holds its memory until its completion is taken from here.
+#[pyclass(frozen, module = "ignis.rdma")]
+pub struct CompletionQueue(pub Arc<rdma::CompletionQueue>);
+
+#[pymethods]
+impl CompletionQueue {
+    #[getter]
+    fn depth(&self) -> usize {
+        self.0.depth()
+    }
+
+    /// The next completion, if there is one.
+    fn poll(&self) -> PyResult<Option<Completion>> {
+        Ok(self.0.poll().map_err(Raise::raise)?.map(Completion::from))
+    }
+
+    /// Waits for the next completion.
+    #[pyo3(signature = (timeout=600.0))]
+    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Completion> {
+        patiently(py, timeout, "completion", |slice| self.0.wait(slice)).map(Completion::from)
+    }
+}
+
+/// One end of a connection. Where it takes memory, give a region, a slice of one, or a list of those.
+#[pyclass(frozen, module = "ignis.rdma")]
+pub struct QueuePair(
+    pub rdma::QueuePair,
+    /// So that the adapter can find them, and take back their memory when it closes.
+    pub [Arc<rdma::CompletionQueue>; 2],
+);
+
+fn lend_one(memory: &Bound<'_, PyAny>) -> PyResult<Buffers> {
+    match (memory.cast::<MemoryRegion>().map(Bound::get), memory.cast::<Slice>().map(Bound::get)) {
+        (Ok(region), _) => region.registration.lend(0..region.size),
+        (_, Ok(slice)) => slice.registration.lend(slice.range.clone()),
+        _ => Err(invalid(format!(
+            "{} is not registered memory; pass a region or a slice of one",
+            memory.get_type().name()?
+        ))),
+    }
+}
+
+fn lend(memory: &Bound<'_, PyAny>) -> PyResult<Buffers> {
+    match memory.extract::<Vec<Bound<'_, PyAny>>>() {
+        Ok(parts) => parts.iter().map(lend_one).collect(),
+        Err(_) => lend_one(memory),
+    }
+}
+
+impl QueuePair {
+    fn post(&self, py: Python<'_>, request: Request<'_>, id: u64) -> PyResult<()> {
+        py.detach(|| self.0.post(request.id(id))).map_err(|refused| refused.error.raise())
+    }
+}
+
+#[pymethods]
+impl QueuePair {
+    /// Posts memory for the peer's next send.
+    #[pyo3(signature = (memory, id=0))]
+    fn receive(&self, memory: &Bound<'_, PyAny>, id: u64) -> PyResult<()> {
+        self.0.receive(lend(memory)?, id).map_err(|refused| refused.error.raise())
+    }
+
+    /// Sends into the peer's next receive. A few `bytes` need no registration.
+    #[pyo3(signature = (memory, id=0))]
+    fn send(&self, py: Python<'_>, memory: &Bound<'_, PyAny>, id: u64) -> PyResult<()> {
+        if memory.is_instance_of::<pyo3::types::PyBytes>() {
+            return self.post(py, Request::send_inline(View::of_buffer(memory)?.as_slice()), id);
+        }
+        self.post(py, Request::send(lend(memory)?), id)
+    }
+
+    /// Writes to the start of `remote`. With `immediate`, it also uses up one of the peer's receives.
+    #[pyo3(signature = (memory, remote, id=0, *, immediate=None))]
+    fn write(
+        &self,
+        py: Python<'_>,
+        memory: &Bound<'_, PyAny>,
+        remote: &RemoteRegion,
+        id: u64,
+        immediate: Option<u32>,
+    ) -> PyResult<()> {
+        self.post(
+            py,
+            immediate.into_iter().fold(Request::write(lend(memory)?, remote.0), Request::immediate),
+            id,
+        )
+    }
+
+    /// Fills `memory` from the start of `remote`.
+    #[pyo3(signature = (memory, remote, id=0))]
+    fn read(
+        &self,
+        py: Python<'_>,
+        memory: &Bound<'_, PyAny>,
+        remote: &RemoteRegion,
+        id: u64,
+    ) -> PyResult<()> {
+        self.post(py, Request::read(lend(memory)?, remote.0), id)
+    }
+
+    #[getter]
+    fn connected(&self) -> bool {
+        self.0.is_connected()
+    }
+
+    /// Disconnects. Every request then has its completion, flushed if it had not ended. It can be repeated.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.flush()).map_err(Raise::raise)
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.close(py)
+    }
+}

@@ -1,0 +1,139 @@
+//! A Python object's memory, held in place without a copy.
+
+use std::any::Any;
+use std::ffi::CStr;
+
+use ignis::raw::Region;
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+
+use crate::dlpack;
+use crate::element::Element;
+use crate::error::invalid;
+use crate::memory::PinnedMemory;
+
+pub const NOT_CONTIGUOUS: &str = "the buffer is not contiguous in C order; pass a contiguous copy";
+
+pub struct View {
+    pub address: usize,
+    pub bytes: usize,
+    pub element: Element,
+    pub writable: bool,
+    pub on_gpu: bool,
+    /// Keeps the memory. Dropping it takes the GIL.
+    pub _keeper: Box<dyn Any + Send + Sync>,
+}
+
+/// Memory that the caller vouches for. Tensors come this way, since DLPack costs microseconds.
+#[pyclass(frozen, module = "ignis._native")]
+pub struct Raw {
+    _owner: Py<PyAny>,
+    address: usize,
+    bytes: usize,
+    element: Element,
+    on_gpu: bool,
+}
+
+#[pymethods]
+impl Raw {
+    /// `element` is DLPack's type code, and the size in bytes.
+    #[new]
+    fn new(owner: Py<PyAny>, address: usize, bytes: usize, element: (u8, usize), on_gpu: bool) -> Self {
+        Self { _owner: owner, address, bytes, element: Element::of_code(element.0, element.1), on_gpu }
+    }
+}
+
+/// Boxed, since an exporter may point into it.
+struct Exported(Box<ffi::Py_buffer>);
+
+// SAFETY: it is only read, and is released with the GIL held.
+unsafe impl Send for Exported {}
+// SAFETY: as above.
+unsafe impl Sync for Exported {}
+
+impl Drop for Exported {
+    fn drop(&mut self) {
+        // SAFETY: it was filled by `PyObject_GetBuffer`, and is released once.
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+    }
+}
+
+impl View {
+    /// GPU memory is made ready for use on `stream`.
+    pub fn of(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
+        if let Ok(raw) = object.cast::<Raw>() {
+            let &Raw { address, bytes, element, on_gpu, .. } = raw.get();
+            return Ok(Self {
+                address,
+                bytes,
+                element,
+                on_gpu,
+                writable: true,
+                _keeper: Box::new(raw.clone().unbind()),
+            });
+        }
+        // SAFETY: the object is live.
+        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+        if !has_buffer && object.hasattr(intern!(object.py(), "__dlpack__"))? {
+            return dlpack::import(object, stream);
+        }
+        if !has_buffer {
+            let name = object.get_type().name()?;
+            return Err(invalid(format!(
+                "{name} has neither the buffer protocol nor DLPack; pass an array or a tensor"
+            )));
+        }
+        Self::of_buffer(object)
+    }
+
+    /// Host memory only.
+    pub fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if let Ok(pinned) = object.cast::<PinnedMemory>() {
+            return pinned.get().view();
+        }
+        let mut buffer = Box::new(ffi::Py_buffer::new());
+        // SAFETY: the object is live, and a filled buffer's format is null or a C string.
+        unsafe {
+            if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_RECORDS_RO) != 0 {
+                return Err(PyErr::fetch(object.py()));
+            }
+            let exported = Exported(buffer);
+            let buffer = &*exported.0;
+            if ffi::PyBuffer_IsContiguous(buffer, b'C' as _) == 0 {
+                return Err(invalid(NOT_CONTIGUOUS));
+            }
+            let format = if buffer.format.is_null() { c"B" } else { CStr::from_ptr(buffer.format) };
+            Ok(Self {
+                address: buffer.buf as usize,
+                bytes: buffer.len as usize,
+                element: Element::of_format(&format.to_string_lossy(), buffer.itemsize as usize)?,
+                writable: buffer.readonly == 0,
+                on_gpu: false,
+                _keeper: Box::new(exported),
+            })
+        }
+    }
+
+    pub fn for_writing(self) -> PyResult<Self> {
+        if self.writable {
+            Ok(self)
+        } else {
+            Err(invalid("the buffer is read-only, but the call writes to it"))
+        }
+    }
+
+    /// The bytes of a view from `of_buffer`.
+    pub fn as_slice(&self) -> &[u8] {
+        assert!(!self.on_gpu);
+        if self.bytes == 0 {
+            &[]
+        } else {
+            // SAFETY: the keeper holds them. Python cannot rule out a race on their contents.
+            unsafe { std::slice::from_raw_parts(self.address as *const u8, self.bytes) }
+        }
+    }
+
+    pub fn region(&self) -> Region {
+        Region::new(self.address as *const u8, self.bytes)
+    }
+}

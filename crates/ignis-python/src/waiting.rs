@@ -1,0 +1,103 @@
+//! Waits without the GIL, which Ctrl-C can end.
+
+use std::cell::Cell;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ignis::raw::Interrupted;
+use pyo3::prelude::*;
+
+use crate::error::{Raise, invalid};
+
+/// Taking the GIL can cost milliseconds, so a wait does that only this often.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+thread_local! {
+    static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this is a signal handler, under which a wait holds a communicator's engine.
+pub fn is_in_signal_handler() -> bool {
+    IN_HANDLER.get()
+}
+
+fn run_signal_handlers() -> PyResult<()> {
+    let outer = IN_HANDLER.replace(true);
+    let outcome = Python::try_attach(|py| py.check_signals());
+    IN_HANDLER.set(outer);
+    outcome.unwrap_or(Ok(()))
+}
+
+/// Runs a wait of the library's. If a signal handler raises, the library aborts the communicator.
+pub fn interruptibly<T: Send>(
+    py: Python<'_>,
+    wait: impl FnOnce(Interrupted<'_>) -> ignis::Result<T> + Send,
+) -> PyResult<T> {
+    let (outcome, raised) = py.detach(|| {
+        let (looked, raised) = (Cell::new(None::<Instant>), std::cell::OnceCell::new());
+        let interrupted = || {
+            let now = Instant::now();
+            match looked.get() {
+                None => looked.set(Some(now)),
+                Some(last) if now - last >= LOOK_EVERY && raised.get().is_none() => {
+                    let _ = run_signal_handlers().map_err(|error| raised.set(error));
+                    looked.set(Some(Instant::now()));
+                }
+                Some(_) => {}
+            }
+            raised.get().is_some()
+        };
+        (wait(Some(&interrupted)), raised.into_inner())
+    });
+    raised.map_or_else(|| outcome.map_err(Raise::raise), Err)
+}
+
+/// Tries `attempt` with short limits until it gives something, `limit` passes, or a signal handler raises.
+pub fn in_slices<T: Send>(
+    py: Python<'_>,
+    limit: Duration,
+    attempt: impl Fn(Duration) -> Option<T> + Sync,
+) -> PyResult<Option<T>> {
+    let begun = Instant::now();
+    loop {
+        let left = limit.saturating_sub(begun.elapsed());
+        let found = py.detach(|| attempt(left.min(LOOK_EVERY)));
+        if found.is_some() || left <= LOOK_EVERY {
+            return Ok(found);
+        }
+        py.check_signals()?;
+    }
+}
+
+/// Runs a wait that cannot look for signals on another thread. `cancel` must make it end.
+pub fn cancellably<T: Send>(
+    py: Python<'_>,
+    wait: impl FnOnce() -> T + Send,
+    cancel: impl FnOnce() + Send,
+) -> PyResult<T> {
+    py.detach(|| {
+        thread::scope(|scope| {
+            let (sender, ended) = mpsc::channel();
+            thread::Builder::new().spawn_scoped(scope, move || drop(sender.send(wait())))?;
+            loop {
+                match ended.recv_timeout(LOOK_EVERY) {
+                    Err(mpsc::RecvTimeoutError::Timeout) => {}
+                    ended => return Ok(ended.expect("the wait panicked")),
+                }
+                if let Err(error) = run_signal_handlers() {
+                    cancel();
+                    return Err(error);
+                }
+            }
+        })
+    })
+}
+
+/// Infinity is `Duration::MAX`, which is no limit.
+pub fn duration(seconds: f64) -> PyResult<Duration> {
+    if seconds >= 0.0 {
+        return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    }
+    Err(invalid(format!("the timeout is {seconds}; give seconds from 0, or math.inf")))
+}

@@ -1,0 +1,50 @@
+"""All-reduce and its kin, between processes or threads, over shared memory, TCP and RDMA.
+
+with ignis.Communicator.from_env() as comm:
+    comm.all_reduce(gradients, "avg")
+"""
+
+from . import cuda, rdma
+from ._communicator import Communicator, DeviceCommunicator, Settings, Shrunk, unique_id
+from ._errors import (
+    AbortedError,
+    Error,
+    InUseError,
+    InvalidArgumentError,
+    MismatchError,
+    NoMajorityError,
+    RankLostError,
+    RdmaError,
+    ResourceError,
+    TimedOutError,
+    UnreachableError,
+    UsageError,
+)
+from ._native import VERSION as __version__
+from ._native import Pending, PinnedMemory, SharedMemory
+
+__all__ = [
+    "AbortedError",
+    "Communicator",
+    "DeviceCommunicator",
+    "Error",
+    "InUseError",
+    "InvalidArgumentError",
+    "MismatchError",
+    "NoMajorityError",
+    "Pending",
+    "PinnedMemory",
+    "RankLostError",
+    "RdmaError",
+    "ResourceError",
+    "Settings",
+    "SharedMemory",
+    "Shrunk",
+    "TimedOutError",
+    "UnreachableError",
+    "UsageError",
+    "__version__",
+    "cuda",
+    "rdma",
+    "unique_id",
+]

@@ -1,0 +1,171 @@
+"""The collectives, once for both their blocking and their non-blocking forms."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
+
+from ._native import Core, Pending
+
+#: Anything contiguous that has the buffer protocol or DLPack. It is never copied.
+Buffer: TypeAlias = Any
+Op: TypeAlias = Literal["sum", "product", "min", "max", "avg", "and", "or", "xor"]
+#: Elements for each rank. Blocks lie end to end, in rank order.
+Counts: TypeAlias = Iterable[int]
+#: A buffer, a peer and optionally a tag. A receive's peer may be None, for any.
+Transfer: TypeAlias = tuple[Buffer, int | None] | tuple[Buffer, int | None, int]
+
+# As the library numbers them.
+ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER, ALL_TO_ALL, BARRIER = range(9)
+
+Result = TypeVar("Result", None, Pending)
+
+
+def _tagged(sends: bool, buffer: Buffer, peer: int | None, tag: int = 0) -> tuple[Any, ...]:
+    return sends, buffer, peer, tag
+
+
+class Calls(Generic[Result]):
+    """Every rank makes the same collectives in the same order.
+
+    Without `out`, a collective works in place. `timeout` is in seconds, and replaces the communicator's.
+    """
+
+    _core: Core
+    _waits: bool
+
+    def _stream(self) -> int:
+        return 0
+
+    def _call(
+        self,
+        which: int,
+        buffer: Buffer,
+        out: Buffer,
+        timeout: float | None,
+        *,
+        op: Op = "sum",
+        root: int = 0,
+        counts: Counts | None = None,
+        receive_counts: Counts | None = None,
+        in_place: bool = True,
+    ) -> Result:
+        uneven = None
+        if counts is not None or receive_counts is not None:
+            uneven = (() if counts is None else counts, () if receive_counts is None else receive_counts)
+        arguments = (which, buffer, out, in_place and out is None, op, root, uneven, None, timeout)
+        return cast(Result, self._core.collective(arguments, self._waits, self._stream()))
+
+    def _transfer(
+        self, sends: Iterable[Transfer], receives: Iterable[Transfer], timeout: float | None
+    ) -> Pending:
+        transfers = [_tagged(True, *each) for each in sends] + [_tagged(False, *each) for each in receives]
+        return self._core.messages(transfers, timeout, not self._waits, self._stream())
+
+    def all_reduce(
+        self, buffer: Buffer, op: Op = "sum", *, out: Buffer = None, timeout: float | None = None
+    ) -> Result:
+        """Reduces all ranks' buffers, element by element, for every rank."""
+        return self._call(ALL_REDUCE, buffer, out, timeout, op=op)
+
+    def reduce(
+        self,
+        buffer: Buffer,
+        op: Op = "sum",
+        root: int = 0,
+        *,
+        out: Buffer = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Reduces all ranks' buffers for the root. Nothing is written on the other ranks."""
+        return self._call(REDUCE, buffer, out, timeout, op=op, root=root)
+
+    def broadcast(
+        self, buffer: Buffer, root: int = 0, *, out: Buffer = None, timeout: float | None = None
+    ) -> Result:
+        """Copies the root's buffer to every rank."""
+        return self._call(BROADCAST, buffer, out, timeout, root=root)
+
+    def all_gather(
+        self,
+        buffer: Buffer,
+        *,
+        out: Buffer = None,
+        counts: Counts | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Copies each rank's buffer to its block of every `out`. In place, this rank's block is the input."""
+        return self._call(ALL_GATHER, buffer, out, timeout, counts=counts)
+
+    def reduce_scatter(
+        self,
+        buffer: Buffer,
+        op: Op = "sum",
+        *,
+        out: Buffer = None,
+        counts: Counts | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Reduces block r of all ranks' buffers for rank r. In place, this rank's block is the output."""
+        return self._call(REDUCE_SCATTER, buffer, out, timeout, op=op, counts=counts)
+
+    def gather(
+        self,
+        buffer: Buffer,
+        root: int = 0,
+        *,
+        out: Buffer = None,
+        counts: Counts | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Copies each rank's buffer to its block of the root's `out`, which only the root gives.
+
+        For uneven blocks every rank gives `counts`, but only the root's need have any entries.
+        """
+        return self._call(GATHER, buffer, out, timeout, root=root, counts=counts, in_place=False)
+
+    def scatter(
+        self,
+        buffer: Buffer,
+        root: int = 0,
+        *,
+        out: Buffer,
+        counts: Counts | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Copies block r of the root's buffer to rank r's `out`. The other ranks' buffers may be None.
+
+        For uneven blocks every rank gives `counts`, but only the root's need have any entries.
+        """
+        return self._call(SCATTER, buffer, out, timeout, root=root, counts=counts, in_place=False)
+
+    def all_to_all(
+        self,
+        buffer: Buffer,
+        *,
+        out: Buffer = None,
+        send_counts: Counts | None = None,
+        receive_counts: Counts | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Copies block r of this rank's buffer to this rank's block of rank r's `out`."""
+        return self._call(ALL_TO_ALL, buffer, out, timeout, counts=send_counts, receive_counts=receive_counts)
+
+    def barrier(self, *, timeout: float | None = None) -> Result:
+        """Ends once every rank has called it."""
+        return self._call(BARRIER, None, None, timeout)
+
+
+class Starter(Calls[Pending]):
+    """Calls that return a `Pending` at once. Leave their buffers alone until it is done."""
+
+    _waits = False
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> Pending:
+        return self._transfer([(buffer, to, tag)], (), timeout)
+
+    def receive(
+        self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
+    ) -> Pending:
+        return self._transfer((), [(buffer, source, tag)], timeout)

@@ -1,0 +1,194 @@
+"""Communicators: making them, reshaping them and ending them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self, TypedDict, Unpack
+
+from ._calls import Buffer, Calls, Starter, Transfer
+from ._errors import Error
+from ._native import Builder, Core
+
+
+class Settings(TypedDict, total=False):
+    """Each replaces its `IGNIS_*` variable. Times are in seconds, and `math.inf` is no limit."""
+
+    transport: str
+    interface: str
+    timeout: float
+    peer_timeout: float
+    token: str
+    reproducible: bool
+    log: str
+
+
+def unique_id(**settings: Unpack[Settings]) -> str:
+    """Starts to listen for the ranks of one communicator. This process must live until they have joined.
+
+    The id holds the job's secret.
+    """
+    return Builder(**settings).unique_id()
+
+
+class _Base(Calls[None]):
+    _waits = True
+
+    def __init__(self, core: Core) -> None:
+        if not isinstance(core, Core):
+            raise TypeError("make a communicator with from_env(), join() or local()")
+        self._core = core
+
+    @property
+    def rank(self) -> int:
+        return self._core.rank
+
+    @property
+    def size(self) -> int:
+        return self._core.size
+
+    @property
+    def timeout(self) -> float:
+        """How many seconds a call may go without progress. With `math.inf`, only a lost rank ends a wait."""
+        return self._core.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._core.timeout = seconds
+
+    @property
+    def error(self) -> Error | None:
+        """What failed this communicator, if anything has. It is found without any call being made."""
+        return self._core.error()
+
+    def abort(self) -> None:
+        """Fails the communicator on every rank, with no help from them. Any thread may call it."""
+        self._core.abort()
+
+    def close(self) -> None:
+        """Waits for calls in flight, and raises any failure that no call has raised. It can be repeated."""
+        self._core.close(True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        """Closes it. If an exception is on its way out, it aborts instead, and waits for nothing."""
+        self._core.close(kind is None)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: rank {self.rank} of {self.size}>"
+
+
+class Communicator(_Base):
+    """One rank's end of a group of ranks. `start` has the non-blocking form of each call.
+
+    A call releases the GIL. Ctrl-C ends it, and fails the communicator on every rank.
+    """
+
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self.start = Starter(core)
+
+    @classmethod
+    def from_env(cls, **settings: Unpack[Settings]) -> Self:
+        """Joins the job that `ignis run`, torchrun, Slurm or mpirun started. With none, there is one rank."""
+        return cls(Builder(**settings).join_launched())
+
+    @classmethod
+    def join(cls, id: str, rank: int, size: int, **settings: Unpack[Settings]) -> Self:
+        """Joins as `rank` of `size` ranks that hold the same `unique_id`."""
+        return cls(Builder(**settings).join(id, rank, size))
+
+    @classmethod
+    def local(cls, size: int, **settings: Unpack[Settings]) -> list[Self]:
+        """Makes `size` ranks, in order, for threads of this process."""
+        return [cls(core) for core in Builder(**settings).local(size)]
+
+    def link_kind(self, peer: int) -> str | None:
+        """What carries data to and from a rank, such as "shm". None for this rank."""
+        return self._core.link_kind(peer)
+
+    def recent_calls(self) -> list[str]:
+        """This rank's last calls, oldest first."""
+        return self._core.recent_calls()
+
+    def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> None:
+        """Returns when the buffer may be reused, which may be only once the peer has received it."""
+        self._transfer([(buffer, to, tag)], (), timeout).wait()
+
+    def receive(
+        self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
+    ) -> int:
+        """Receives exactly the buffer's length and type, from `source` or any rank. Returns which."""
+        return self._transfer((), [(buffer, source, tag)], timeout).wait()
+
+    def group(
+        self,
+        sends: Iterable[Transfer] = (),
+        receives: Iterable[Transfer] = (),
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Runs sends and receives together, so that their order cannot deadlock."""
+        self._transfer(sends, receives, timeout).wait()
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """Makes a communicator of the ranks that give the same color, in order of `key`. All call it."""
+        core = self._core.split(color, key)
+        return core and Communicator(core)
+
+    def shrink(self, exclude: Iterable[int] = (), *, allow_minority: bool = False) -> "Shrunk":
+        """Makes a communicator of the ranks that are neither lost nor excluded. Every one of them calls it.
+
+        Without `exclude` it fails this communicator, if nothing else has.
+        """
+        core, new_ranks, completed_calls = self._core.shrink(list(exclude), allow_minority)
+        return Shrunk(Communicator(core), new_ranks, completed_calls)
+
+    def grow(self, id: str | None, size: int) -> "Communicator":
+        """Makes a communicator of `size` ranks: these, and newcomers that `join` with the same id.
+
+        Every rank calls it, and at least one gives the id.
+        """
+        return Communicator(self._core.grow(id, size))
+
+    def for_device(self, device: int = 0, stream: int = 0) -> "DeviceCommunicator":
+        """Makes a communicator of the same ranks for buffers on a GPU. Every rank calls it."""
+        return DeviceCommunicator(self._core.for_device(device), stream)
+
+
+class Shrunk(NamedTuple):
+    """What the survivors agreed on."""
+
+    communicator: Communicator
+    #: For each old rank, its new rank, or None if it is gone.
+    new_ranks: list[int | None]
+    #: How many of the old communicator's collectives every survivor completed.
+    completed_calls: int
+
+
+class DeviceCommunicator(_Base):
+    """A communicator for buffers on one GPU. A call returns once it is queued on `stream`.
+
+    It may fail later, so call `synchronize` or look at `error` before trusting its output.
+    """
+
+    def __init__(self, core: Core, stream: int) -> None:
+        super().__init__(core)
+        #: A live `CUstream`, such as `torch.cuda.current_stream().cuda_stream`. 0 is the default stream.
+        self.stream = stream
+
+    def _stream(self) -> int:
+        return self.stream
+
+    def group(
+        self,
+        sends: Iterable[Transfer] = (),
+        receives: Iterable[Transfer] = (),
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Queues sends and receives that advance together. A pair's meet in order: tags are not used."""
+        self._transfer(sends, receives, timeout)
+
+    def synchronize(self) -> None:
+        """Waits until every call so far has run, and raises if one failed."""
+        self._core.synchronize()

@@ -1,0 +1,55 @@
+"""What Ignis raises."""
+
+from collections.abc import Iterable
+
+
+class Error(RuntimeError):
+    """Any failure. `ranks` are those that were lost, were late or disagreed."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument or a setting was refused before anything was sent."""
+
+
+class UsageError(Error):
+    """The call is not possible now: after a close or a free, or in a forked child."""
+
+
+class InUseError(UsageError):
+    """The memory is still viewed, registered or posted."""
+
+
+class MismatchError(Error):
+    """Ranks made different calls, or differ in settings or version."""
+
+
+class RankLostError(Error):
+    """A rank died, fell silent or left early."""
+
+
+class TimedOutError(Error, TimeoutError):
+    """Something did not happen in time."""
+
+
+class AbortedError(Error):
+    """A rank aborted the communicator, or was interrupted."""
+
+
+class UnreachableError(Error):
+    """A peer could not be reached, or refused the connection."""
+
+
+class NoMajorityError(Error):
+    """Too few ranks could be reached for this side to go on after a shrink."""
+
+
+class ResourceError(Error):
+    """The system, a driver or an adapter lacks or refused something."""
+
+
+class RdmaError(Error):
+    """An RDMA request or connection failed. The message has the provider's status and code."""

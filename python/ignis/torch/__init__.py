@@ -1,0 +1,19 @@
+"""The `torch.distributed` backend "ignis". Importing this registers it, where PyTorch has not already."""
+
+import torch
+
+from .._native import SharedMemory
+from .._register import register
+
+__all__ = ["shared_zeros"]
+
+register()
+
+
+def shared_zeros(*shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A CPU tensor on `ignis.SharedMemory`, which the other ranks of this host read where it lies."""
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    if like.numel() == 0:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    memory = SharedMemory(like.nbytes)
+    return torch.frombuffer(memory, dtype=like.dtype).view(shape)

@@ -1,0 +1,112 @@
+"""The library calls that make up one of PyTorch's, and how its options are read."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._errors import InvalidArgumentError
+from .._native import Core, Pending
+from ._tensors import Copies, copy_back, raw
+from ._work import StreamWork, Work
+
+_OPS = {
+    getattr(dist.ReduceOp, theirs).value: ours
+    for theirs, ours in dict(
+        SUM="sum", PRODUCT="product", MIN="min", MAX="max", AVG="avg", BAND="and", BOR="or", BXOR="xor"
+    ).items()
+}
+_PREMUL_SUM = dist.ReduceOp.RedOpType.PREMUL_SUM.value  # type: ignore[attr-defined]
+
+
+def read_op(options: Any) -> tuple[str, float | None]:
+    """The operator, and its factor. A group's own methods take one in place of the options."""
+    op = getattr(options, "reduceOp", options)
+    if op is None:
+        return "sum", None
+    code = getattr(op, "op", op).value
+    if code == _PREMUL_SUM:
+        return "sum", float(op.__getstate__()[1])
+    if code not in _OPS:
+        raise InvalidArgumentError(f"{op} is not an operator")
+    return _OPS[code], None
+
+
+def read_root(options: Any) -> int:
+    return int(getattr(options, "rootRank", options or 0))
+
+
+class Batch:
+    """Makes calls, and then the one Work for them all."""
+
+    __slots__ = ("_cores", "_device", "pending", "_timeout", "_waits", "copies", "is_counted")
+
+    def __init__(self, cores: "Cores", options: Any) -> None:
+        self._cores = cores
+        self._waits = not getattr(options, "asyncOp", True)
+        timeout: timedelta | None = getattr(options, "timeout", None)
+        # PyTorch writes "not set" as -1 ms.
+        self._timeout = timeout.total_seconds() if timeout and timeout.days >= 0 else None
+        self.pending: list[Pending] = []
+        self._device: torch.device | None = None
+        self.copies: Copies = []
+        #: Whether the library has given this call a number.
+        self.is_counted = False
+
+    def add(
+        self,
+        which: int,
+        source: Tensor | None,
+        target: Tensor | None,
+        op: tuple[str, float | None] = ("sum", None),
+        root: int = 0,
+        counts: tuple[list[int], list[int]] | None = None,
+    ) -> None:
+        """It is in place if `source is target`."""
+        in_place = source is target
+        arguments = (
+            which,
+            raw(source),
+            None if in_place else raw(target),
+            in_place,
+            op[0],
+            root,
+            counts,
+            op[1],
+            self._timeout,
+        )
+        either = target if source is None else source
+        device = either.device if either is not None and either.is_cuda else None
+        if self.is_counted and device != self._device:
+            raise InvalidArgumentError("one call's tensors must all be on one device")
+        self.is_counted, self._device = True, device
+        if device is not None:
+            stream = torch.cuda.current_stream(device).cuda_stream
+            self._cores.for_device(device).collective(arguments, True, stream)
+        elif pending := self._cores.host.collective(arguments, self._waits, 0):
+            self.pending.append(pending)
+
+    def work(self, outputs: list[Tensor]) -> Work:
+        if self._device is not None:
+            return StreamWork(outputs, self._cores.for_device(self._device), self.copies, self._device)
+        if self.copies and not self.pending:
+            copy_back(self.copies)
+            self.copies = []
+        return Work(outputs, self.pending, self.copies)
+
+
+class Cores:
+    """A group's communicators: one for the host, and one made by its first collective on a GPU."""
+
+    def __init__(self, host: Core) -> None:
+        self.host = host
+        self.gpu: Core | None = None
+
+    def for_device(self, device: torch.device) -> Core:
+        self.gpu = self.gpu or self.host.for_device(device.index)
+        return self.gpu
+
+    def all(self) -> list[Core]:
+        return [self.gpu, self.host] if self.gpu else [self.host]

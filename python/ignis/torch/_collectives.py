@@ -1,0 +1,223 @@
+"""PyTorch's collectives, in terms of the library's."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _calls as calls
+from .._errors import InvalidArgumentError
+from ._batch import Batch, Cores, read_op, read_root
+from ._tensors import apart, joined, only, readable, room_for, writable
+from ._work import Work
+
+Tensors = Sequence[Tensor]
+
+
+def _collective(describe: Callable[..., list[Tensor]]) -> Callable[..., Work]:
+    """Makes a group's method of a function that adds calls to a batch and returns their outputs."""
+    buffers = describe.__code__.co_argcount - 3
+
+    @functools.wraps(describe)
+    def method(
+        self: "Collectives", *arguments: Any, opts: Any = None, op: Any = None, root: Any = None
+    ) -> Work:
+        if len(arguments) > buffers:
+            arguments, (opts,) = arguments[:buffers], arguments[buffers:]
+        elif opts is None:
+            opts = root if op is None else op
+        batch = Batch(self._cores, opts)
+        try:
+            return self._note(batch.work(describe(self, batch, opts, *arguments)))
+        except Exception:
+            # Or this rank's next call would meet its peers' present one.
+            if not batch.is_counted:
+                self._cores.host.refuse()
+            raise
+
+    return method
+
+
+class Collectives:
+    """Where releases of PyTorch differ in a method's name, it has both."""
+
+    _cores: Cores
+    _rank: int
+    _size: int
+
+    def _note(self, work: Work) -> Work:
+        return work
+
+    @_collective
+    def allreduce(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
+        tensor = only(tensors)
+        if tensor.is_sparse:
+            self._reduce_sparse(batch, opts, tensor)
+        else:
+            lent = writable(tensor, batch.copies)
+            batch.add(calls.ALL_REDUCE, lent, lent, read_op(opts))
+        return [tensor]
+
+    def _reduce_sparse(self, batch: Batch, opts: Any, tensor: Tensor) -> None:
+        """Every rank gathers all the entries, and adds them. It blocks, since it must learn their number."""
+        if read_op(opts) != ("sum", None):
+            raise InvalidArgumentError("sparse tensors can only be summed")
+        batch.is_counted = True
+        own = tensor.detach().coalesce()
+
+        def gathered(rows: Tensor, counts: list[int]) -> Tensor:
+            blocks = [rows.new_empty(count, *rows.shape[1:]) for count in counts]
+            self.allgather([blocks], [rows]).wait()
+            return torch.cat(blocks)
+
+        header = [own._nnz(), own.sparse_dim(), *own.shape]
+        headers = gathered(torch.tensor([header], device="cpu"), [1] * self._size).tolist()
+        if any(other[1:] != header[1:] for other in headers):
+            raise InvalidArgumentError(
+                f"the ranks' sparse tensors differ in shape: {[it[2:] for it in headers]}"
+            )
+        counts = [other[0] for other in headers]
+        indices, values = gathered(own.indices().T, counts).T, gathered(own.values(), counts)
+        with torch.no_grad():
+            tensor.copy_(
+                torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
+            )
+
+    @_collective
+    def allreduce_coalesced(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
+        for lent in [writable(tensor, batch.copies) for tensor in tensors]:
+            batch.add(calls.ALL_REDUCE, lent, lent, read_op(opts))
+        return list(tensors)
+
+    @_collective
+    def broadcast(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
+        tensor, root = only(tensors), read_root(opts)
+        lent = readable(tensor) if root == self._rank else writable(tensor, batch.copies)
+        batch.add(calls.BROADCAST, lent, lent, root=root)
+        return [tensor]
+
+    @_collective
+    def reduce(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
+        tensor, root = only(tensors), read_root(opts)
+        lent = writable(tensor, batch.copies) if root == self._rank else readable(tensor)
+        batch.add(calls.REDUCE, lent, lent, read_op(None if isinstance(opts, int) else opts), root)
+        return [tensor]
+
+    def _gather_list(self, batch: Batch, outputs: Tensors, tensor: Tensor) -> None:
+        room, counts = room_for(outputs, tensor, self._size, batch.copies)
+        batch.add(calls.ALL_GATHER, readable(tensor), room, counts=_unless_even(counts))
+
+    @_collective
+    def allgather(self, batch: Batch, opts: Any, outputs: Any, tensors: Tensors) -> list[Tensor]:
+        outputs = outputs if isinstance(tensors, Tensor) else only(outputs)
+        self._gather_list(batch, outputs, only(tensors))
+        return list(outputs)
+
+    @_collective
+    def allgather_coalesced(
+        self, batch: Batch, opts: Any, outputs: Sequence[Tensors], tensors: Tensors
+    ) -> list[Tensor]:
+        if any(len(of_rank) != len(tensors) for of_rank in outputs):
+            raise InvalidArgumentError(f"each rank's list of outputs needs {len(tensors)} tensors")
+        for index, tensor in enumerate(tensors):
+            self._gather_list(batch, [of_rank[index] for of_rank in outputs], tensor)
+        return [output for of_rank in outputs for output in of_rank]
+
+    def _gather_single(self, batch: Batch, output: Tensor, tensor: Tensor) -> Tensor:
+        source, target = readable(tensor), writable(output, batch.copies)
+        batch.add(calls.ALL_GATHER, apart(source, target, self._rank * source.nbytes), target)
+        return output
+
+    @_collective
+    def all_gather_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> list[Tensor]:
+        return [self._gather_single(batch, output, tensor)]
+
+    @_collective
+    def all_gather_single_coalesced(
+        self, batch: Batch, opts: Any, outputs: Tensors, tensors: Tensors
+    ) -> list[Tensor]:
+        return [self._gather_single(batch, *pair) for pair in list(zip(outputs, tensors, strict=True))]
+
+    @_collective
+    def reduce_scatter(self, batch: Batch, opts: Any, outputs: Tensors, lists: Any) -> list[Tensor]:
+        output = only(outputs)
+        source, counts = joined(lists if isinstance(outputs, Tensor) else only(lists), output, self._size)
+        target = writable(output, batch.copies)
+        batch.add(calls.REDUCE_SCATTER, source, target, read_op(opts), counts=_unless_even(counts))
+        return [output]
+
+    def _scatter_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> Tensor:
+        source, target = readable(tensor), writable(output, batch.copies)
+        batch.add(
+            calls.REDUCE_SCATTER, apart(source, target, -self._rank * target.nbytes), target, read_op(opts)
+        )
+        return output
+
+    @_collective
+    def reduce_scatter_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> list[Tensor]:
+        return [self._scatter_single(batch, opts, output, tensor)]
+
+    @_collective
+    def reduce_scatter_single_coalesced(
+        self, batch: Batch, opts: Any, outputs: Tensors, tensors: Tensors
+    ) -> list[Tensor]:
+        return [self._scatter_single(batch, opts, *pair) for pair in list(zip(outputs, tensors, strict=True))]
+
+    # In the rest, a rank cannot tell whether its peers' blocks are even, so all use the uneven forms.
+
+    @_collective
+    def gather(self, batch: Batch, opts: Any, lists: Any, tensors: Tensors) -> list[Tensor]:
+        tensor, root = only(tensors), read_root(opts)
+        if root != self._rank:
+            batch.add(calls.GATHER, readable(tensor), None, root=root, counts=([], []))
+            return []
+        outputs = lists if isinstance(tensors, Tensor) else only(lists)
+        room, counts = room_for(outputs, tensor, self._size, batch.copies)
+        batch.add(calls.GATHER, readable(tensor), room, root=root, counts=(counts, []))
+        return list(outputs)
+
+    @_collective
+    def scatter(self, batch: Batch, opts: Any, outputs: Tensors, lists: Any) -> list[Tensor]:
+        output, root = only(outputs), read_root(opts)
+        source: Tensor | None = None
+        counts: list[int] = []
+        if root == self._rank:
+            source, counts = joined(lists if isinstance(outputs, Tensor) else only(lists), output, self._size)
+        batch.add(calls.SCATTER, source, writable(output, batch.copies), root=root, counts=(counts, []))
+        return [output]
+
+    @_collective
+    def alltoall(self, batch: Batch, opts: Any, outputs: Tensors, tensors: Tensors) -> list[Tensor]:
+        source, sent = joined(tensors, tensors[0], self._size)
+        room, received = room_for(outputs, source, self._size, batch.copies)
+        batch.add(calls.ALL_TO_ALL, source, room, counts=(sent, received))
+        return list(outputs)
+
+    @_collective
+    def all_to_all_single(
+        self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor, output_rows: list[int], rows: list[int]
+    ) -> list[Tensor]:
+        counts = (self._counts(tensor, rows), self._counts(output, output_rows))
+        target = writable(output, batch.copies)
+        source = apart(readable(tensor), target, 0 if counts[0] == counts[1] else None)
+        batch.add(calls.ALL_TO_ALL, source, target, counts=counts)
+        return [output]
+
+    def _counts(self, tensor: Tensor, rows: list[int]) -> list[int]:
+        total = tensor.shape[0] if tensor.dim() else 1
+        split = list(rows) or [total // self._size] * self._size
+        if sum(split) != total:
+            raise InvalidArgumentError(f"the tensor's {total} rows do not split as {split}")
+        return [count * tensor.shape[1:].numel() for count in split]
+
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+
+def _unless_even(counts: list[int]) -> tuple[list[int], list[int]] | None:
+    return None if len(set(counts)) == 1 else (counts, [])

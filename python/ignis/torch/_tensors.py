@@ -1,0 +1,115 @@
+"""Lends tensors to the library, through a contiguous copy only where they need one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidArgumentError
+from .._native import Raw
+
+#: What to copy once a call has ended: (to, from).
+Copies = list[tuple[Tensor, Tensor]]
+
+# By DLPack's type code. Any other type is moved as bytes.
+_NAMES = {
+    0: "int8 int16 int32 int64",
+    1: "uint8 uint16 uint32 uint64",
+    2: "float16 float32 float64",
+    4: "bfloat16",
+    5: "complex32 complex64 complex128",
+    6: "bool",
+}
+_OPAQUE = 3
+_CODES = {getattr(torch, name): code for code, names in _NAMES.items() for name in names.split()}
+_ELEMENTS = {dtype: (code, dtype.itemsize) for dtype, code in _CODES.items()}
+
+
+def only(given: Any) -> Any:
+    """PyTorch wraps each argument in a list, with an entry for each of a rank's GPUs."""
+    if isinstance(given, Tensor):
+        return given
+    if len(given) != 1:
+        raise InvalidArgumentError(f"a rank takes one tensor or one list here, not {len(given)}")
+    return given[0]
+
+
+def _usable(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+        # The result of a functional collective.
+        tensor = tensor.trigger_wait()
+    if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        raise InvalidArgumentError(
+            f"the tensor is {tensor.layout} on {tensor.device}; use dense CPU or CUDA ones"
+        )
+    return tensor
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def readable(tensor: Tensor) -> Tensor:
+    tensor = _usable(tensor)
+    return tensor if _is_plain(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def writable(tensor: Tensor, copies: Copies) -> Tensor:
+    """As `readable`, and notes how the result gets back."""
+    lent = readable(tensor)
+    if lent is not tensor:
+        copies.append((tensor, lent))
+    return lent
+
+
+def _check_alike(tensors: Sequence[Tensor], like: Tensor, ranks: int) -> None:
+    if len(tensors) != ranks:
+        raise InvalidArgumentError(
+            f"the list has {len(tensors)} tensors; it needs one for each of {ranks} ranks"
+        )
+    for tensor in tensors:
+        if (tensor.dtype, tensor.device) != (like.dtype, like.device):
+            message = f"the call mixes {like.dtype} on {like.device} with {tensor.dtype} on {tensor.device}"
+            raise InvalidArgumentError(message)
+
+
+def joined(tensors: Sequence[Tensor], like: Tensor, ranks: int) -> tuple[Tensor, list[int]]:
+    """A tensor for each rank, end to end, and their counts."""
+    _check_alike(tensors, like, ranks)
+    return torch.cat([readable(it).detach().view(-1) for it in tensors]), [it.numel() for it in tensors]
+
+
+def room_for(tensors: Sequence[Tensor], like: Tensor, ranks: int, copies: Copies) -> tuple[Tensor, list[int]]:
+    """As `joined`, for outputs."""
+    _check_alike(tensors, like, ranks)
+    counts = [_usable(tensor).numel() for tensor in tensors]
+    room = torch.empty(sum(counts), dtype=like.dtype, device=like.device)
+    copies.extend((to, block.view(to.shape)) for to, block in zip(tensors, room.split(counts), strict=True))
+    return room, counts
+
+
+def apart(source: Tensor, target: Tensor, in_place_offset: int | None) -> Tensor:
+    """`source`, or a copy if it overlaps `target` other than by starting that many bytes into it."""
+    offset = source.data_ptr() - target.data_ptr()
+    overlaps = -source.nbytes < offset < target.nbytes
+    return source.detach().clone() if overlaps and offset != in_place_offset else source
+
+
+def raw(tensor: Tensor | None) -> Raw | None:
+    """Of a tensor from one of the functions above."""
+    if tensor is None:
+        return None
+    element = _ELEMENTS.get(tensor.dtype) or (_OPAQUE, tensor.element_size())
+    address, size = tensor.data_ptr(), tensor.nbytes
+    # FSDP frees a tensor's storage and keeps its shape.
+    if size and tensor.storage_offset() * element[1] + size > tensor.untyped_storage().nbytes():
+        raise InvalidArgumentError("the tensor is larger than its storage, which may have been freed")
+    return Raw(tensor, address, size, element, tensor.is_cuda)
+
+
+def copy_back(copies: Copies) -> None:
+    # This mode may write to parameters and to inference tensors, whichever thread it is on.
+    with torch.inference_mode():
+        for target, source in copies:
+            target.copy_(source)

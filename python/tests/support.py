@@ -1,0 +1,59 @@
+"""Runs a function as several ranks."""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ignis
+
+PATIENCE = 180
+
+
+def on_threads(size: int, body: Callable[[ignis.Communicator], object]) -> None:
+    def run(comm: ignis.Communicator) -> None:
+        with comm:
+            body(comm)
+
+    with ThreadPoolExecutor(size) as pool:
+        errors = [
+            future.exception() for future in [pool.submit(run, it) for it in ignis.Communicator.local(size)]
+        ]
+    # The first failure aborts the others.
+    for error in sorted(filter(None, errors), key=lambda error: isinstance(error, ignis.AbortedError)):
+        raise error
+
+
+def on_processes(size: int, body: Callable[[int], Any], dying: Sequence[int] = ()) -> list[Any]:
+    """Returns what each rank did. They are forked, since importing PyTorch takes seconds."""
+
+    def run(rank: int, answer: Connection) -> None:
+        try:
+            answer.send((body(rank), None))
+        except BaseException:
+            answer.send((None, f"rank {rank}: {traceback.format_exc()}"))
+
+    context = multiprocessing.get_context("fork")
+    ranks = []
+    try:
+        for rank in range(size):
+            ours, theirs = context.Pipe(duplex=False)
+            ranks.append((context.Process(target=run, args=(rank, theirs)), ours))
+            ranks[-1][0].start()
+            theirs.close()
+        answers = []
+        for rank, (process, pipe) in enumerate(ranks):
+            try:
+                answers.append(pipe.recv() if pipe.poll(PATIENCE) else (None, f"rank {rank} hangs"))
+            except EOFError:
+                process.join()
+                answers.append((None, None if rank in dying else f"rank {rank} died with {process.exitcode}"))
+        failures = [failure for _, failure in answers if failure]
+        assert not failures, "\n".join(failures)
+        return [result for result, _ in answers]
+    finally:
+        for process, _ in ranks:
+            process.kill()
+            process.join()
