@@ -7,7 +7,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crate::call::{Call, Checked, Message};
-use crate::engine::{Engine, Job};
+use crate::engine::{Engine, Job, Shape};
 use crate::health::Node;
 use crate::signature::Signature;
 use crate::ticket::Ticket;
@@ -93,13 +93,34 @@ impl Driver {
     /// The call's memory is valid. Nothing else writes its input, or uses its output, meanwhile.
     #[inline]
     pub unsafe fn run(self: &Arc<Self>, call: Call, interrupted: Interrupted<'_>) -> Result<()> {
-        let call = self.check(call)?;
-        if let Some(mut engine) = self.try_engine() {
-            engine.attend();
-            if self.node.outstanding() == 0 {
-                // SAFETY: the caller's promise.
-                return unsafe { engine.run(&call, interrupted) };
+        self.node.check_process()?;
+        if let Some(mut engine) = self.idle_engine() {
+            // SAFETY: the caller's promise.
+            if let Some(outcome) =
+                unsafe { engine.repeat(&call, self.timeout().unwrap_or(Duration::MAX), interrupted) }
+            {
+                return outcome;
             }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.run_in_full(call, interrupted) }
+    }
+
+    /// The engine, if no call is in flight.
+    #[inline]
+    fn idle_engine(&self) -> Option<MutexGuard<'_, Engine>> {
+        let mut engine = self.try_engine()?;
+        engine.attend();
+        (self.node.outstanding() == 0).then_some(engine)
+    }
+
+    /// # Safety
+    /// As for `run`.
+    unsafe fn run_in_full(self: &Arc<Self>, call: Call, interrupted: Interrupted<'_>) -> Result<()> {
+        let (shape, call) = (Shape::of(&call), self.check(call)?);
+        if let Some(mut engine) = self.idle_engine() {
+            // SAFETY: the caller's promise.
+            return unsafe { engine.run(&call, shape, interrupted) };
         }
         self.submit(|ticket| Job::Collective(Some(call), ticket)).wait(interrupted).map(drop)
     }

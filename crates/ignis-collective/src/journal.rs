@@ -22,6 +22,14 @@ pub(crate) struct Entry {
     pub history: u32,
 }
 
+impl Entry {
+    /// What every message of the call starts with.
+    #[inline]
+    pub fn header(self) -> crate::link::Header {
+        [self.sequence << 32 | u64::from(self.history), self.signature.code, self.signature.count]
+    }
+}
+
 #[derive(Default)]
 struct Slot {
     code: AtomicU64,

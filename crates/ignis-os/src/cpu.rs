@@ -68,6 +68,18 @@ pub fn prefetch_for_write(address: *const u8) {
     let _ = address;
 }
 
+/// Starts to fetch a cache line that is about to be read. Any address will do.
+#[inline]
+pub fn prefetch_for_read(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// The processors that a Windows process may use, given each group's size and its affinity mask.
 /// A mask covers one group only, so it counts only where there is one.
 pub fn processors_in_groups(groups: &[u32], mask: u64) -> Vec<usize> {

@@ -1,20 +1,24 @@
 //! Runs one collective's plan over the links, a step at a time.
 
+use std::collections::VecDeque;
 use std::slice;
 
 use ignis_reduce::{Fold, Kernel, Store};
 
 use super::links::Links;
+use super::scratch::Scratch;
 use crate::call::Checked;
 use crate::health::Lane::Collectives as LANE;
+use crate::health::Node;
 use crate::journal::Entry;
 use crate::link::{Cursor, Direction, Header};
 use crate::plan::{self, Area, Blocks, Operand, Plan, Receive, Request, Round, Schedule, Span};
 use crate::signature::{Signature, mismatch};
 use crate::{Error, ErrorKind, Result};
 
-/// Local work is done in pieces of this many elements, so that the links are served meanwhile.
-const LOCAL_STEP: usize = 32 << 10;
+/// Local work is done in pieces of this many bytes, so that the links are served meanwhile.
+const LOCAL_STEP: usize = 128 << 10;
+const MOST_PLANS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Step {
@@ -42,15 +46,31 @@ struct Planned {
     segment: usize,
 }
 
+impl Planned {
+    fn new(call: &Checked, node: &Node) -> Self {
+        let request = call.request.clone();
+        let plan = plan::choose(&request, &node.layout);
+        tracing::trace!(rank = node.rank, "{} runs as {plan:?}", call.signature);
+        // In place, the lines have just been read, so there is no fetch for streaming to save.
+        let footprint = (call.input.bytes + call.output.bytes).saturating_mul(node.layout.largest_island);
+        let streams = !request.in_place && footprint > ignis_os::cpu::caches().shared;
+        let kernel =
+            Kernel::new(request.data_type, request.op).expect("the operator was checked against the type");
+        Self { request, plan, kernel, streams, segment: usize::MAX }
+    }
+}
+
 #[derive(Default)]
 pub struct Runner {
     planned: Option<Planned>,
     schedule: Schedule,
+    /// Other recent plans, the oldest first.
+    spare: VecDeque<(Planned, Schedule)>,
     header: Header,
     pub sequence: u64,
     areas: [Memory; 4],
-    /// Words, for their alignment: the two scratch areas, and a scaled copy of the input.
-    scratch: [Vec<u64>; 2],
+    scratch: [Scratch; 2],
+    /// A scaled copy of the input, in words for their alignment.
     scaled: Vec<u64>,
 
     round: usize,
@@ -74,11 +94,11 @@ impl Runner {
     pub unsafe fn begin(&mut self, call: &Checked, entry: Entry, links: &Links) -> Result<()> {
         match &self.planned {
             Some(planned) if planned.request == call.request && planned.segment == 0 => {}
+            Some(planned) if planned.request == call.request => self.write_segment(0, links),
             _ => self.plan(call, links),
         }
         self.sequence = entry.sequence;
-        self.header =
-            [entry.sequence << 32 | u64::from(entry.history), entry.signature.code, entry.signature.count];
+        self.header = entry.header();
         self.areas[Area::Input as usize].start = call.input.start.expose_provenance();
         self.areas[Area::Output as usize].start = call.output.start.expose_provenance();
         self.rewind();
@@ -87,37 +107,62 @@ impl Runner {
     }
 
     fn plan(&mut self, call: &Checked, links: &Links) {
-        let (request, layout) = (call.request.clone(), &links.node.layout);
-        let (plan, data_type) = (plan::choose(&request, layout), request.data_type);
-        tracing::trace!(rank = links.node.rank, "{} runs as {plan:?}", call.signature);
+        let data_type = call.request.data_type;
         let sizes = [data_type.size(), data_type.size(), data_type.partial_size(), data_type.size()];
         self.areas.iter_mut().zip(sizes).for_each(|(memory, size)| memory.shift = size.trailing_zeros());
-        // In place, the lines have just been read, so there is no fetch for streaming to save.
-        let footprint = (call.input.bytes + call.output.bytes).saturating_mul(layout.largest_island);
-        let streams = !request.in_place && footprint > ignis_os::cpu::caches().shared;
-        let kernel = Kernel::new(data_type, request.op).expect("the operator was checked against the type");
-        self.planned = Some(Planned { request, plan, kernel, streams, segment: 0 });
+        let known = self.spare.iter().position(|(planned, _)| planned.request == call.request);
+        let recycled = known
+            .or((self.spare.len() == MOST_PLANS).then_some(0))
+            .and_then(|index| self.spare.remove(index));
+        let (earlier, schedule) =
+            recycled.map_or((None, Schedule::default()), |(planned, schedule)| (Some(planned), schedule));
+        let last = (self.planned.take(), std::mem::replace(&mut self.schedule, schedule));
+        self.spare.extend(last.0.map(|planned| (planned, last.1)));
+        self.planned =
+            Some(earlier.filter(|_| known.is_some()).unwrap_or_else(|| Planned::new(call, &links.node)));
         self.write_segment(0, links);
     }
 
     fn write_segment(&mut self, segment: usize, links: &Links) {
         let Some(planned) = &mut self.planned else { return };
-        planned.segment = segment;
-        planned.plan.write(
-            &planned.request,
-            &links.node.layout,
-            links.node.rank,
-            segment,
-            &mut self.schedule,
-        );
-        for (area, words) in [Area::Partial, Area::Staging].into_iter().zip(&mut self.scratch) {
+        if std::mem::replace(&mut planned.segment, segment) != segment {
+            planned.plan.write(
+                &planned.request,
+                &links.node.layout,
+                links.node.rank,
+                segment,
+                &mut self.schedule,
+            );
+        }
+        for (area, scratch) in [Area::Partial, Area::Staging].into_iter().zip(&mut self.scratch) {
             let memory = &mut self.areas[area as usize];
-            words.resize(words.len().max((self.schedule.extent(area) << memory.shift).div_ceil(8)), 0);
-            memory.start = words.as_mut_ptr().expose_provenance();
+            let shared = area == Area::Staging && links.node.layout.largest_island > 2;
+            memory.start =
+                scratch.reserve(self.schedule.extent(area) << memory.shift, shared).expose_provenance();
         }
         self.sent.resize(self.schedule.sends.len(), Cursor::default());
         self.received.resize(self.schedule.receives.len(), None);
         self.greeted.resize(self.schedule.operands.len(), false);
+    }
+
+    /// Goes on from a call whose first sends have been made.
+    pub fn skip_sends(&mut self, made: usize) {
+        for index in 0..made {
+            self.sent[index] =
+                Cursor { begun: true, bytes: self.locate(self.schedule.sends[index].from, 0).1 };
+        }
+    }
+
+    pub fn wake_peers(&self, links: &mut Links) {
+        self.schedule.rounds.first().into_iter().for_each(|round| links.wake(LANE, self.peers(round)));
+    }
+
+    /// The last call's schedule and kernel, if it had one segment.
+    pub fn whole_schedule(&self) -> Option<(&Schedule, Kernel)> {
+        self.planned
+            .as_ref()
+            .filter(|planned| planned.plan.segments == 1)
+            .map(|planned| (&self.schedule, planned.kernel))
     }
 
     #[inline]
@@ -319,7 +364,7 @@ impl Runner {
         let (into, streams) = (self.locate(receive.into, 0).0.wrapping_add(done), self.streams(receive.into));
         match self.schedule.operands[receive.operands.start] {
             Operand::Own(from) => {
-                let bytes = room.min(LOCAL_STEP * 4);
+                let bytes = room.min(LOCAL_STEP);
                 // SAFETY: plans stay inside their areas, and never copy a span onto itself.
                 unsafe { ignis_reduce::copy(self.locate(from, 0).0.add(done), into, bytes, streams) };
                 bytes
@@ -346,7 +391,7 @@ impl Runner {
             |partial: bool| self.areas[if partial { Area::Partial } else { Area::Input } as usize].shift;
         let shift = shift_of(receive.into.area == Area::Partial);
         let (at, operands) = (done >> shift, &self.schedule.operands[receive.operands.clone()]);
-        let mut count = (room >> shift).min(LOCAL_STEP * 8);
+        let mut count = room.min(2 * LOCAL_STEP) >> shift;
         self.gathered.clear();
         for operand in operands {
             let (start, partial) = match *operand {

@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use crate::health::{Lane, Node};
-use crate::link::{Direction, Link};
+use crate::link::{Carrier, Direction, Link, Shm};
 
 /// A link that had no room, or no data.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,12 +22,15 @@ pub struct Links {
     /// Filled only while `noting`, which keeps it off the fast path.
     pub blocked: Vec<Blocked>,
     pub noting: bool,
+    /// Whether this host has more ranks than processors.
+    pub is_crowded: bool,
 }
 
 impl Links {
     pub fn new(node: Arc<Node>) -> Self {
         let table = (0..node.layout.size()).map(|_| [Link::Absent, Link::Absent]).collect();
-        let mut links = Self { node, table, blocked: Vec::new(), noting: false };
+        let is_crowded = node.layout.places[node.rank].crowding > 1;
+        let mut links = Self { node, table, is_crowded, blocked: Vec::new(), noting: false };
         links.install(Lane::Messages, links.node.rank, Link::own());
         links
     }
@@ -40,6 +43,27 @@ impl Links {
             self.node.request_link(peer, lane);
         }
         link
+    }
+
+    /// The collectives' link to a peer, if it is open and uses shared memory.
+    #[inline]
+    pub fn shared(&mut self, peer: usize) -> Option<&mut Shm> {
+        if let Link::Shm(link) = &mut self.table[peer][Lane::Collectives as usize] {
+            Some(link)
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    pub fn wake_shared(&mut self, one: impl Iterator<Item = usize>, other: impl Iterator<Item = usize>) {
+        fence(Ordering::SeqCst);
+        for peer in one {
+            self.shared(peer).into_iter().for_each(Carrier::wake_peer);
+        }
+        for peer in other {
+            self.shared(peer).into_iter().for_each(Carrier::wake_peer);
+        }
     }
 
     pub fn install(&mut self, lane: Lane, peer: usize, link: Link) {
@@ -77,10 +101,18 @@ impl Links {
         fence(Ordering::SeqCst);
     }
 
+    /// Ranks that wake each other gather on one processor, and the system is slow to spread threads that keep yielding.
+    pub fn spread_out(&self) {
+        if self.is_crowded {
+            ignis_os::process::move_to_processor(self.node.layout.seats[self.node.rank].1);
+        }
+    }
+
     pub fn sleep(&self, limit: Duration) {
         let watch =
             |blocked: &Blocked| self.table[blocked.peer][blocked.lane as usize].watch(blocked.direction);
         self.node.bell.sleep(&mut self.blocked.iter().filter_map(watch).collect::<Vec<_>>(), limit);
+        self.spread_out();
     }
 
     /// After this, no peer takes this rank's memory for good data.

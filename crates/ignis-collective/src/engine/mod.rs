@@ -1,8 +1,10 @@
 //! Advances a communicator's calls. It never blocks: `waiting` decides what to do between passes.
 
 mod collective;
+mod express;
 mod links;
 mod messages;
+mod scratch;
 mod waiting;
 
 use std::collections::VecDeque;
@@ -12,10 +14,14 @@ use std::time::{Duration, Instant};
 use ignis_os::cpu::ticks;
 
 use self::collective::{Runner, Step};
+pub(crate) use self::express::Shape;
+use self::express::{Bases, Recipes};
 use self::links::Links;
 use self::messages::Mailroom;
-use crate::call::{Checked, Message};
+use crate::call::{Call, Checked, Message};
+use crate::driver::Interrupted;
 use crate::health::{Lane, Node, Stall};
+use crate::journal::Entry;
 use crate::signature::Signature;
 use crate::ticket::{Outcome, Ticket};
 use crate::{Error, ErrorKind, Received, Result};
@@ -65,6 +71,7 @@ struct Running {
 pub(crate) struct Engine {
     links: Links,
     runner: Runner,
+    recipes: Recipes,
     running: Option<Running>,
     queue: VecDeque<(Option<Checked>, Arc<Ticket>)>,
     mailroom: Mailroom,
@@ -81,6 +88,7 @@ impl Engine {
         Self {
             links: Links::new(node),
             runner: Runner::default(),
+            recipes: Recipes::default(),
             running: None,
             queue: VecDeque::new(),
             mailroom: Mailroom::default(),
@@ -91,19 +99,73 @@ impl Engine {
         }
     }
 
-    /// Runs a collective to its end. No other is running or queued.
+    /// Runs a collective to its end by its recipe. Returns `None`, having done nothing, if it has none.
     ///
     /// # Safety
-    /// The call's memory is valid, and its output unshared.
+    /// The call's memory is valid, and its output unshared. No other call is in flight.
     #[inline]
-    pub unsafe fn run(&mut self, call: &Checked, interrupted: Option<&dyn Fn() -> bool>) -> Result<()> {
+    pub unsafe fn repeat(
+        &mut self,
+        call: &Call,
+        timeout: Duration,
+        interrupted: Interrupted<'_>,
+    ) -> Option<Result<()>> {
+        let (shape, bases) = Shape::of(call).filter(|_| self.failure.is_none())?;
+        let recipe = self.recipes.find(&shape)?;
+        let entry = self.links.node.journal.collectives.enter(recipe.signature);
+        // SAFETY: the caller's promise.
+        Some(match unsafe { recipe.run(bases, entry, &mut self.links) } {
+            Ok(began) => {
+                self.mark_ended(entry.sequence, began, false);
+                Ok(())
+            }
+            // SAFETY: the caller's promise.
+            Err(sent) => unsafe { self.take_over(call, entry, sent, timeout, interrupted) },
+        })
+    }
+
+    /// # Safety
+    /// As for `repeat`.
+    #[cold]
+    unsafe fn take_over(
+        &mut self,
+        call: &Call,
+        entry: Entry,
+        sent: usize,
+        timeout: Duration,
+        interrupted: Interrupted<'_>,
+    ) -> Result<()> {
+        let call = Call { timeout: call.timeout.or(Some(timeout)), ..call.clone() };
+        let call = call.check(self.links.node.rank, self.links.node.layout.size())?;
+        // SAFETY: the caller's promise. `conclude` returns only once the call has ended or been abandoned.
+        unsafe { self.start(&call, entry, None) };
+        self.runner.skip_sends(sent);
+        self.runner.wake_peers(&mut self.links);
+        self.conclude(entry.sequence, interrupted)
+    }
+
+    /// Runs a collective to its end, and keeps its recipe if it has one.
+    ///
+    /// # Safety
+    /// As for `repeat`. `shape` is that of the call before it was checked.
+    pub unsafe fn run(
+        &mut self,
+        call: &Checked,
+        shape: Option<(Shape, Bases)>,
+        interrupted: Interrupted<'_>,
+    ) -> Result<()> {
         let sequence = self.links.node.journal.collectives.entered() + 1;
-        // SAFETY: the caller's promise. `drive` returns only once the call has ended or been abandoned.
+        // SAFETY: the caller's promise. `conclude` returns only once the call has ended or been abandoned.
         unsafe { self.begin(Some(call), None) };
-        self.drive(
-            |engine| engine.running.as_ref().is_none_or(|running| running.ticket.is_some()),
-            interrupted,
-        );
+        self.conclude(sequence, interrupted)?;
+        if let Some((shape, (schedule, kernel))) = shape.zip(self.runner.whole_schedule()) {
+            self.recipes.learn(shape, call, schedule, kernel, &self.links);
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, sequence: u64, interrupted: Interrupted<'_>) -> Result<()> {
+        self.drive(|engine| engine.running.is_none(), interrupted);
         match &self.failure {
             Some(error) if self.links.node.journal.completed() < sequence => Err(error.clone()),
             _ => Ok(()),
@@ -128,6 +190,13 @@ impl Engine {
             self.mark_ended(entry.sequence, ticks(), false);
             return self.report(ticket);
         };
+        // SAFETY: the caller's promise.
+        unsafe { self.start(call, entry, ticket) };
+    }
+
+    /// # Safety
+    /// As for `begin`.
+    unsafe fn start(&mut self, call: &Checked, entry: Entry, ticket: Option<Arc<Ticket>>) {
         let patience = Patience { limit: call.timeout.unwrap_or(Duration::MAX), since: None };
         self.running = Some(Running {
             ticket,
@@ -173,6 +242,9 @@ impl Engine {
     fn take_inbox(&mut self) {
         let node = Arc::clone(&self.links.node);
         let inbox = node.take_inbox();
+        if !inbox.links.is_empty() {
+            self.links.spread_out();
+        }
         for (peer, lane, link) in inbox.links {
             self.links.install(lane, peer, link);
             if lane == Lane::Messages {

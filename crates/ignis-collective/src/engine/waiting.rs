@@ -49,8 +49,7 @@ impl Engine {
 
     #[inline]
     fn keep_driving(&mut self, done: &impl Fn(&Self) -> bool, interrupted: Option<&dyn Fn() -> bool>) {
-        let node = &self.links.node;
-        let spins = if node.layout.places[node.rank].crowding > 1 { 0 } else { SPINS };
+        let spins = if self.links.is_crowded { 0 } else { SPINS };
         let (mut idle, mut busy, mut idle_since) = (0, 0u32, None);
         while !done(self) {
             if self.pass() {

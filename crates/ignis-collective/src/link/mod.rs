@@ -15,6 +15,7 @@ use std::{fmt, io};
 use ignis_os::bell::{Bell, Watch};
 use ignis_os::socket::Socket;
 
+pub(crate) use self::shm::{LEAST_CHUNK, Shm, chunk_bytes};
 use crate::Error;
 
 pub(crate) type Header = [u64; 3];
@@ -45,6 +46,10 @@ pub(crate) enum Lending {
     Mapped,
     /// Any memory. The peer must take the payload with `receive`.
     Any,
+    /// As `Any`, where the reader has nothing else to do, and so should be given the first bytes early.
+    Pipelined,
+    /// As `Pipelined`, where the sender's copying would hold its readers up.
+    Preferred,
 }
 
 /// How far a send has got.

@@ -5,12 +5,16 @@
 
 use super::{Across, Algorithm, Blocks, Plan, Request};
 use crate::layout::Layout;
+use crate::link::chunk_bytes;
 use crate::signature::Collective;
 
 /// The most that either scratch area holds.
 pub(super) const SCRATCH_BYTES: usize = 4 << 20;
 /// What a pipeline between hosts passes on at a time.
 const PIPELINE_BYTES: usize = 512 << 10;
+
+/// What a rank stages at a time: little enough to stay in its cache.
+const STAGED_BYTES: usize = 256 << 10;
 
 /// In microseconds.
 #[derive(Clone, Copy)]
@@ -22,9 +26,11 @@ struct Medium {
     per_byte: f64,
 }
 
-const SHARED_MEMORY: Medium = Medium { latency: 0.15, per_message: 0.05, per_byte: 1.0 / 12_000.0 };
+const SHARED_MEMORY: Medium = Medium { latency: 0.3, per_message: 0.05, per_byte: 1.0 / 12_000.0 };
 /// TCP on 25 Gb/s Ethernet.
 const NETWORK: Medium = Medium { latency: 10.0, per_message: 4.0, per_byte: 1.0 / 3_000.0 };
+/// What reducing costs beyond copying.
+const PER_REDUCED_BYTE: f64 = 1.0 / 200_000.0;
 /// Handing a processor from one rank to another.
 const SWITCH: f64 = 1.0;
 
@@ -62,9 +68,17 @@ impl Model<'_> {
     /// A round between one rank and all the others.
     fn one_and_all(&self, bytes: f64) -> f64 {
         let local = self.layout.largest_island as f64;
-        SHARED_MEMORY.round(local - 1.0, bytes)
-            + NETWORK.round(self.ranks - local, bytes)
-            + self.turns() / 2.0
+        SHARED_MEMORY.round(local - 1.0, bytes) + NETWORK.round(self.ranks - local, bytes) + self.turns()
+    }
+
+    /// Every rank reduces `bytes` from each of the others.
+    fn reducing(&self, bytes: f64) -> f64 {
+        self.crowding * (self.ranks - 1.0) * bytes * PER_REDUCED_BYTE
+    }
+
+    /// As `everyone`, but each message is only read, and then acknowledged. Staging costs a copy in and one out.
+    fn staged(&self, bytes: f64) -> f64 {
+        self.everyone(bytes * (0.5 + 1.5 / (self.ranks - 1.0))) + self.everyone(0.0)
     }
 
     fn turns(&self) -> f64 {
@@ -72,7 +86,7 @@ impl Model<'_> {
     }
 
     fn within_islands(&self, bytes: f64) -> f64 {
-        SHARED_MEMORY.round(self.layout.largest_island as f64 - 1.0, bytes) + self.turns() / 2.0
+        SHARED_MEMORY.round(self.layout.largest_island as f64 - 1.0, bytes) + self.turns()
     }
 
     fn tree(&self, bytes: f64) -> f64 {
@@ -113,12 +127,24 @@ impl Model<'_> {
         let carried = if collective.reduces() { self.partial_bytes } else { bytes };
         match (collective, algorithm) {
             (C::Reduce | C::Gather | C::Scatter, A::Direct) => self.one_and_all(bytes),
+            (C::AllReduce, A::Direct) => self.everyone(bytes) + self.reducing(bytes),
             (_, A::Direct) => self.everyone(bytes),
             (C::Reduce, A::Sliced) => {
                 self.everyone(bytes / self.ranks) + self.one_and_all(bytes / self.ranks)
             }
-            (_, A::Sliced) => 2.0 * self.everyone(bytes / self.ranks),
-            (_, A::Star) => self.one_and_all(bytes) + self.tree(bytes) + self.within_islands(bytes),
+            (_, A::Sliced) => 2.0 * self.everyone(bytes / self.ranks) + self.reducing(bytes / self.ranks),
+            (C::AllGather, A::Staged) => self.staged(bytes),
+            (_, A::Staged) => {
+                self.everyone(bytes / self.ranks)
+                    + self.reducing(bytes / self.ranks)
+                    + self.staged(bytes / self.ranks)
+            }
+            (_, A::Star) => {
+                self.one_and_all(bytes)
+                    + self.reducing(bytes) / self.crowding
+                    + self.tree(bytes)
+                    + self.within_islands(bytes)
+            }
             (_, A::Tree) => self.tree(carried) + self.within_islands(bytes),
             (_, A::Chain) => self.chain(carried) + self.within_islands(bytes),
             (_, A::Ring) => self.crowding * self.ring(self.ranks, carried),
@@ -144,9 +170,11 @@ pub(crate) fn candidates(request: &Request, layout: &Layout) -> impl Iterator<It
     let regroups = layout.islands.len() > 1
         && even
         && !(collective.reduces() && layout.serial && request.op.depends_on_order(data_type));
+    let stages = even && layout.islands.len() == 1 && layout.size() > 2;
     let stages_whole = count.saturating_mul(partial_size * layout.size()) <= SCRATCH_BYTES;
-    // Half a ring, so that a rank can send a slice before its peer has taken the one before.
-    let slice_bytes = if layout.islands.len() == 1 { layout.ring_bytes() / 2 } else { PIPELINE_BYTES };
+    // One frame, so that a rank can send a slice before its peer has taken the one before.
+    let slice_bytes =
+        if layout.islands.len() == 1 { chunk_bytes(layout.ring_bytes()) } else { PIPELINE_BYTES };
 
     let segment_len = move |algorithm| match (collective, algorithm) {
         (C::Broadcast, A::Tree) if layout.islands.len() == 1 => Some(usize::MAX),
@@ -154,6 +182,8 @@ pub(crate) fn candidates(request: &Request, layout: &Layout) -> impl Iterator<It
         (C::Broadcast, _) => None,
         (_, A::Direct) => Some(usize::MAX),
         (C::AllReduce | C::Reduce, A::Sliced) => Some(slice_bytes / size * layout.size()),
+        (C::AllReduce, A::Staged) if stages => Some(slice_bytes / size * layout.size()),
+        (C::AllGather, A::Staged) if stages => Some(STAGED_BYTES / size),
         (C::AllReduce | C::Barrier, A::Star) => Some(slice_bytes / size),
         (C::AllReduce | C::Barrier, A::Islands { rails, .. }) if regroups => {
             Some(SCRATCH_BYTES / partial_size * rails)
@@ -176,13 +206,14 @@ pub(crate) fn candidates(request: &Request, layout: &Layout) -> impl Iterator<It
     let by_islands = [1, layout.smallest_island].into_iter().flat_map(|rails| {
         [Across::Doubling, Across::Halving, Across::Ring].map(|across| A::Islands { rails, across })
     });
-    [A::Direct, A::Sliced, A::Star, A::Tree, A::Chain, A::Ring].into_iter().chain(by_islands).filter_map(
-        move |algorithm| {
+    [A::Direct, A::Sliced, A::Staged, A::Star, A::Tree, A::Chain, A::Ring]
+        .into_iter()
+        .chain(by_islands)
+        .filter_map(move |algorithm| {
             let segment_len = segment_len(algorithm)?;
             let plan = Plan { algorithm, segment_len, segments: count.div_ceil(segment_len).max(1) };
             Some((plan, model.time(collective, algorithm)))
-        },
-    )
+        })
 }
 
 pub(crate) fn choose(request: &Request, layout: &Layout) -> Plan {

@@ -5,6 +5,7 @@
 
 use super::schedule::each_of;
 use super::{Area, Span, Writer};
+use crate::link::Lending;
 use crate::signature::Collective;
 
 impl Writer<'_> {
@@ -42,11 +43,14 @@ impl Writer<'_> {
         self.reduce_slices(block, block(self.rank).scratch(Area::Output));
     }
 
-    pub(super) fn sliced_all_reduce(&mut self) {
+    /// If `staged`, results are handed out from the staging area, which all peers read where it lies.
+    pub(super) fn sliced_all_reduce(&mut self, staged: bool) {
         let (input, output, size) = (self.input(), self.output(), self.layout.size());
-        let own = output.slice(self.rank, size);
+        let result = output.slice(self.rank, size);
+        let own = if staged { result.scratch(Area::Staging) } else { result };
         self.reduce_slices(|rank| input.slice(rank, size), own);
         self.peers().for_each(|peer| self.schedule.feed(peer, own));
+        self.schedule.copy(own, result);
         self.peers().rev().for_each(|peer| self.schedule.receive(peer, output.slice(peer, size)));
         self.schedule.end_round();
     }
@@ -65,6 +69,22 @@ impl Writer<'_> {
         self.schedule.end_round();
     }
 
+    /// One copy into the staging area serves all peers.
+    pub(super) fn staged_all_gather(&mut self) {
+        let (input, blocks, segment) = (self.input(), &self.request.blocks, self.segment.clone());
+        let (staged, block) = (input.scratch(Area::Staging), |rank| {
+            Span::new(Area::Output, blocks.of(rank, true)).part(segment.clone())
+        });
+        self.schedule.copy(input, staged);
+        self.schedule.end_round();
+        self.peers().for_each(|peer| self.schedule.feed(peer, staged));
+        if !self.request.in_place {
+            self.schedule.copy(staged, block(self.rank));
+        }
+        self.peers().rev().for_each(|peer| self.schedule.receive(peer, block(peer)));
+        self.schedule.end_round();
+    }
+
     /// All-gather, gather, scatter and all-to-all.
     pub(super) fn direct_exchange(&mut self) {
         let (collective, blocks, root, me) =
@@ -73,6 +93,11 @@ impl Writer<'_> {
             Collective::Gather => to == root,
             Collective::Scatter => from == root,
             _ => true,
+        };
+        let lending = if collective == Collective::Scatter {
+            self.serving(self.layout.size() - 1)
+        } else {
+            Lending::Any
         };
         let outgoing = |to| match collective {
             Collective::AllGather | Collective::Gather => {
@@ -86,7 +111,7 @@ impl Writer<'_> {
         };
         self.peers()
             .filter(|&peer| flows(me, peer))
-            .for_each(|peer| self.schedule.send(peer, outgoing(peer)));
+            .for_each(|peer| self.schedule.lend(peer, outgoing(peer), lending));
         if flows(me, me) && !self.request.in_place {
             self.schedule.copy(outgoing(me), incoming(me));
         }

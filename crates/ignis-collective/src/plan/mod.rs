@@ -22,6 +22,7 @@ pub(crate) use cost::{candidates, choose};
 pub(crate) use schedule::{Area, Operand, Receive, Round, Schedule, Span};
 
 use crate::layout::Layout;
+use crate::link::Lending;
 use crate::signature::Collective;
 
 /// How a buffer divides among the ranks, in elements.
@@ -72,6 +73,8 @@ pub(crate) enum Algorithm {
     Direct,
     /// Each rank reduces one slice, then hands it out.
     Sliced,
+    /// Each rank copies what it hands out once, to memory that the others read.
+    Staged,
     /// Rank 0 reduces everything, then broadcasts.
     Star,
     /// Within each island first, then across them on `rails` ranks of each.
@@ -127,7 +130,8 @@ impl Plan {
             (C::AllReduce | C::Barrier, A::Islands { rails, across }) => {
                 writer.all_reduce_by_islands(input, output, rails, across)
             }
-            (C::AllReduce | C::Barrier, _) => writer.sliced_all_reduce(),
+            (C::AllReduce | C::Barrier, algorithm) => writer.sliced_all_reduce(algorithm == A::Staged),
+            (C::AllGather, A::Staged) => writer.staged_all_gather(),
             (C::Reduce, A::Direct) => writer.direct_reduce(request.root),
             (C::Reduce, A::Sliced) => writer.sliced_reduce(),
             (C::Reduce, shape) => writer.reduce_by_islands(shape == A::Chain),
@@ -149,6 +153,13 @@ impl Writer<'_> {
 
     fn output(&self) -> Span {
         Span::new(Area::Output, self.segment.clone())
+    }
+
+    /// How to send to `readers` ranks that have nothing else to do.
+    fn serving(&self, readers: usize) -> Lending {
+        // The kernel's copy takes about as long as three through a ring, but the readers make theirs at once.
+        let run_at_once = self.layout.places[self.rank].crowding == 1;
+        if readers >= 3 && run_at_once { Lending::Preferred } else { Lending::Pipelined }
     }
 
     /// The other ranks, starting with the next, so that not all turn to the same one first.

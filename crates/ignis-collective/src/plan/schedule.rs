@@ -95,14 +95,13 @@ impl Schedule {
         self.operands.clear();
     }
 
-    /// Sends a span that the peer copies.
-    pub(super) fn send(&mut self, peer: usize, from: Span) {
-        self.sends.push(Send { peer, from, lending: Lending::Any });
+    /// Beyond `Lending::Mapped`, the peer must copy the span, not reduce it.
+    pub(super) fn lend(&mut self, peer: usize, from: Span, lending: Lending) {
+        self.sends.push(Send { peer, from, lending });
     }
 
-    /// Sends a span that the peer reduces, or that is better copied by both ends at once.
     pub(super) fn feed(&mut self, peer: usize, from: Span) {
-        self.sends.push(Send { peer, from, lending: Lending::Mapped });
+        self.lend(peer, from, Lending::Mapped);
     }
 
     pub(super) fn receive(&mut self, rank: usize, into: Span) {

@@ -40,10 +40,11 @@ impl Writer<'_> {
         let held = if self.rank == root { from } else { into };
         let island = &self.layout.islands[self.layout.seats[self.rank].0];
         children.for_each(|child| self.schedule.feed(child, held));
-        for &peer in island.iter().filter(|&&peer| peer != self.rank) {
-            // With one reader, the agent would stand idle while it copied alone.
-            if island.len() == 2 { self.schedule.feed(peer, held) } else { self.schedule.send(peer, held) }
-        }
+        let lending = self.serving(island.len() - 1);
+        island
+            .iter()
+            .filter(|&&peer| peer != self.rank)
+            .for_each(|&peer| self.schedule.lend(peer, held, lending));
         if !self.request.in_place {
             self.schedule.copy(held, into);
         }

@@ -116,15 +116,20 @@ fn a_rank_that_may_not_read_its_peers_memory_asks_once_and_then_copies() {
             forbid(libc::SYS_process_vm_readv, libc::EPERM);
         }
         let mut comm = Communicator::from_env()?;
-        for (round, count) in [1 << 17, 32 << 20, 1 << 17].into_iter().enumerate() {
-            let block = |rank: usize| vec![(rank + round) as u8 + 1; count];
-            let mut output = vec![0; 2 * count];
-            comm.all_gather((&block(rank), &mut output))?;
-            assert!(output == [block(0), block(1)].concat());
+        for (round, count) in [1 << 20, 64 << 20, 1 << 20].into_iter().enumerate() {
+            let (message, mut buffer) = (|| vec![round as u8 + 1; count], Vec::new());
+            if rank == 0 {
+                comm.group().send(&message(), 1, 0).send(&message(), 2, 0).run()?;
+            } else if rank < 3 {
+                buffer.resize(count, 0);
+                comm.receive(&mut buffer, 0, 0)?;
+                assert!(buffer == message());
+            }
         }
         Ok(())
     });
-    let ranks = Job::new(2).with("IGNIS_TRANSPORT", "shm").with("IGNIS_LOG", "ignis=info").start_all();
+    // With this many ranks the rings are small, so large messages are lent.
+    let ranks = Job::new(17).with("IGNIS_TRANSPORT", "shm").with("IGNIS_LOG", "ignis=info").start_all();
     all_say(&ranks, &["ok"]);
     assert_eq!(ranks[1].log().matches("cannot read a peer's memory").count(), 1);
 }

@@ -188,6 +188,38 @@ fn halves_accumulate_in_f32_and_round_once() {
     });
 }
 
+/// Repeats take a shorter path, which a late peer, a full link or a shared buffer makes them leave halfway.
+#[test]
+fn repeated_calls_stay_right_whoever_is_late() {
+    on_ranks(&[2, 3], |comm| {
+        let (rank, size) = (comm.rank(), comm.size());
+        let mut shared = SharedMemory::new(6000).unwrap();
+        for round in 0..150 {
+            if round % 50 == 7 * rank + 5 {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+            for count in [1, 7, 300, 6000] {
+                let mut buffer = values(rank, round..round + count);
+                shared[..count].copy_from_slice(&buffer);
+                let buffer = if round % size == rank { &mut shared[..count] } else { &mut buffer[..] };
+                comm.all_reduce(&mut *buffer, Op::Sum).unwrap();
+                assert!(*buffer == sums(size, round..round + count), "{count} elements in round {round}");
+            }
+        }
+        for round in 0..300 {
+            if round == 3 && rank == 1 {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+            }
+            let mut buffer = values(rank, round..round + 900);
+            comm.broadcast(&mut buffer, 0).unwrap();
+            assert!(buffer == values(0, round..round + 900));
+        }
+        for _ in 0..3 {
+            check_blocks(comm, &vec![5; size], true);
+        }
+    });
+}
+
 #[test]
 fn each_rank_may_scale_its_input() {
     on_ranks(&[3], |comm| {
@@ -242,13 +274,14 @@ fn a_barrier_holds_every_rank_until_the_last_comes() {
 #[test]
 fn many_ranks_agree() {
     on_ranks(&[13], |comm| {
-        for count in [2, 30_000] {
+        for count in [2, 300_000] {
             let (mut floats, mut integers) = (values(comm.rank(), 0..count), vec![comm.rank() as i32; count]);
             comm.all_reduce(&mut floats, Op::Sum).unwrap();
             comm.all_reduce(&mut integers, Op::Avg).unwrap();
             assert!(floats == sums(13, 0..count) && integers == vec![6; count]);
         }
         check_blocks(comm, &[3; 13], true);
+        check_blocks(comm, &[9000; 13], true);
     });
 }
 

@@ -58,6 +58,15 @@ fn the_error_names_the_call_and_the_field() {
 }
 
 #[test]
+fn a_repeated_call_is_checked_like_the_first() {
+    expect_mismatch(2, &["count of call 6", "count 1,", "count 2,"], |comm| {
+        [1, 2, 1, 2, 1 + comm.rank()]
+            .into_iter()
+            .try_for_each(|count| comm.all_reduce(&mut vec![1u8; count], Op::Sum))
+    });
+}
+
+#[test]
 fn ranks_that_only_wait_still_find_out() {
     expect_mismatch(4, &["root of call 2"], |comm| comm.broadcast(&mut [0u8], (comm.rank() + 1) % 4));
 }

@@ -65,3 +65,15 @@ pub fn allowed_processors() -> Vec<usize> {
         Err(_) => (0..std::thread::available_parallelism().map_or(1, usize::from)).collect(),
     }
 }
+
+pub fn move_to_processor(index: usize) {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let target =
+        (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(index % allowed.count().max(1) as usize);
+    if let Some(target) = target.filter(|&target| target != sched_getcpu()) {
+        let mut only = CpuSet::new();
+        only.set(target);
+        let _ = sched_setaffinity(None, &only).and_then(|()| sched_setaffinity(None, &allowed));
+    }
+}

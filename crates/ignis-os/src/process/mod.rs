@@ -54,6 +54,11 @@ pub fn allowed_processors() -> Vec<usize> {
     sys::allowed_processors()
 }
 
+/// Moves this thread to one of the processors that it may run on, counting round, but does not tie it there.
+pub fn move_to_processor(index: usize) {
+    sys::move_to_processor(index);
+}
+
 /// Runs `handler` when the process exits normally.
 pub fn at_exit(handler: extern "C" fn()) {
     unsafe extern "C" {

@@ -36,6 +36,11 @@ pub fn map(segment: &Handle, len: usize, writable: bool) -> io::Result<NonNull<u
     NonNull::new(start.cast()).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
 }
 
+pub fn prefault(start: NonNull<u8>, len: usize) {
+    // SAFETY: this advice changes no contents. Kernels before 5.14 refuse it.
+    let _ = unsafe { mm::madvise(start.as_ptr().cast(), len, mm::Advice::LinuxPopulateWrite) };
+}
+
 /// # Safety
 /// The range came from `map`, and is not used again.
 pub unsafe fn unmap(start: NonNull<u8>, len: usize) {

@@ -44,6 +44,11 @@ impl Mapping {
         Ok(Self { start: sys::map(segment, len, false)?, len })
     }
 
+    /// Maps all pages now rather than on first use, where the system can.
+    pub fn prefault(&self) {
+        sys::prefault(self.start, self.len);
+    }
+
     /// The first byte, on a page boundary.
     #[inline]
     pub fn start(&self) -> *mut u8 {

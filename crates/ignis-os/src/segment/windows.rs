@@ -26,6 +26,9 @@ pub fn map(segment: &Handle, len: usize, writable: bool) -> io::Result<NonNull<u
     NonNull::new(view.Value.cast()).ok_or_else(io::Error::last_os_error)
 }
 
+/// Windows has no call for it.
+pub fn prefault(_start: NonNull<u8>, _len: usize) {}
+
 /// # Safety
 /// The range came from `map`, and is not used again.
 pub unsafe fn unmap(start: NonNull<u8>, _len: usize) {

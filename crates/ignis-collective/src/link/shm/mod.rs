@@ -7,6 +7,9 @@
 mod regions;
 mod ring;
 mod segment;
+mod short;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -37,12 +40,19 @@ const KIND_BITS: u32 = 2;
 
 const INLINE_BYTES: usize = 32;
 /// A loan costs a reply. Below these sizes, copying twice costs less.
-const LEAST_MAPPED: usize = 8 << 10;
+const LEAST_MAPPED: usize = 16 << 10;
 const LEAST_PULLED: usize = 32 << 10;
 /// How much of a loan is taken at a time, so that other work goes on meanwhile.
 const MAP_STEP: usize = 256 << 10;
 const PULL_STEP: usize = 1 << 20;
-const LEAST_CHUNK: usize = 8 << 10;
+/// A pipeline is cut no finer than this.
+pub const LEAST_CHUNK: usize = 8 << 10;
+/// The most that one frame carries through a ring. Large copies write whole cache lines without fetching
+/// them from the reader's cache first, which gains more than a finer pipeline would.
+#[inline]
+pub fn chunk_bytes(ring_bytes: usize) -> usize {
+    ring_bytes / 4
+}
 
 /// A link that has sent its own half, and waits for the peer's.
 pub struct Opening {
@@ -134,10 +144,12 @@ impl Shm {
     }
 
     #[inline]
-    fn send_chunk(&mut self, header: &Header, payload: &[u8], cursor: &mut Cursor) {
-        // At least a few chunks to a message, so that the reader works on one while the next is written.
-        let step =
-            (payload.len() / 4).next_power_of_two().max(LEAST_CHUNK).min(self.outgoing.ring_bytes() / 4);
+    fn send_chunk(&mut self, header: &Header, payload: &[u8], lending: Lending, cursor: &mut Cursor) {
+        let pieces = if matches!(lending, Lending::Pipelined | Lending::Preferred) { 4 } else { 1 };
+        let step = (payload.len() / pieces)
+            .next_power_of_two()
+            .max(LEAST_CHUNK)
+            .min(chunk_bytes(self.outgoing.ring_bytes()));
         let chunk = &payload[cursor.bytes..payload.len().min(cursor.bytes + step)];
         let ring = &self.outgoing.control().ring;
         let Some(offset) = self.writer.reserve(ring, chunk.len()) else { return };
@@ -156,7 +168,16 @@ impl Shm {
             let [slot, parcels] = self.given.share(&region, &self.socket, &self.peer).ok()?;
             return Some((MAP, [len, (address - region.mapping().start().addr()) as u64, slot, parcels]));
         }
-        (lending == Lending::Any && payload.len() >= LEAST_PULLED && allows(PULL))
+        let ring_bytes = self.outgoing.ring_bytes();
+        // Two copies through the ring beat the kernel's one, which pins every page, unless the ring is small.
+        let gains = match lending {
+            Lending::Never | Lending::Mapped => false,
+            Lending::Any | Lending::Pipelined => {
+                chunk_bytes(ring_bytes) < LEAST_PULLED && payload.len() > 2 * ring_bytes
+            }
+            Lending::Preferred => true,
+        };
+        (gains && payload.len() >= LEAST_PULLED && allows(PULL))
             .then_some((PULL, [len, address as u64, 0, 0]))
     }
 
@@ -169,7 +190,7 @@ impl Shm {
                 self.loan = None;
             } else if self.refused >> kind & 1 == 1 {
                 self.loan = None;
-                self.send_chunk(header, payload, cursor);
+                self.send_chunk(header, payload, lending, cursor);
             }
         } else if let Some((kind, body)) = (!cursor.begun).then(|| self.terms(payload, lending)).flatten() {
             let control = self.outgoing.control();
@@ -179,7 +200,7 @@ impl Shm {
                 cursor.begun = true;
             }
         } else {
-            self.send_chunk(header, payload, cursor);
+            self.send_chunk(header, payload, lending, cursor);
         }
     }
 
@@ -261,7 +282,7 @@ impl Carrier for Shm {
         if payload.len() <= INLINE_BYTES {
             self.send_inline(header, payload, cursor);
         } else if payload.len() < LEAST_MAPPED || lending == Lending::Never {
-            self.send_chunk(header, payload, cursor);
+            self.send_chunk(header, payload, lending, cursor);
         } else {
             self.send_large(header, payload, lending, cursor);
         }

@@ -53,6 +53,11 @@ impl Default for Ring {
 }
 
 impl Ring {
+    #[inline]
+    fn slot(&self, frame: u64) -> &Slot {
+        &self.slots[frame as usize % FRAMES]
+    }
+
     /// After saying so, a sleeper makes a sequentially consistent fence and looks for work once more.
     pub fn set_asleep(&self, asleep: bool) {
         self.asleep.0.store(asleep, Relaxed);
@@ -109,12 +114,24 @@ impl Writer {
 
     #[inline]
     pub fn publish(&mut self, ring: &Ring, frame: Frame) {
-        let index = self.published as usize % FRAMES;
-        let slot = &ring.slots[index];
+        let slot = ring.slot(self.published);
         slot.words.iter().zip(frame.words).for_each(|(shared, word)| shared.store(word, Relaxed));
-        self.heads[index] = self.head;
+        self.stamp(ring, frame.label);
+    }
+
+    /// Publishes a frame whose words have been written.
+    #[inline]
+    pub fn stamp(&mut self, ring: &Ring, label: u32) {
+        ring.slot(self.published).stamp.store((self.published + 1) << 32 | u64::from(label), Release);
+        self.heads[self.published as usize % FRAMES] = self.head;
         self.published += 1;
-        slot.stamp.store(self.published << 32 | u64::from(frame.label), Release);
+    }
+
+    /// The words of the next frame, or of one further `ahead`.
+    #[cfg(not(loom))]
+    #[inline]
+    pub fn words(&self, ring: &Ring, ahead: usize) -> *mut u64 {
+        ring.slot(self.published + ahead as u64).words.as_ptr().cast_mut().cast()
     }
 
     /// Where the next bytes go, unless they must wrap.
@@ -127,24 +144,50 @@ impl Writer {
 #[derive(Default)]
 pub struct Reader {
     consumed: u64,
+    /// The frames and bytes that the writer has not been told of.
+    untold: (usize, usize),
 }
 
 impl Reader {
     /// A copy of the next frame. Its bytes stay as they are until `consume`.
     #[inline]
     pub fn peek(&self, ring: &Ring) -> Option<Frame> {
-        let slot = &ring.slots[self.consumed as usize % FRAMES];
-        let stamp = slot.stamp.load(Acquire);
-        let is_ready = (stamp >> 32) as u32 == (self.consumed + 1) as u32;
-        is_ready.then(|| Frame {
-            label: stamp as u32,
-            words: std::array::from_fn(|index| slot.words[index].load(Relaxed)),
-        })
+        let (label, slot) = (self.label(ring)?, ring.slot(self.consumed));
+        Some(Frame { label, words: std::array::from_fn(|index| slot.words[index].load(Relaxed)) })
+    }
+
+    /// The next frame's label, once it has been published.
+    #[inline]
+    pub fn label(&self, ring: &Ring) -> Option<u32> {
+        let stamp = ring.slot(self.consumed).stamp.load(Acquire);
+        ((stamp >> 32) as u32 == (self.consumed + 1) as u32).then_some(stamp as u32)
+    }
+
+    /// The words of the next frame, or of one further `ahead`.
+    #[cfg(not(loom))]
+    #[inline]
+    pub fn words(&self, ring: &Ring, ahead: usize) -> *const u64 {
+        ring.slot(self.consumed + ahead as u64).words.as_ptr().cast()
     }
 
     #[inline]
     pub fn consume(&mut self, ring: &Ring) {
         self.consumed += 1;
+        self.untold = (0, 0);
         ring.consumed.0.store(self.consumed, Release);
+    }
+
+    /// As `consume`, but tells the writer only once a good part of the ring, of `capacity` bytes, is free,
+    /// since a writer that waits for room keeps taking the counter's line away. Returns whether it told.
+    #[inline]
+    pub fn consume_quietly(&mut self, ring: &Ring, bytes: usize, capacity: usize) -> bool {
+        self.untold = (self.untold.0 + 1, self.untold.1 + bytes + LINE);
+        let tells = self.untold.0 >= FRAMES / 4 || self.untold.1 >= capacity / 8;
+        if tells {
+            self.consume(ring)
+        } else {
+            self.consumed += 1
+        }
+        tells
     }
 }

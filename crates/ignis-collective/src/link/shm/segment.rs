@@ -32,11 +32,18 @@ pub struct Segment(Mapping);
 
 impl Segment {
     pub fn create(ring_bytes: usize) -> io::Result<(Handle, Self)> {
-        segment::create(size_of::<Control>() + ring_bytes).map(|(handle, mapping)| (handle, Self(mapping)))
+        segment::create(size_of::<Control>() + ring_bytes)
+            .map(|(handle, mapping)| (handle, Self::touched(mapping)))
     }
 
     pub fn open(handle: &Handle, ring_bytes: usize) -> io::Result<Self> {
-        Mapping::writable(handle, size_of::<Control>() + ring_bytes).map(Self)
+        Mapping::writable(handle, size_of::<Control>() + ring_bytes).map(Self::touched)
+    }
+
+    /// Page faults would otherwise slow every message of the ring's first lap.
+    fn touched(mapping: Mapping) -> Self {
+        mapping.prefault();
+        Self(mapping)
     }
 
     #[inline]

@@ -1,0 +1,62 @@
+use std::time::Duration;
+
+use ignis_os::bell::Watch;
+
+use super::*;
+
+const BYTES: usize = 3 << 20;
+
+fn pair() -> [Shm; 2] {
+    let (name, bell) = (format!("ignis-test-{}", fastrand::u64(..)), Bell::new().unwrap());
+    let listener = local::Listener::bind(&name).unwrap();
+    let wait = |socket: &Socket| bell.sleep(&mut [Watch::new(socket, true, false)], Duration::from_secs(60));
+    let near = local::connect(&name).unwrap().0;
+    wait(listener.socket());
+    let far = listener.socket().accept().unwrap().unwrap();
+    [far, near].map(|socket| Opening::begin(socket, std::process::id(), &bell, 64 << 10).unwrap()).map(
+        |opening| {
+            wait(opening.socket());
+            let offer = opening.receive_offer().unwrap().unwrap();
+            opening.finish(offer).unwrap()
+        },
+    )
+}
+
+/// Receives until some bytes come, as a buffer's handle may still be on its way.
+fn receive_some(link: &mut Shm, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+    std::iter::repeat_with(|| link.receive(into, false))
+        .take(1 << 24)
+        .find(|result| !matches!(result, Ok(0)))
+        .unwrap()
+}
+
+#[test]
+fn a_loan_lasts_until_it_is_read_and_is_an_error_once_withdrawn() {
+    let (private, shared) = (vec![0u8; BYTES], Region::new(BYTES).unwrap());
+    // SAFETY: the region holds `BYTES`, and nothing writes to it.
+    let shared_bytes = unsafe { std::slice::from_raw_parts(shared.mapping().start(), BYTES) };
+    for (payload, kind) in [(&private[..], PULL), (shared_bytes, MAP)] {
+        let ([mut sender, mut reader], mut cursor, mut into) =
+            (pair(), Cursor::default(), Vec::with_capacity(BYTES));
+        sender.send(&[1, 2, 3], payload, Lending::Preferred, &mut cursor).unwrap();
+        assert_eq!((reader.header().unwrap(), reader.kind(), cursor.bytes), (Some([1, 2, 3]), kind, 0));
+
+        let taken = receive_some(&mut reader, into.spare_capacity_mut()).unwrap();
+        sender.send(&[1, 2, 3], payload, Lending::Preferred, &mut cursor).unwrap();
+        assert!(cursor.bytes == taken && taken < BYTES);
+
+        sender.withdraw();
+        assert!(
+            receive_some(&mut reader, into.spare_capacity_mut()).unwrap_err().to_string().contains("gave up")
+        );
+    }
+}
+
+#[test]
+fn a_frame_that_points_outside_the_ring_is_an_error() {
+    for (kind, len, offset) in [(CHUNK, 100, (64 << 10) - 99), (CHUNK, 100, u64::MAX), (INLINE, 33, 0)] {
+        let [mut sender, mut reader] = pair();
+        sender.writer.publish(&sender.outgoing.control().ring, frame(kind, len, &[0; 3], [offset, 0, 0, 0]));
+        assert!(reader.header().unwrap().is_some() && reader.borrow(1, len).is_err());
+    }
+}
