@@ -95,10 +95,9 @@ impl Driver {
     pub unsafe fn run(self: &Arc<Self>, call: Call, interrupted: Interrupted<'_>) -> Result<()> {
         self.node.check_process()?;
         if let Some(mut engine) = self.idle_engine() {
+            let timeout = self.timeout().unwrap_or(Duration::MAX);
             // SAFETY: the caller's promise.
-            if let Some(outcome) =
-                unsafe { engine.repeat(&call, self.timeout().unwrap_or(Duration::MAX), interrupted) }
-            {
+            if let Some(outcome) = unsafe { engine.repeat(&call, timeout, interrupted) } {
                 return outcome;
             }
         }

@@ -31,5 +31,11 @@ pub fn modelled_times(
         in_place: false,
     };
     let layout = Layout::uniform(hosts, ranks_per_host);
-    plan::candidates(&request, &layout).map(|(plan, time)| (format!("{:?}", plan.algorithm), time)).collect()
+    let name = |algorithm| match algorithm {
+        plan::Algorithm::Islands { across, .. } => format!("{across:?}"),
+        other => format!("{other:?}"),
+    };
+    plan::candidates(&request, &layout)
+        .map(|(plan, time)| (name(plan.algorithm).to_lowercase(), time))
+        .collect()
 }

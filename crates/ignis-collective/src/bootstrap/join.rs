@@ -208,10 +208,15 @@ impl Guest<'_> {
 
     /// Passes a failure of this rank's on to the others.
     fn or_tell<T>(&mut self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| {
-            self.channel.send(&Request::Fail { size: self.size, fault: (&error.on_rank(self.rank)).into() });
-            drop(self.reply());
-        })
+        result.inspect_err(|error| drop(self.tell(error.on_rank(self.rank))))
+    }
+
+    /// Also for errors that every rank finds by itself: this process may hold the rendezvous, and must
+    /// not exit before the others have heard as much as it has.
+    fn tell(&mut self, error: Error) -> Error {
+        self.channel.send(&Request::Fail { size: self.size, fault: (&error).into() });
+        drop(self.reply());
+        error
     }
 
     fn meet(mut self, key: Key, settings: Settings, requested: Option<Binding>) -> Result<Station> {
@@ -225,7 +230,7 @@ impl Guest<'_> {
                 "rank 0 has {}, but rank {odd} has {}",
                 hellos[0].shared_settings, hellos[odd].shared_settings
             );
-            return Err(Error::about(ErrorKind::Mismatch, [0, odd], message));
+            return Err(self.tell(Error::about(ErrorKind::Mismatch, [0, odd], message)));
         }
         let key = key.derive(&hellos.iter().map(|hello| hello.nonce).collect::<Vec<_>>());
         let islands = self.find_islands(&hellos, listener.ok(), &key, settings.transport)?;
@@ -320,11 +325,8 @@ impl Guest<'_> {
                 .find_map(|rank| Some(format!("rank {rank}: {}", why_apart(rank)?)))
                 .unwrap_or("it is on another host".into());
             let remedy = format!("rank 0 shares no memory with {} ({why}); use auto", name_ranks(&apart));
-            return Err(Error::about(
-                ErrorKind::InvalidSetting,
-                apart,
-                unreadable("IGNIS_TRANSPORT", "shm", remedy).to_string(),
-            ));
+            let message = unreadable("IGNIS_TRANSPORT", "shm", remedy).to_string();
+            return Err(self.tell(Error::about(ErrorKind::InvalidSetting, apart, message)));
         }
         Ok(islands)
     }

@@ -9,7 +9,7 @@ use ignis_reduce::{Fold, Kernel, Store};
 use super::links::Links;
 use crate::call::{Call, Checked, Regions};
 use crate::journal::Entry;
-use crate::link::{Direction, LEAST_CHUNK, chunk_bytes};
+use crate::link::{Direction, LEAST_CHUNK, Shm, chunk_bytes};
 use crate::plan::{Area, Operand, Schedule, Span};
 use crate::signature::{Collective, Signature};
 
@@ -194,10 +194,8 @@ impl Recipe {
         let header = entry.header();
         for (made, &(peer, part)) in self.sends.iter().enumerate() {
             // SAFETY: the part lies in the caller's memory.
-            if !links
-                .shared(peer)
-                .is_some_and(|link| unsafe { link.send_short(&header, part.start(bases), part.bytes) })
-            {
+            let send = |link: &mut Shm| unsafe { link.send_short(&header, part.start(bases), part.bytes) };
+            if !links.shared(peer).is_some_and(send) {
                 return Err(made);
             }
         }
@@ -215,14 +213,16 @@ impl Recipe {
             links.wake_shared(self.sends.iter().map(|send| send.0), [].into_iter());
         }
         for arrival in &self.arrivals {
-            let link = links.shared(arrival.peer).ok_or(self.sends.len())?;
             let mut looks = if is_crowded { CROWDED_LOOKS } else { LOOKS };
-            while !link.has_frame() {
-                looks = looks.checked_sub(1).ok_or(self.sends.len())?;
-                if is_crowded {
-                    std::thread::yield_now();
+            let link = loop {
+                if links.shared(arrival.peer).ok_or(self.sends.len())?.has_frame() {
+                    break links.shared(arrival.peer).ok_or(self.sends.len())?;
                 }
-            }
+                looks = looks.checked_sub(1).ok_or(self.sends.len())?;
+                if is_crowded && !links.turns.give_way() {
+                    return Err(self.sends.len());
+                }
+            };
             self.operands[arrival.operand].start =
                 link.peek_short(&header, arrival.bytes).ok_or(self.sends.len())?;
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
+use super::turns::Turns;
 use crate::health::{Lane, Node};
 use crate::link::{Carrier, Direction, Link, Shm};
 
@@ -24,13 +25,15 @@ pub struct Links {
     pub noting: bool,
     /// Whether this host has more ranks than processors.
     pub is_crowded: bool,
+    pub turns: Turns,
 }
 
 impl Links {
     pub fn new(node: Arc<Node>) -> Self {
         let table = (0..node.layout.size()).map(|_| [Link::Absent, Link::Absent]).collect();
         let is_crowded = node.layout.places[node.rank].crowding > 1;
-        let mut links = Self { node, table, is_crowded, blocked: Vec::new(), noting: false };
+        let mut links =
+            Self { node, table, is_crowded, turns: Turns::default(), blocked: Vec::new(), noting: false };
         links.install(Lane::Messages, links.node.rank, Link::own());
         links
     }
@@ -103,7 +106,7 @@ impl Links {
 
     /// Ranks that wake each other gather on one processor, and the system is slow to spread threads that keep yielding.
     pub fn spread_out(&self) {
-        if self.is_crowded {
+        if self.is_crowded && !self.turns.are_shunned() {
             ignis_os::process::move_to_processor(self.node.layout.seats[self.node.rank].1);
         }
     }

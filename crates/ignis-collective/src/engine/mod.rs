@@ -5,6 +5,7 @@ mod express;
 mod links;
 mod messages;
 mod scratch;
+mod turns;
 mod waiting;
 
 use std::collections::VecDeque;

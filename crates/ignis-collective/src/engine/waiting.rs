@@ -64,7 +64,7 @@ impl Engine {
                 let now = Instant::now();
                 match now - *idle_since.get_or_insert(now) {
                     waited if waited < SPIN_FOR && spins > 0 => idle = 0,
-                    waited if waited < YIELD_FOR => std::thread::yield_now(),
+                    waited if waited < YIELD_FOR && self.links.turns.give_way() => {}
                     _ if self.sleep(interrupted) => {}
                     _ => (idle, idle_since) = (0, None),
                 }

@@ -115,7 +115,7 @@ fn a_rank_that_may_not_read_its_peers_memory_asks_once_and_then_copies() {
         if rank == 1 {
             forbid(libc::SYS_process_vm_readv, libc::EPERM);
         }
-        let mut comm = Communicator::from_env()?;
+        let comm = Communicator::from_env()?;
         for (round, count) in [1 << 20, 64 << 20, 1 << 20].into_iter().enumerate() {
             let (message, mut buffer) = (|| vec![round as u8 + 1; count], Vec::new());
             if rank == 0 {
