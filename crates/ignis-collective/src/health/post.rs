@@ -234,7 +234,15 @@ impl Post {
                 Ok(None) => break,
                 Ok(Some(message)) => Event::Message(peer, message),
                 Err(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted) => {
-                    Event::Closed(peer)
+                    // A rank that closes just as a connection opens has no time to say goodbye on it.
+                    match self.membership.contacts.entry(peer).has_spoken {
+                        true => Event::Closed(peer),
+                        false => Event::Unreached(
+                            peer,
+                            Absence::Exited,
+                            "a connection that it closed at once".into(),
+                        ),
+                    }
                 }
                 Err(error) => {
                     Event::Unreached(peer, Absence::Silent, format!("the open connection ({error})"))
