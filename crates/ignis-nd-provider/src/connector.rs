@@ -1,0 +1,360 @@
+//! `IND2Connector`.
+//!
+//! The engine may call back during any call, and callbacks take the state's lock. So each step
+//! claims its phase under the lock, and calls the engine without it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+
+use ignis_iwarp::{self as iwarp, Callback, ConnectionRequest, Offer, Params, Port, ReadLimits};
+use ignis_nd_sys::*;
+use windows_core::implement;
+
+use crate::adapter::Domain;
+use crate::arguments::{claim, ours, private_data, put, put_address};
+use crate::overlapped::{self, Notifier, Pending, at_once};
+use crate::queue_pair::QueuePair;
+use crate::status::{Result, answer, of_error, require};
+use crate::{addresses, lock};
+
+type Pair = Arc<iwarp::QueuePair>;
+
+#[implement(IND2Connector, IND2Overlapped)]
+pub struct Connector {
+    state: Arc<Mutex<State>>,
+    notifier: Arc<Notifier>,
+    pub domain: Arc<Domain>,
+}
+
+#[derive(Default)]
+struct State {
+    phase: Phase,
+    /// From `Bind`, until `Connect` uses it up.
+    port: Option<Port>,
+    local: Option<SocketAddr>,
+    peer: Option<SocketAddr>,
+    private_data: Option<Vec<u8>>,
+    read_limits: Option<ReadLimits>,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    New,
+    /// Given to a listener.
+    Awaiting,
+    Requested(ConnectionRequest),
+    /// In `Connect` or `Accept`.
+    Joining(Pair),
+    /// The peer has accepted, and waits for `CompleteConnect`.
+    Answered(Pair),
+    /// It is connected, or has been.
+    Connected(Pair),
+    /// Rejected, abandoned or released.
+    Spent,
+}
+
+impl State {
+    fn pair(&self) -> Option<Pair> {
+        match &self.phase {
+            Phase::Joining(pair) | Phase::Answered(pair) | Phase::Connected(pair) => Some(pair.clone()),
+            _ => None,
+        }
+    }
+
+    fn hear(&mut self, offer: Offer) {
+        (self.local, self.peer) = (Some(offer.local), Some(offer.peer));
+        (self.private_data, self.read_limits) = (Some(offer.private_data), Some(offer.read_limits));
+    }
+
+    /// Ends `Joining`, unless the connector has been released meanwhile.
+    fn joined(&mut self, next: impl FnOnce(Pair) -> Phase) {
+        if let Phase::Joining(pair) = &self.phase {
+            self.phase = next(pair.clone());
+        }
+    }
+
+    fn check_new(&self) -> Result {
+        match self.phase {
+            Phase::New => Ok(()),
+            Phase::Spent => Err(Status::CONNECTION_INVALID),
+            _ => Err(Status::CONNECTION_ACTIVE),
+        }
+    }
+
+    /// The port to dial from. A second attempt gets a new one at the same address.
+    fn take_port(&mut self, peer: SocketAddr) -> Result<Port> {
+        let any: IpAddr =
+            if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let mut local = self.local.unwrap_or((any, 0).into());
+        require(local.is_ipv4() == peer.is_ipv4(), Status::INVALID_ADDRESS)?;
+        local.set_port(0);
+        self.port.take().map_or_else(|| Port::bind(local), Ok).map_err(of_error)
+    }
+}
+
+/// There is no timeout: the SPI lets either application take as long as it likes.
+fn params(private_data: &[u8], inbound: u32, outbound: u32) -> Params<'_> {
+    let [inbound, outbound] = [inbound, outbound].map(|reads| reads.min(iwarp::MAX_READS.into()) as u16);
+    Params { private_data, read_limits: ReadLimits { inbound, outbound }, crc: false, timeout: None }
+}
+
+impl Connector {
+    pub fn new(domain: Arc<Domain>, notifier: Arc<Notifier>) -> Self {
+        Self { state: Arc::default(), notifier, domain }
+    }
+
+    /// The callback that gives this connector a listener's next request.
+    pub fn await_request(&self, pending: Pending) -> Result<Callback<ConnectionRequest>> {
+        let mut state = lock(&self.state);
+        state.check_new()?;
+        state.phase = Phase::Awaiting;
+        let state = self.state.clone();
+        Ok(Box::new(move |request| {
+            let mut state = lock(&state);
+            pending.complete(match request {
+                _ if !matches!(state.phase, Phase::Awaiting) => Status::CANCELED,
+                Ok(request) => {
+                    state.hear(request.offer().clone());
+                    state.phase = Phase::Requested(request);
+                    Status::SUCCESS
+                }
+                Err(error) => {
+                    state.phase = Phase::New;
+                    of_error(error)
+                }
+            });
+        }))
+    }
+
+    /// # Safety
+    /// `pair` is null or a live COM object.
+    unsafe fn own_pair(&self, pair: Object) -> Result<Pair> {
+        // SAFETY: the caller's promise.
+        let pair = unsafe { ours::<QueuePair>(pair) }.filter(|it| it.domain.is(&self.domain));
+        pair.map(|it| it.pair.clone()).ok_or(Status::INVALID_PARAMETER_1)
+    }
+
+    fn connect(&self, pair: Pair, peer: SocketAddr, params: Params, pending: Pending) -> Result {
+        let mut state = lock(&self.state);
+        state.check_new()?;
+        let port = state.take_port(peer)?;
+        let (phase, local) = (Phase::Joining(pair.clone()), Some(port.local_addr()));
+        *state = State { phase, local, ..State::default() };
+        drop(state);
+
+        let state = self.state.clone();
+        let done = move |outcome: iwarp::Result<Offer>| {
+            let mut state = lock(&state);
+            state.joined(if outcome.is_ok() { Phase::Answered } else { |_| Phase::New });
+            let status = match outcome {
+                Ok(offer) => {
+                    state.hear(offer);
+                    Status::SUCCESS
+                }
+                Err(iwarp::Error::Rejected(private_data)) => {
+                    state.private_data = Some(private_data);
+                    Status::CONNECTION_REFUSED
+                }
+                // A listener that closes takes its callers with it.
+                Err(iwarp::Error::Aborted) => Status::CONNECTION_REFUSED,
+                Err(error) => of_error(error),
+            };
+            pending.complete(status);
+        };
+        let started = pair.connect(port, peer, &params, Box::new(done));
+        started.map_err(of_error).inspect_err(|_| lock(&self.state).joined(|_| Phase::New))
+    }
+
+    fn accept(&self, pair: Pair, params: Params, pending: Pending) -> Result {
+        let mut state = lock(&self.state);
+        let mut request = match std::mem::replace(&mut state.phase, Phase::Joining(pair.clone())) {
+            Phase::Requested(request) => request,
+            other => {
+                state.phase = other;
+                return Err(state.pair().map_or(Status::CONNECTION_INVALID, |_| Status::CONNECTION_ACTIVE));
+            }
+        };
+        drop(state);
+
+        let state = self.state.clone();
+        let done = move |outcome: iwarp::Result<()>| {
+            lock(&state).joined(if outcome.is_ok() { Phase::Connected } else { |_| Phase::Spent });
+            pending.complete(match outcome {
+                Ok(()) => Status::SUCCESS,
+                // What Microsoft's tests expect when the peer leaves instead of completing.
+                Err(iwarp::Error::Aborted) => Status::CONNECTION_REFUSED,
+                Err(error) => of_error(error),
+            });
+        };
+        let started = pair.accept(&mut request, &params, Box::new(done));
+        started.map_err(of_error).inspect_err(|_| lock(&self.state).joined(|_| Phase::Requested(request)))
+    }
+}
+
+impl Drop for Connector {
+    fn drop(&mut self) {
+        let phase = std::mem::replace(&mut lock(&self.state).phase, Phase::Spent);
+        match phase {
+            Phase::Joining(pair) => pair.cancel(),
+            Phase::Answered(pair) | Phase::Connected(pair) => {
+                pair.cancel();
+                pair.disconnect();
+            }
+            _ => {}
+        }
+    }
+}
+
+impl IND2Overlapped_Impl for Connector_Impl {
+    unsafe fn CancelOverlappedRequests(&self) -> Status {
+        let pair = lock(&self.state).pair();
+        pair.inspect(|pair| pair.cancel());
+        Status::SUCCESS
+    }
+
+    unsafe fn GetOverlappedResult(&self, overlapped: *mut OVERLAPPED, wait: i32) -> Status {
+        // SAFETY: the SPI's contract.
+        unsafe { overlapped::result(overlapped, wait != 0) }
+    }
+}
+
+impl IND2Connector_Impl for Connector_Impl {
+    unsafe fn Bind(&self, address: *const Sockaddr, size: u32) -> Status {
+        answer(|| {
+            let mut state = lock(&self.state);
+            require(state.local.is_none(), Status::ADDRESS_ALREADY_ASSOCIATED)?;
+            // SAFETY: the SPI's contract.
+            let port = unsafe { addresses::bind(address, size) }?;
+            (state.local, state.port) = (Some(port.local_addr()), Some(port));
+            Ok(())
+        })
+    }
+
+    unsafe fn Connect(
+        &self,
+        pair: Object,
+        peer: *const Sockaddr,
+        peer_size: u32,
+        inbound_reads: u32,
+        outbound_reads: u32,
+        data: *const u8,
+        data_size: u32,
+        overlapped: *mut OVERLAPPED,
+    ) -> Status {
+        // SAFETY: the SPI's contract.
+        unsafe {
+            self.notifier.begin(overlapped, |pending| {
+                let peer = Sockaddr::read(peer, peer_size).ok_or(Status::INVALID_ADDRESS)?;
+                let params = params(private_data(data, data_size)?, inbound_reads, outbound_reads);
+                self.connect(self.own_pair(pair)?, peer, params, pending)
+            })
+        }
+    }
+
+    unsafe fn CompleteConnect(&self, overlapped: *mut OVERLAPPED) -> Status {
+        let complete = || {
+            let mut state = lock(&self.state);
+            let Phase::Answered(pair) = &state.phase else { return Err(Status::CONNECTION_INVALID) };
+            let pair = pair.clone();
+            state.phase = Phase::Connected(pair.clone());
+            drop(state);
+            pair.complete_connect().map_err(of_error)
+        };
+        // SAFETY: the SPI's contract.
+        unsafe { at_once(overlapped, complete) }
+    }
+
+    unsafe fn Accept(
+        &self,
+        pair: Object,
+        inbound_reads: u32,
+        outbound_reads: u32,
+        data: *const u8,
+        data_size: u32,
+        overlapped: *mut OVERLAPPED,
+    ) -> Status {
+        // SAFETY: the SPI's contract.
+        unsafe {
+            self.notifier.begin(overlapped, |pending| {
+                let params = params(private_data(data, data_size)?, inbound_reads, outbound_reads);
+                self.accept(self.own_pair(pair)?, params, pending)
+            })
+        }
+    }
+
+    unsafe fn Reject(&self, data: *const u8, data_size: u32) -> Status {
+        answer(|| {
+            // SAFETY: the SPI's contract.
+            let data = unsafe { private_data(data, data_size) }?;
+            let mut state = lock(&self.state);
+            require(
+                matches!(state.phase, Phase::Requested(_) | Phase::Answered(_)),
+                Status::CONNECTION_INVALID,
+            )?;
+            let phase = std::mem::replace(&mut state.phase, Phase::Spent);
+            drop(state);
+            match phase {
+                Phase::Requested(mut request) => request.reject(data).map_err(of_error)?,
+                // iWARP has no message for this, so the data stays here.
+                Phase::Answered(pair) => pair.disconnect(),
+                _ => {}
+            }
+            Ok(())
+        })
+    }
+
+    unsafe fn GetReadLimits(&self, inbound: *mut u32, outbound: *mut u32) -> Status {
+        let state = lock(&self.state);
+        let (offered, connected) =
+            (state.read_limits, state.pair().filter(|_| matches!(state.phase, Phase::Connected(_))));
+        drop(state);
+        let Some(limits) = connected.map(|pair| pair.read_limits()).or(offered) else {
+            return Status::CONNECTION_INVALID;
+        };
+        // SAFETY: the SPI's contract. Either may be null.
+        let _ = unsafe { (put(inbound, limits.inbound.into()), put(outbound, limits.outbound.into())) };
+        Status::SUCCESS
+    }
+
+    unsafe fn GetPrivateData(&self, data: *mut u8, size: *mut u32) -> Status {
+        let Some(bytes) = &lock(&self.state).private_data else { return Status::CONNECTION_INVALID };
+        // SAFETY: the SPI's contract. A buffer that is too small still gets what fits.
+        answer(|| unsafe {
+            if let Some(&room) = size.as_ref().filter(|_| !data.is_null()) {
+                data.copy_from(bytes.as_ptr(), bytes.len().min(room as usize));
+            }
+            claim(data, size, bytes.len())
+        })
+    }
+
+    unsafe fn GetLocalAddress(&self, address: *mut Sockaddr, size: *mut u32) -> Status {
+        let local = lock(&self.state).local;
+        // SAFETY: the SPI's contract.
+        answer(|| unsafe { put_address(address, size, local.ok_or(Status::CONNECTION_INVALID)?) })
+    }
+
+    unsafe fn GetPeerAddress(&self, address: *mut Sockaddr, size: *mut u32) -> Status {
+        let peer = lock(&self.state).peer;
+        // SAFETY: the SPI's contract.
+        answer(|| unsafe { put_address(address, size, peer.ok_or(Status::CONNECTION_INVALID)?) })
+    }
+
+    unsafe fn NotifyDisconnect(&self, overlapped: *mut OVERLAPPED) -> Status {
+        let pair = lock(&self.state).pair();
+        let start = |pending: Pending| {
+            pair.ok_or(Status::CONNECTION_INVALID)?.on_disconnect(pending.into_callback());
+            Ok(())
+        };
+        // SAFETY: the SPI's contract.
+        unsafe { self.notifier.begin(overlapped, start) }
+    }
+
+    unsafe fn Disconnect(&self, overlapped: *mut OVERLAPPED) -> Status {
+        let pair = lock(&self.state).pair();
+        // SAFETY: the SPI's contract.
+        unsafe {
+            at_once(overlapped, || pair.map(|pair| pair.disconnect()).ok_or(Status::CONNECTION_INVALID))
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! `IND2Provider`: one adapter, at every local address.
+
+use ignis_nd_sys::{IND2Provider, IND2Provider_Impl, Object, SOCKET_ADDRESS_LIST, Sockaddr, Status};
+use windows_core::{GUID, implement};
+use windows_sys::Win32::System::LibraryLoader::{
+    GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, GET_MODULE_HANDLE_EX_FLAG_PIN, GetModuleHandleExW,
+};
+
+use crate::adapter::{Adapter, INFO};
+use crate::arguments::{create, put};
+use crate::status::{answer, require};
+use crate::{Alive, addresses};
+
+#[implement(IND2Provider)]
+#[derive(Default)]
+pub struct Provider {
+    _alive: Alive,
+}
+
+impl IND2Provider_Impl for Provider_Impl {
+    unsafe fn QueryAddressList(&self, list: *mut SOCKET_ADDRESS_LIST, size: *mut u32) -> Status {
+        // SAFETY: the SPI's contract.
+        answer(|| unsafe { addresses::write_list(list, size) })
+    }
+
+    unsafe fn ResolveAddress(&self, address: *const Sockaddr, size: u32, adapter_id: *mut u64) -> Status {
+        // SAFETY: the SPI's contract.
+        answer(|| unsafe {
+            require(Sockaddr::read(address, size).is_some_and(addresses::is_local), Status::INVALID_ADDRESS)?;
+            put(adapter_id, INFO.adapter_id)
+        })
+    }
+
+    unsafe fn OpenAdapter(&self, iid: *const GUID, adapter_id: u64, out: *mut Object) -> Status {
+        let open = || {
+            require(adapter_id == INFO.adapter_id, Status::INVALID_PARAMETER)?;
+            stay_loaded();
+            Adapter::open()
+        };
+        // SAFETY: the SPI's contract.
+        unsafe { create(iid, out, open) }
+    }
+}
+
+/// An adapter's thread may still be on its way out after the last `Release`, so its code must stay.
+fn stay_loaded() {
+    let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;
+    // SAFETY: with these flags the name is any address inside the module.
+    unsafe { GetModuleHandleExW(flags, stay_loaded as *const u16, &mut std::ptr::null_mut()) };
+}
