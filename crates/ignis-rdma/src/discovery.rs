@@ -137,6 +137,8 @@ pub struct AdapterBuilder {
     provider: Option<Provider>,
     address: Option<IpAddr>,
     device: Option<String>,
+    #[cfg(windows)]
+    networkdirect: provider::networkdirect::NetworkDirect,
 }
 
 impl AdapterBuilder {
@@ -153,6 +155,20 @@ impl AdapterBuilder {
     /// Uses the adapter with this [name](AdapterInfo::name), at its first address unless one is given.
     pub fn device(self, name: impl Into<String>) -> Self {
         Self { device: Some(name.into()), ..self }
+    }
+
+    /// Has `networkdirect` use this DLL instead of the Winsock catalog, as `IGNIS_ND_PROVIDER` does.
+    #[cfg(windows)]
+    pub fn nd_provider(self, dll: impl Into<std::path::PathBuf>) -> Self {
+        Self { networkdirect: provider::networkdirect::NetworkDirect { dll: Some(dll.into()) }, ..self }
+    }
+
+    fn driver(&self, provider: Provider) -> &dyn provider::Driver {
+        #[cfg(windows)]
+        if provider == Provider::NetworkDirect {
+            return &self.networkdirect;
+        }
+        provider.driver()
     }
 
     /// Opens the adapter. If there is none, the error says what each provider has instead.
@@ -174,7 +190,7 @@ impl AdapterBuilder {
         found.sort_by_key(|adapter| (!adapter.is_hardware, adapter.provider != Provider::Soft));
         for adapter in found {
             let address = self.address.unwrap_or(adapter.addresses[0]);
-            match adapter.provider.driver().open(&adapter, address) {
+            match self.driver(adapter.provider).open(&adapter, address) {
                 Ok(device) => return Ok(Adapter::new(adapter.into_offered(), address, device)),
                 Err(error) => {
                     tracing::warn!("cannot open the RDMA adapter {}: {error}", adapter.name);
@@ -187,7 +203,7 @@ impl AdapterBuilder {
 
     /// The adapters that fit, or why none does.
     fn candidates(&self, provider: Provider) -> Result<Vec<AdapterInfo>> {
-        let driver = provider.driver();
+        let driver = self.driver(provider);
         let mut adapters = match self.address {
             Some(address) => driver.find(address)?.into_iter().collect(),
             None => driver.adapters()?,

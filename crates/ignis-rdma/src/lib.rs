@@ -60,6 +60,8 @@ pub use memory::{
     Access, Buffer, Buffers, DeviceRegion, Memory, MemoryRegion, RawMemory, RemoteRegion, Span,
 };
 pub use options::QueuePairOptions;
+#[doc(hidden)]
+pub use provider::networkdirect::admin as nd;
 pub use queue_pair::QueuePair;
 pub use request::Request;
 

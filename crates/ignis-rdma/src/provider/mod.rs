@@ -6,6 +6,7 @@
 
 #[cfg(test)]
 mod mock;
+pub(crate) mod networkdirect;
 mod soft;
 #[cfg(target_os = "linux")]
 mod verbs;
@@ -33,6 +34,9 @@ impl Provider {
             Self::Verbs => &verbs::Verbs,
             #[cfg(not(target_os = "linux"))]
             Self::Verbs => &Absent("verbs is only on Linux"),
+            #[cfg(windows)]
+            Self::NetworkDirect => &networkdirect::NetworkDirect { dll: None },
+            #[cfg(not(windows))]
             Self::NetworkDirect => &Absent("NetworkDirect is only on Windows"),
         }
     }

@@ -1,0 +1,197 @@
+//! A queue pair's connector, from the first call to the disconnect.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
+
+use ignis_nd_sys::{IND2Connector, IND2QueuePair, OVERLAPPED, Sockaddr, Status};
+use windows_core::Interface;
+
+use super::device::NdDevice;
+use super::listener::{NdCaller, private_data_of};
+use super::reactor::{Call, GRACE, never_completed};
+use super::status::check;
+use crate::ledger::Liveness;
+use crate::signal::block_on;
+use crate::{Error, ErrorKind, Result, lock};
+
+pub struct Connection {
+    /// Held while a call starts, so that `end` either prevents the call or cancels it.
+    state: Mutex<State>,
+    read_limit: u32,
+    liveness: Arc<Liveness>,
+    device: NdDevice,
+}
+
+#[derive(Default)]
+struct State {
+    connector: Option<IND2Connector>,
+    pair: Option<IND2QueuePair>,
+    is_connected: bool,
+    has_ended: bool,
+    /// The `NotifyDisconnect` and the `Disconnect`.
+    notice: Option<Call>,
+    farewell: Option<Call>,
+}
+
+impl Connection {
+    pub fn new(device: NdDevice, pair: IND2QueuePair, read_limit: u32, liveness: Arc<Liveness>) -> Self {
+        Self {
+            state: Mutex::new(State { pair: Some(pair), ..State::default() }),
+            read_limit,
+            liveness,
+            device,
+        }
+    }
+
+    pub fn connect(
+        self: &Arc<Self>,
+        pair: &IND2QueuePair,
+        peer: SocketAddr,
+        data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<Vec<u8>> {
+        let connector = self.device.create_connector()?;
+        let (local, peer, reads) = (Sockaddr::from(self.device.at(0)), Sockaddr::from(peer), self.read_limit);
+        // SAFETY: the address has the stated size.
+        check("Bind", unsafe { connector.Bind(&local, local.size()) })?;
+        // SAFETY: the address and the data have the stated sizes, and are copied during the call.
+        let status = self.step("Connect", &connector, timeout, |overlapped| unsafe {
+            connector.Connect(
+                pair.as_raw(),
+                &peer,
+                peer.size(),
+                reads,
+                reads,
+                data.as_ptr(),
+                data.len() as u32,
+                overlapped,
+            )
+        })?;
+        let answer = private_data_of(&connector).unwrap_or_default();
+        // Nobody listening gives the same status, and RoCE pads its silence with zeros.
+        if status == Status::CONNECTION_REFUSED && answer.iter().any(|&byte| byte != 0) {
+            return Err(Error::rejected(answer));
+        }
+        check("Connect", status)?;
+        // SAFETY: the reactor keeps the `OVERLAPPED`.
+        let complete = |overlapped| unsafe { connector.CompleteConnect(overlapped) };
+        self.conclude("CompleteConnect", &connector, timeout, complete).map(|()| answer)
+    }
+
+    pub fn accept(
+        self: &Arc<Self>,
+        pair: &IND2QueuePair,
+        caller: NdCaller,
+        data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let (connector, reads) = (caller.into_connector(), self.read_limit);
+        // SAFETY: the data has the stated size, and is copied during the call.
+        self.conclude("Accept", &connector, timeout, |overlapped| unsafe {
+            connector.Accept(pair.as_raw(), reads, reads, data.as_ptr(), data.len() as u32, overlapped)
+        })
+    }
+
+    /// Makes the call after which the pair is connected, or else of no more use.
+    fn conclude(
+        self: &Arc<Self>,
+        name: &str,
+        connector: &IND2Connector,
+        timeout: Option<Duration>,
+        begin: impl FnOnce(*mut OVERLAPPED) -> Status,
+    ) -> Result<()> {
+        let concluded = self.step(name, connector, timeout, begin).and_then(|status| {
+            // Here a refusal is the caller's, who has left.
+            check(
+                name,
+                if status == Status::CONNECTION_REFUSED { Status::CONNECTION_ABORTED } else { status },
+            )
+        });
+        if concluded.is_err() || !self.watch(connector) {
+            self.end();
+        }
+        concluded
+    }
+
+    /// Asks to hear of the peer's disconnect, which a provider need not flush. False if it has come.
+    fn watch(self: &Arc<Self>, connector: &IND2Connector) -> bool {
+        let mut state = lock(&self.state);
+        state.is_connected = true;
+        let connection = Arc::downgrade(self);
+        let notice = self.device.reactor.start(
+            connector,
+            // SAFETY: the reactor keeps the `OVERLAPPED`.
+            |overlapped| unsafe { connector.NotifyDisconnect(overlapped) },
+            move |_| connection.upgrade().map_or((), |connection| connection.end()),
+        );
+        state.notice.insert(notice).status().is_none() && !state.has_ended
+    }
+
+    /// Makes one call that waits for the peer, and returns its status.
+    fn step(
+        &self,
+        name: &str,
+        connector: &IND2Connector,
+        timeout: Option<Duration>,
+        begin: impl FnOnce(*mut OVERLAPPED) -> Status,
+    ) -> Result<Status> {
+        let mut state = lock(&self.state);
+        if state.has_ended {
+            return Ok(Status::CANCELED);
+        }
+        let call = self.device.reactor.start(state.connector.insert(connector.clone()), begin, drop);
+        drop(state);
+        let ended = block_on(timeout, |context| {
+            self.liveness.signal.subscribe(context.waker());
+            if call.poll(context).is_ready() || self.liveness.has_ended() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        });
+        match call.cancel(connector) {
+            Some(Status::CANCELED) if ended.is_none() => {
+                Err(Error::new(ErrorKind::TimedOut, "the peer did not answer in time"))
+            }
+            Some(status) => Ok(status),
+            None => {
+                self.end();
+                Err(never_completed(name))
+            }
+        }
+    }
+
+    /// Disconnects and flushes, without waiting. A repeat flushes what has been posted since.
+    pub fn end(&self) {
+        let mut state = lock(&self.state);
+        state.has_ended = true;
+        if let Some(connector) =
+            state.connector.as_ref().filter(|_| state.is_connected && state.farewell.is_none())
+        {
+            // SAFETY: the reactor keeps the `OVERLAPPED`.
+            let farewell = self.device.reactor.start(
+                connector,
+                |overlapped| unsafe { connector.Disconnect(overlapped) },
+                drop,
+            );
+            state.farewell = Some(farewell);
+        }
+        // SAFETY: it takes no arguments.
+        state.pair.as_ref().map(|pair| unsafe { pair.Flush() });
+        drop(state);
+        self.liveness.end();
+    }
+
+    /// Lets go of the connector and the queue pair, after `end`.
+    pub fn release(&self) {
+        let ended = State { has_ended: true, ..State::default() };
+        let State { connector, notice, farewell, .. } = std::mem::replace(&mut *lock(&self.state), ended);
+        // The peer should hear of the disconnect before it is cancelled.
+        farewell.as_ref().and_then(|farewell| farewell.wait(GRACE));
+        for call in [notice, farewell].iter().flatten() {
+            connector.as_ref().and_then(|connector| call.cancel(connector));
+        }
+    }
+}

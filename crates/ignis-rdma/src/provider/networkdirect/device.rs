@@ -1,0 +1,119 @@
+//! An open adapter, and its memory regions.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ignis_nd_sys::{self as nd, IND2Adapter, IND2Connector, IND2MemoryRegion};
+use windows_core::Interface;
+
+use super::listener::NdDoor;
+use super::loader::create;
+use super::pair::NdPair;
+use super::queue::NdQueue;
+use super::reactor::Reactor;
+use super::status::token_to_number;
+use crate::ledger::Liveness;
+use crate::provider::{Device, Door, Keys, Pair, Queue, own_queue};
+use crate::signal::Signal;
+use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
+
+#[derive(Clone)]
+pub struct NdDevice {
+    pub reactor: Arc<Reactor>,
+    address: IpAddr,
+}
+
+impl NdDevice {
+    pub fn new(adapter: IND2Adapter, address: IpAddr) -> Result<Self> {
+        // A request's tag travels as a pointer.
+        if size_of::<usize>() < size_of::<u64>() {
+            return Err(Error::new(ErrorKind::Unsupported, "NetworkDirect needs a 64-bit program"));
+        }
+        Ok(Self { reactor: Arc::new(Reactor::new(adapter)?), address })
+    }
+
+    pub fn at(&self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.address, port)
+    }
+
+    pub fn create_connector(&self) -> Result<IND2Connector> {
+        let reactor = &self.reactor;
+        // SAFETY: `create` passes valid pointers.
+        create("CreateConnector", |iid, out| unsafe {
+            reactor.adapter().CreateConnector(iid, reactor.file(), out)
+        })
+    }
+}
+
+impl Device for NdDevice {
+    fn handle(&self) -> usize {
+        self.reactor.adapter().as_raw() as usize
+    }
+
+    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>> {
+        let right = |ours, theirs| if access.contains(ours) { theirs } else { 0 };
+        // Any buffer may be read into, which iWARP cards must be told.
+        let flags = nd::ND_MR_FLAG_ALLOW_LOCAL_WRITE
+            | nd::ND_MR_FLAG_RDMA_READ_SINK
+            | right(Access::REMOTE_READ, nd::ND_MR_FLAG_ALLOW_REMOTE_READ)
+            | right(Access::REMOTE_WRITE, nd::ND_MR_FLAG_ALLOW_REMOTE_WRITE);
+        let reactor = self.reactor.clone();
+        // SAFETY: the caller keeps the memory valid. A registration that is given up can finish
+        // late, but nobody learns its tokens.
+        unsafe {
+            let region: IND2MemoryRegion = create("CreateMemoryRegion", |iid, out| {
+                reactor.adapter().CreateMemoryRegion(iid, reactor.file(), out)
+            })?;
+            reactor.finish("Register", &region, |overlapped| {
+                region.Register(start.cast(), len, flags, overlapped)
+            })?;
+            let (local, remote) = (region.GetLocalToken(), token_to_number(region.GetRemoteToken()));
+            Ok(Box::new(Region { region, local, remote, reactor }))
+        }
+    }
+
+    fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(NdQueue::new(self.reactor.clone(), depth, signal)?))
+    }
+
+    fn create_pair(
+        &self,
+        send: Arc<dyn Queue>,
+        receive: Arc<dyn Queue>,
+        options: &QueuePairOptions,
+        liveness: Arc<Liveness>,
+    ) -> Result<Box<dyn Pair>> {
+        Ok(Box::new(NdPair::new(self.clone(), own_queue(send), own_queue(receive), options, liveness)?))
+    }
+
+    fn listen(&self, port: u16) -> Result<Box<dyn Door>> {
+        Ok(Box::new(NdDoor::new(self.clone(), port)?))
+    }
+}
+
+struct Region {
+    region: IND2MemoryRegion,
+    local: u32,
+    remote: u32,
+    reactor: Arc<Reactor>,
+}
+
+impl Keys for Region {
+    fn handle(&self) -> usize {
+        self.region.as_raw() as usize
+    }
+
+    fn local_token(&self) -> u32 {
+        self.local
+    }
+
+    fn remote_token(&self) -> u32 {
+        self.remote
+    }
+
+    fn deregister(&mut self) -> Result<()> {
+        // SAFETY: the reactor keeps the `OVERLAPPED`.
+        self.reactor
+            .finish("Deregister", &self.region, |overlapped| unsafe { self.region.Deregister(overlapped) })
+    }
+}

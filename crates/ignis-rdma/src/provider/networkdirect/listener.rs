@@ -1,0 +1,153 @@
+//! A listener, and the peers that wait to be accepted.
+
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::task::{Context, Poll, ready};
+
+use ignis_nd_sys::{IND2Connector, IND2Listener, Sockaddr, Status};
+use windows_core::Interface;
+
+use super::device::NdDevice;
+use super::loader::create;
+use super::reactor::Call;
+use super::status::check;
+use crate::provider::{Caller, Door};
+use crate::{Error, ErrorKind, Result, lock};
+
+pub struct NdDoor {
+    /// The pending `GetConnectionRequest`, and the connector that it fills.
+    next: Mutex<Option<(Call, IND2Connector)>>,
+    listener: IND2Listener,
+    address: SocketAddr,
+    device: NdDevice,
+}
+
+pub struct NdCaller {
+    /// `None` once the peer has been answered.
+    connector: Option<IND2Connector>,
+    peer: SocketAddr,
+    private_data: Vec<u8>,
+    _device: NdDevice,
+}
+
+fn address_from(name: &str, call: impl FnOnce(*mut Sockaddr, *mut u32) -> Status) -> Result<SocketAddr> {
+    let mut address = Sockaddr::default();
+    check(name, call(&mut address, &mut (size_of::<Sockaddr>() as u32)))?;
+    address.get().ok_or_else(|| Error::new(ErrorKind::Provider, format!("{name} gave no IP address")))
+}
+
+/// What the peer has said. Cards give all that their transport carries, which may be more than
+/// the adapter's stated limit.
+pub fn private_data_of(connector: &IND2Connector) -> Result<Vec<u8>> {
+    let mut data = vec![0; 512];
+    loop {
+        let mut size = data.len() as u32;
+        // SAFETY: the buffer has the stated size.
+        let status = unsafe { connector.GetPrivateData(data.as_mut_ptr(), &mut size) };
+        let needs_more = status == Status::BUFFER_OVERFLOW && size as usize > data.len();
+        if !needs_more {
+            data.truncate(size as usize);
+            return check("GetPrivateData", status).map(|()| data);
+        }
+        data.resize(size as usize, 0);
+    }
+}
+
+impl NdDoor {
+    pub fn new(device: NdDevice, port: u16) -> Result<Self> {
+        let (reactor, address) = (&device.reactor, Sockaddr::from(device.at(port)));
+        // SAFETY: every pointer is to a live value of the stated size.
+        unsafe {
+            let listener: IND2Listener = create("CreateListener", |iid, out| {
+                reactor.adapter().CreateListener(iid, reactor.file(), out)
+            })?;
+            check("Bind", listener.Bind(&address, address.size()))?;
+            // No limit on the backlog.
+            check("Listen", listener.Listen(0))?;
+            let address = address_from("GetLocalAddress", |out, size| listener.GetLocalAddress(out, size))?;
+            Ok(Self { next: Mutex::default(), listener, address, device })
+        }
+    }
+
+    fn ask(&self) -> Result<(Call, IND2Connector)> {
+        let connector = self.device.create_connector()?;
+        // SAFETY: the reactor keeps the `OVERLAPPED`, and the connector is kept until the call ends.
+        let begin =
+            |overlapped| unsafe { self.listener.GetConnectionRequest(connector.as_raw(), overlapped) };
+        Ok((self.device.reactor.start(&self.listener, begin, drop), connector))
+    }
+
+    fn greet(&self, connector: IND2Connector) -> Result<NdCaller> {
+        // SAFETY: `address_from` passes valid pointers.
+        let peer =
+            address_from("GetPeerAddress", |out, size| unsafe { connector.GetPeerAddress(out, size) })?;
+        let private_data = private_data_of(&connector)?;
+        Ok(NdCaller { connector: Some(connector), peer, private_data, _device: self.device.clone() })
+    }
+}
+
+impl Door for NdDoor {
+    fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>> {
+        let mut next = lock(&self.next);
+        loop {
+            let (call, connector) = match &*next {
+                Some(asked) => asked.clone(),
+                None => next.insert(self.ask()?).clone(),
+            };
+            let status = ready!(call.poll(context));
+            *next = None;
+            check("GetConnectionRequest", status)?;
+            match self.greet(connector) {
+                // This caller has given up already.
+                Err(error) if error.kind() == ErrorKind::Disconnected => {}
+                greeted => return Poll::Ready(greeted.map(|caller| Box::new(caller) as _)),
+            }
+        }
+    }
+}
+
+impl Drop for NdDoor {
+    fn drop(&mut self) {
+        if let Some((call, connector)) = lock(&self.next).take()
+            && call.cancel(&self.listener).is_none()
+        {
+            std::mem::forget(connector);
+        }
+    }
+}
+
+impl NdCaller {
+    pub fn into_connector(mut self) -> IND2Connector {
+        self.connector.take().expect("a caller is answered once")
+    }
+
+    fn refuse(&mut self, data: &[u8]) -> Result<()> {
+        let Some(connector) = self.connector.take() else { return Ok(()) };
+        // SAFETY: the data has the stated size.
+        check("Reject", unsafe { connector.Reject(data.as_ptr(), data.len() as u32) })
+    }
+}
+
+impl Caller for NdCaller {
+    fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {
+        self.refuse(private_data)
+    }
+}
+
+impl Drop for NdCaller {
+    fn drop(&mut self) {
+        let _ = self.refuse(&[]);
+    }
+}

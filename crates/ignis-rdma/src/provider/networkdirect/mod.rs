@@ -1,0 +1,84 @@
+//! The `networkdirect` provider: Windows' NetworkDirect SPI, version 2.
+//!
+//! `catalog` and `status` are plain functions, and are tested on every system.
+
+#[cfg(any(windows, test))]
+mod catalog;
+#[cfg(windows)]
+mod connection;
+#[cfg(windows)]
+mod device;
+#[cfg(windows)]
+mod listener;
+#[cfg(windows)]
+mod loader;
+#[cfg(windows)]
+mod pair;
+#[cfg(windows)]
+mod queue;
+#[cfg(windows)]
+mod reactor;
+#[cfg(any(windows, test))]
+mod status;
+#[cfg(all(windows, test))]
+mod stuck;
+#[cfg(windows)]
+mod winsock;
+
+#[cfg(windows)]
+pub(crate) use loader::NetworkDirect;
+
+/// The Winsock catalog, for `ignis nd`. On other systems every call fails.
+pub mod admin {
+    use std::path::PathBuf;
+
+    #[cfg(windows)]
+    use super::winsock::WINSOCK;
+    use crate::Result;
+
+    /// A NetworkDirect provider in the catalog.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub struct Installed {
+        /// Its GUID.
+        pub id: u128,
+        /// What it calls itself.
+        pub name: String,
+        /// The version of the SPI: 1 or 2.
+        pub version: u8,
+        /// Its DLL, if the catalog has one.
+        pub path: Option<PathBuf>,
+    }
+
+    /// Every provider, in the catalog's order.
+    pub fn installed() -> Result<Vec<Installed>> {
+        #[cfg(windows)]
+        return WINSOCK.installed();
+        #[cfg(not(windows))]
+        absent()
+    }
+
+    /// Enters `dll` as Ignis's software provider, in the place of an earlier one. Returns its full path.
+    pub fn install(dll: &std::path::Path) -> Result<PathBuf> {
+        #[cfg(windows)]
+        {
+            let dll = super::loader::check_is_software(dll)?;
+            WINSOCK.install(&dll).map(|()| dll)
+        }
+        #[cfg(not(windows))]
+        absent().map(|()| dll.into())
+    }
+
+    /// Removes that entry. Returns whether there was one.
+    pub fn uninstall() -> Result<bool> {
+        #[cfg(windows)]
+        return WINSOCK.uninstall();
+        #[cfg(not(windows))]
+        absent()
+    }
+
+    #[cfg(not(windows))]
+    fn absent<T>() -> Result<T> {
+        Err(crate::Error::new(crate::ErrorKind::Unavailable, "NetworkDirect is only on Windows"))
+    }
+}

@@ -1,0 +1,66 @@
+//! A completion queue.
+
+use std::sync::{Arc, Mutex};
+
+use ignis_nd_sys::{IND2CompletionQueue, ND_CQ_NOTIFY_ANY, RequestResult};
+
+use super::loader::create;
+use super::reactor::{Call, Reactor};
+use super::status::{check, outcome};
+use crate::provider::{Outcome, Queue};
+use crate::signal::Signal;
+use crate::{Result, lock};
+
+const BATCH: usize = 32;
+
+pub struct NdQueue {
+    pub queue: IND2CompletionQueue,
+    notice: Mutex<Option<Call>>,
+    signal: Arc<Signal>,
+    reactor: Arc<Reactor>,
+}
+
+impl NdQueue {
+    pub fn new(reactor: Arc<Reactor>, depth: usize, signal: Arc<Signal>) -> Result<Self> {
+        // SAFETY: `create` passes valid pointers. An affinity of 0 leaves the choice to the provider.
+        let queue = create("CreateCompletionQueue", |iid, out| unsafe {
+            reactor.adapter().CreateCompletionQueue(iid, reactor.file(), depth as u32, 0, 0, out)
+        })?;
+        Ok(Self { queue, notice: Mutex::default(), signal, reactor })
+    }
+}
+
+impl Queue for NdQueue {
+    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()> {
+        let mut results = [RequestResult::default(); BATCH];
+        // SAFETY: the count is the array's.
+        let count = unsafe { self.queue.GetResults(results.as_mut_ptr(), BATCH as u32) };
+        out.extend(results.iter().take(count as usize).map(outcome));
+        Ok(())
+    }
+
+    fn arm(&self) -> Result<()> {
+        let mut notice = lock(&self.notice);
+        match notice.as_ref().map(Call::status) {
+            Some(None) => return Ok(()),
+            // A failure here is the only sign that the queue, or the adapter, is lost.
+            Some(Some(status)) => check("Notify", status)?,
+            None => {}
+        }
+        let signal = self.signal.clone();
+        // SAFETY: the reactor keeps the `OVERLAPPED`.
+        let begin = |overlapped| unsafe { self.queue.Notify(ND_CQ_NOTIFY_ANY, overlapped) };
+        let ended = notice.insert(self.reactor.start(&self.queue, begin, move |_| signal.raise())).status();
+        drop(notice);
+        if ended.is_some() {
+            self.signal.raise();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for NdQueue {
+    fn drop(&mut self) {
+        lock(&self.notice).take().and_then(|notice| notice.cancel(&self.queue));
+    }
+}

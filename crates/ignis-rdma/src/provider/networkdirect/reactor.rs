@@ -1,0 +1,219 @@
+//! Overlapped calls, and the thread that collects their ends from a completion port.
+//!
+//! A provider may write to an `OVERLAPPED` until it has completed the call, cancelled or not. So the
+//! reactor owns each one, with a reference to its object, and leaks those that never complete.
+
+use std::cell::UnsafeCell;
+use std::collections::HashMap;
+use std::os::windows::io::{AsRawHandle, OwnedHandle};
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ignis_nd_sys::{HANDLE, IND2Adapter, IND2Overlapped, OVERLAPPED, Status};
+use ignis_os::win32::own;
+use windows_sys::Win32::System::IO::{
+    CreateIoCompletionPort, GetQueuedCompletionStatus, PostQueuedCompletionStatus,
+};
+use windows_sys::Win32::System::Threading::INFINITE;
+
+use super::status::check;
+use crate::signal::{Signal, block_on};
+use crate::{Error, ErrorKind, Result, lock};
+
+/// How long a call that needs no peer may take. Locking many gigabytes takes seconds.
+pub const PATIENCE: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 60_000 });
+/// How long a cancelled call may take to end.
+pub const GRACE: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 5_000 });
+
+pub struct Reactor {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    /// By the address of their `OVERLAPPED`.
+    calls: Mutex<HashMap<usize, Entry>>,
+    port: OwnedHandle,
+    file: OwnedHandle,
+    adapter: IND2Adapter,
+}
+
+struct Entry {
+    call: Call,
+    object: IND2Overlapped,
+    then: Box<dyn FnOnce(Status) + Send>,
+}
+
+/// An overlapped call. Dropping it changes nothing.
+#[derive(Clone)]
+pub struct Call(Arc<Progress>);
+
+#[derive(Default)]
+struct Progress {
+    overlapped: UnsafeCell<OVERLAPPED>,
+    status: OnceLock<Status>,
+    signal: Signal,
+}
+
+// SAFETY: only the provider and Windows touch `overlapped`.
+unsafe impl Send for Progress {}
+// SAFETY: as above.
+unsafe impl Sync for Progress {}
+
+impl Reactor {
+    pub fn new(adapter: IND2Adapter) -> Result<Self> {
+        let mut file = null_mut();
+        // SAFETY: the pointer is to a live local, and both new handles are ours to close.
+        let (file, port) = unsafe {
+            check("CreateOverlappedFile", adapter.CreateOverlappedFile(&mut file))?;
+            (
+                own(file).map_err(Error::os)?,
+                own(CreateIoCompletionPort(file, null_mut(), 0, 1)).map_err(Error::os)?,
+            )
+        };
+        let shared = Arc::new(Shared { calls: Mutex::default(), port, file, adapter });
+        let served = shared.clone();
+        let thread = thread::Builder::new().name("ignis-nd".into()).spawn(move || served.run());
+        Ok(Self { shared, thread: Some(thread.map_err(Error::os)?) })
+    }
+
+    pub fn adapter(&self) -> &IND2Adapter {
+        &self.shared.adapter
+    }
+
+    /// The file that objects are made with.
+    pub fn file(&self) -> HANDLE {
+        self.shared.file.as_raw_handle()
+    }
+
+    /// Has `begin` make a call on `object`. If the call ends later, and only then, `then` runs on the
+    /// reactor's thread.
+    pub fn start(
+        &self,
+        object: &IND2Overlapped,
+        begin: impl FnOnce(*mut OVERLAPPED) -> Status,
+        then: impl FnOnce(Status) + Send + 'static,
+    ) -> Call {
+        let overlapped =
+            UnsafeCell::new(OVERLAPPED { Internal: Status::PENDING.0 as usize, ..Default::default() });
+        let call = Call(Arc::new(Progress { overlapped, ..Progress::default() }));
+        let overlapped = call.0.overlapped.get();
+        let entry = Entry { call: call.clone(), object: object.clone(), then: Box::new(then) };
+        lock(&self.shared.calls).insert(overlapped.addr(), entry);
+        let status = begin(overlapped);
+        if status != Status::PENDING {
+            let _entry = lock(&self.shared.calls).remove(&overlapped.addr());
+            let _ = call.0.status.set(status);
+        }
+        call
+    }
+
+    /// Makes a call that needs no peer, and waits for its end.
+    pub fn finish(
+        &self,
+        name: &str,
+        object: &IND2Overlapped,
+        begin: impl FnOnce(*mut OVERLAPPED) -> Status,
+    ) -> Result<()> {
+        let call = self.start(object, begin, drop);
+        let status = call.wait(PATIENCE).or_else(|| call.cancel(object).filter(|&it| it != Status::CANCELED));
+        check(name, status.ok_or_else(|| never_completed(name))?)
+    }
+}
+
+pub fn never_completed(name: &str) -> Error {
+    let message = format!(
+        "the NetworkDirect provider never completed {name}; restart the adapter or update its driver"
+    );
+    Error::new(ErrorKind::TimedOut, message)
+}
+
+impl Shared {
+    fn run(&self) {
+        loop {
+            let mut overlapped = null_mut();
+            // SAFETY: the port is open, and the pointers are to live values.
+            unsafe {
+                GetQueuedCompletionStatus(
+                    self.port.as_raw_handle(),
+                    &mut 0,
+                    &mut 0,
+                    &mut overlapped,
+                    INFINITE,
+                )
+            };
+            if overlapped.is_null() {
+                return;
+            }
+            // A call that ended at once with a warning may send a packet all the same.
+            let Some(object) =
+                lock(&self.calls).get(&overlapped.addr()).map(|it| (it.object.clone(), it.call.clone()))
+            else {
+                continue;
+            };
+            // SAFETY: the `OVERLAPPED` is alive, and is that of a call on this object.
+            let status = unsafe { object.0.GetOverlappedResult(overlapped, 0) };
+            drop(object);
+            // A call may have several stages.
+            let entry = (status != Status::PENDING).then(|| lock(&self.calls).remove(&overlapped.addr()));
+            if let Some(Entry { call, object, then }) = entry.flatten() {
+                // First, so that whoever has seen the end holds the last reference.
+                drop(object);
+                let _ = call.0.status.set(status);
+                call.0.signal.raise();
+                then(status);
+            }
+        }
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        // SAFETY: the port is open. A packet without an `OVERLAPPED` stops the thread.
+        let stopping =
+            unsafe { PostQueuedCompletionStatus(self.shared.port.as_raw_handle(), 0, 0, null()) } != 0;
+        // A callback may drop the last reference on the thread itself.
+        if let Some(thread) =
+            self.thread.take().filter(|it| stopping && it.thread().id() != thread::current().id())
+        {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let calls = std::mem::take(&mut *lock(&self.calls));
+        if !calls.is_empty() {
+            tracing::warn!("leaking {} calls that the NetworkDirect provider never completed", calls.len());
+            std::mem::forget((calls, self.adapter.clone()));
+        }
+    }
+}
+
+impl Call {
+    pub fn status(&self) -> Option<Status> {
+        self.0.status.get().copied()
+    }
+
+    pub fn poll(&self, context: &mut Context) -> Poll<Status> {
+        self.0.signal.subscribe(context.waker());
+        self.status().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub fn wait(&self, timeout: Duration) -> Option<Status> {
+        self.status().or_else(|| block_on(Some(timeout), |context| self.poll(context)))
+    }
+
+    /// Cancels all of `object`'s calls unless this one has ended, and waits a while for its end.
+    pub fn cancel(&self, object: &IND2Overlapped) -> Option<Status> {
+        self.status().or_else(|| {
+            // SAFETY: it takes no arguments.
+            unsafe { object.CancelOverlappedRequests() };
+            self.wait(GRACE)
+        })
+    }
+}
