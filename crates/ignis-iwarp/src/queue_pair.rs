@@ -169,6 +169,12 @@ impl QueuePair {
         });
     }
 
+    /// Has incoming bytes land in the order of their addresses, at the cost of a copy. A program may
+    /// then watch a buffer's last byte to learn that all of it has come.
+    pub fn place_in_order(&self) {
+        self.connection.with(|state| state.endpoint.place_in_order());
+    }
+
     /// The limits that were agreed. Zero before the connection is open.
     pub fn read_limits(&self) -> ReadLimits {
         self.connection.with(|state| state.endpoint.limits())

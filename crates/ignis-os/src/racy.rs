@@ -28,3 +28,26 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
     }
 }
+
+/// Like [`copy`], but whoever sees a new byte also sees all those before it.
+///
+/// # Safety
+/// As for `copy`, and nobody else writes to `from`.
+pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, len: usize) {
+    use std::sync::atomic::Ordering::Release;
+    use std::sync::atomic::{AtomicU8, AtomicU64};
+    let mut at = 0;
+    while at < len {
+        // SAFETY: the caller's promise. A word is stored only where it is aligned and fits.
+        unsafe {
+            let (from, to) = (from.add(at), to.add(at));
+            if len - at >= 8 && to.addr() % 8 == 0 {
+                AtomicU64::from_ptr(to.cast()).store(from.cast::<u64>().read_unaligned(), Release);
+                at += 8;
+            } else {
+                AtomicU8::from_ptr(to).store(*from, Release);
+                at += 1;
+            }
+        }
+    }
+}

@@ -29,6 +29,8 @@ pub(super) struct Inbox {
     skip: usize,
     /// A Send is waiting for the shared receive queue.
     stalled: bool,
+    /// Everything is staged, since a socket may fill a buffer in any order.
+    in_order: bool,
     /// How many Sends and Reads have arrived, and how much of the next Send.
     pub sends: u32,
     pub reads: u32,
@@ -61,6 +63,7 @@ impl Inbox {
             frame: None,
             skip: 0,
             stalled: false,
+            in_order: false,
             sends: 0,
             reads: 0,
             send_offset: 0,
@@ -71,6 +74,10 @@ impl Inbox {
 }
 
 impl Endpoint {
+    pub fn place_in_order(&mut self) {
+        self.inbox.in_order = true;
+    }
+
     /// `Some` while reading is held up by the shared receive queue: whether it could go on now.
     pub fn stall(&self) -> Option<bool> {
         self.queues.pool.as_ref().filter(|_| self.inbox.stalled && !self.ended).map(|pool| !pool.is_empty())
@@ -103,11 +110,12 @@ impl Endpoint {
         inbox.staging.copy_within(inbox.start..inbox.end, 0);
         (inbox.start, inbox.end) = (0, inbox.end - inbox.start);
         let room = STAGING - inbox.end;
-        let direct = inbox.frame.filter(|frame| frame.len >= DIRECT);
+        let direct = inbox.frame.filter(|frame| frame.len >= DIRECT && !inbox.in_order);
 
         self.pieces.clear();
         let table = direct.map(|_| self.grants.read());
-        let (mut placing, mut staging) = (0, if self.crc { room } else { room.min(READ_AHEAD) });
+        let (mut placing, mut staging) =
+            (0, if self.crc || inbox.in_order { room } else { room.min(READ_AHEAD) });
         if let (Some(frame), Some(table)) = (direct, &table) {
             let mut pieces = std::mem::take(&mut self.pieces);
             let found = self.destination(table, frame, frame.len - frame.placed, &mut pieces);
@@ -165,10 +173,11 @@ impl Endpoint {
         let table = self.grants.read();
         self.destination(&table, frame, count, &mut pieces)?;
         let mut from = &self.inbox.staging[self.inbox.start..][..count];
+        let copy = if self.inbox.in_order { racy::copy_in_order } else { racy::copy };
         for (to, len) in pieces.iter().map(|piece| piece.parts()) {
             let (bytes, rest) = from.split_at(len);
             // SAFETY: the piece is a posted request's memory, or granted under `table`.
-            unsafe { racy::copy(bytes.as_ptr(), to, len) };
+            unsafe { copy(bytes.as_ptr(), to, len) };
             from = rest;
         }
         self.pieces = pieces;
