@@ -39,8 +39,9 @@ pub const INFO: AdapterInfo = AdapterInfo {
     large_request_threshold: 64 << 10,
     max_caller_data: iwarp::MAX_PRIVATE_DATA as u32,
     max_callee_data: iwarp::MAX_PRIVATE_DATA as u32,
-    // Not in-order DMA: a socket may fill a buffer in any order.
-    adapter_flags: ND_ADAPTER_FLAG_CQ_RESIZE_SUPPORTED | ND_ADAPTER_FLAG_LOOPBACK_CONNECTIONS_SUPPORTED,
+    adapter_flags: ND_ADAPTER_FLAG_IN_ORDER_DMA_SUPPORTED
+        | ND_ADAPTER_FLAG_CQ_RESIZE_SUPPORTED
+        | ND_ADAPTER_FLAG_LOOPBACK_CONNECTIONS_SUPPORTED,
 };
 
 /// What an adapter's objects share. Objects of different domains do not mix.
@@ -92,6 +93,7 @@ impl Adapter {
             context: shape.context as u64,
         };
         let pair = Arc::new(self.0.device.create_queue_pair(&config).map_err(of_error)?);
+        pair.place_in_order();
         Ok(QueuePair { pair, domain: self.0.clone() })
     }
 }
