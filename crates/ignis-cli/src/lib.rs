@@ -4,6 +4,7 @@
 
 mod bench;
 mod info;
+mod nd;
 mod rdma;
 mod run;
 mod size;
@@ -28,6 +29,8 @@ enum Command {
     Bench(bench::Options),
     /// List RDMA adapters, or test one's latency and bandwidth.
     Rdma(rdma::Options),
+    /// List NetworkDirect providers, or install the software one.
+    Nd(nd::Options),
 }
 
 /// How to start this command again.
@@ -72,6 +75,7 @@ pub fn main_as(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>)
         Command::Info(options) => info::main(&options),
         Command::Run(options) => run::main(&options),
         Command::Bench(options) => bench::main(&options, &invocation),
+        Command::Nd(options) => nd::main(&options),
         Command::Rdma(options) => rdma::main(&options),
     };
     let _ = io::stdout().flush();

@@ -37,6 +37,12 @@ impl Builder {
         self
     }
 
+    /// The NetworkDirect provider DLL to use instead of the Winsock catalog (`IGNIS_ND_PROVIDER`).
+    pub fn nd_provider(mut self, dll: impl Into<std::path::PathBuf>) -> Self {
+        self.choices.nd_provider = Some(dll.into());
+        self
+    }
+
     /// How long to wait for a rank that has not joined, or has not made a call (`IGNIS_TIMEOUT`; 600 s).
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.choices.timeout = Some(timeout.into());

@@ -59,6 +59,7 @@ pub(crate) struct Choices {
     pub interface: Option<String>,
     pub rdma_provider: Option<Provider>,
     pub rdma_address: Option<IpAddr>,
+    pub nd_provider: Option<std::path::PathBuf>,
     pub timeout: Option<Option<Duration>>,
     pub peer_timeout: Option<Duration>,
     pub token: Option<Token>,
@@ -73,6 +74,7 @@ pub(crate) struct Settings {
     pub interface: Option<String>,
     pub rdma_provider: Option<Provider>,
     pub rdma_address: Option<IpAddr>,
+    pub nd_provider: Option<std::path::PathBuf>,
     pub timeout: Option<Duration>,
     pub peer_timeout: Duration,
     pub token: Option<Token>,
@@ -97,6 +99,7 @@ impl Choices {
             rdma_provider: choose(self.rdma_provider.map(Some), "IGNIS_RDMA_PROVIDER", parse_provider, p)
                 .flatten(),
             rdma_address: choose(self.rdma_address.map(Some), "IGNIS_RDMA_ADDR", parse_address, p).flatten(),
+            nd_provider: self.nd_provider.clone(),
             timeout: choose(self.timeout, "IGNIS_TIMEOUT", parse_timeout, p)
                 .unwrap_or(Some(Duration::from_secs(600))),
             peer_timeout: choose(self.peer_timeout, "IGNIS_PEER_TIMEOUT", parse_duration, p)

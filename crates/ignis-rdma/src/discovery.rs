@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use crate::provider::networkdirect::NetworkDirect;
 use crate::{Adapter, Error, ErrorKind, Result, provider};
 
 /// A way to do RDMA. Each is found at run time.
@@ -34,7 +35,7 @@ impl Provider {
 
     /// This provider's adapters. If it has none here, the error says why.
     pub fn adapters(self) -> Result<Vec<AdapterInfo>> {
-        Ok(self.driver().adapters()?.into_iter().map(AdapterInfo::into_offered).collect())
+        Adapter::builder().adapters(self)
     }
 
     /// Whether this provider has an adapter here.
@@ -137,8 +138,7 @@ pub struct AdapterBuilder {
     provider: Option<Provider>,
     address: Option<IpAddr>,
     device: Option<String>,
-    #[cfg(windows)]
-    networkdirect: provider::networkdirect::NetworkDirect,
+    networkdirect: NetworkDirect,
 }
 
 impl AdapterBuilder {
@@ -158,9 +158,14 @@ impl AdapterBuilder {
     }
 
     /// Has `networkdirect` use this DLL instead of the Winsock catalog, as `IGNIS_ND_PROVIDER` does.
-    #[cfg(windows)]
     pub fn nd_provider(self, dll: impl Into<std::path::PathBuf>) -> Self {
-        Self { networkdirect: provider::networkdirect::NetworkDirect { dll: Some(dll.into()) }, ..self }
+        Self { networkdirect: NetworkDirect { dll: Some(dll.into()) }, ..self }
+    }
+
+    /// [`Provider::adapters`], with this builder's DLL.
+    #[doc(hidden)]
+    pub fn adapters(&self, provider: Provider) -> Result<Vec<AdapterInfo>> {
+        Ok(self.driver(provider).adapters()?.into_iter().map(AdapterInfo::into_offered).collect())
     }
 
     fn driver(&self, provider: Provider) -> &dyn provider::Driver {

@@ -23,6 +23,8 @@ const TOPICS: &[Topic] = &[
     // One line a topic.
     ("transports", transports::facts),
     ("rdma", rdma::facts),
+    #[cfg(windows)]
+    ("networkdirect", crate::nd::facts),
     ("memory", memory::facts),
     ("cuda", cuda::facts),
     ("job", job::facts),

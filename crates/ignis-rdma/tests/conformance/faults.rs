@@ -180,6 +180,8 @@ pub fn a_vanished_peer_is_noticed(provider: Provider) {
     (1..=2).for_each(|id| server.qp.receive(server.buffer(&[0; 24]), id).unwrap());
     listener.next_request(PATIENCE).unwrap().accept(&server.qp, &[]).unwrap();
     let remote = RemoteRegion::from_bytes(&server.done(1).into_buffer().unwrap()).unwrap();
+    #[cfg(windows)]
+    freeze(&peer);
     // Far more than can finish before the peer is gone.
     let sink = server.region(vec![0; remote.size() as usize], Access::REMOTE_WRITE);
     (10..74).for_each(|id| server.qp.read(sink.span(..).unwrap(), remote, id).unwrap());
@@ -200,6 +202,19 @@ pub fn a_vanished_peer_is_noticed(provider: Provider) {
     assert!(first.is_none_or(|it| it == Status::TransportError), "{first:?}");
     assert!(failures.all(|status| status == Status::Flushed));
     assert_eq!(server.qp.send(Buffers::new(), 0).unwrap_err().kind(), ErrorKind::Disconnected);
+}
+
+/// Wine 8 never closes the sockets of a process that is killed inside a send or a receive.
+#[cfg(windows)]
+fn freeze(peer: &std::process::Child) {
+    use std::os::windows::io::{AsRawHandle, RawHandle};
+    #[link(name = "ntdll")]
+    unsafe extern "system" {
+        fn NtSuspendProcess(process: RawHandle) -> i32;
+    }
+    std::thread::sleep(30 * MOMENT);
+    // SAFETY: the handle is open.
+    assert_eq!(unsafe { NtSuspendProcess(peer.as_raw_handle()) }, 0);
 }
 
 #[test]

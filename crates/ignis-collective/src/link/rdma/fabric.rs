@@ -68,9 +68,10 @@ impl Fabric {
         let (is_required, named) = (settings.transport == Transport::Rdma, settings.rdma_provider);
         let providers =
             Provider::ALL.iter().filter(|&&it| it != Provider::Soft && named.is_none_or(|named| named == it));
-        let adapters: Vec<_> =
-            providers.flat_map(|provider| provider.adapters().unwrap_or_default()).collect();
         let builder = Adapter::builder().provider(named.unwrap_or(Provider::Soft));
+        let builder = settings.nd_provider.iter().fold(builder, |builder, dll| builder.nd_provider(dll));
+        let adapters: Vec<_> =
+            providers.flat_map(|&provider| builder.adapters(provider).unwrap_or_default()).collect();
         let chosen = match (choose(&adapters, settings, advertised), settings.rdma_address) {
             (Some((provider, address)), _) => Some(builder.provider(provider).address(address).open()?),
             (None, _) if !is_required => return Ok(None),

@@ -11,21 +11,15 @@ use ignis_nd_sys::{
 use libloading::os::windows::{LOAD_WITH_ALTERED_SEARCH_PATH, Library};
 use windows_core::{GUID, IUnknown, Interface};
 
-use super::catalog;
 use super::device::NdDevice;
 use super::status::check;
 use super::winsock::{self, WINSOCK};
+use super::{NetworkDirect, catalog};
 use crate::provider::{Device, Driver};
 use crate::{AdapterInfo, Capabilities, Error, ErrorKind, Provider, Result};
 
 const SETTING: &str = "IGNIS_ND_PROVIDER";
 const CLASS_FACTORY: GUID = GUID::from_u128(0x00000001_0000_0000_c000_000000000046);
-
-/// The providers in the catalog, or one DLL instead.
-#[derive(Clone, Debug, Default)]
-pub struct NetworkDirect {
-    pub dll: Option<PathBuf>,
-}
 
 struct Loaded {
     provider: IND2Provider,

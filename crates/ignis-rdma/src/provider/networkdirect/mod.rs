@@ -25,8 +25,12 @@ mod stuck;
 #[cfg(windows)]
 mod winsock;
 
-#[cfg(windows)]
-pub(crate) use loader::NetworkDirect;
+/// The providers in the catalog, or one DLL instead.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(not(windows), expect(dead_code, reason = "only Windows has the provider"))]
+pub(crate) struct NetworkDirect {
+    pub dll: Option<std::path::PathBuf>,
+}
 
 /// The Winsock catalog, for `ignis nd`. On other systems every call fails.
 pub mod admin {
