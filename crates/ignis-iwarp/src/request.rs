@@ -80,7 +80,7 @@ impl Data {
     pub unsafe fn inline(sges: &[Sge], max_inline: usize) -> Result<Self> {
         let len = total(sges, max_inline)?;
         let (mut bytes, mut at) = ([0; MAX_INLINE], 0);
-        for sge in sges {
+        for sge in sges.iter().filter(|sge| sge.len > 0) {
             let place = &mut bytes[at..at + sge.len as usize];
             // SAFETY: the caller's promise, and `place` is as long as the entry.
             unsafe { racy::copy(sge.start, place.as_mut_ptr(), place.len()) };

@@ -82,7 +82,6 @@ pub unsafe fn private_data<'a>(data: *const u8, size: u32) -> Result<&'a [u8]> {
 /// `sges` is null or has `count` entries that are readable for `'a`.
 pub unsafe fn list<'a>(sges: *const Sge, count: u32) -> Result<&'a [iwarp::Sge]> {
     const { assert!(size_of::<Sge>() == size_of::<iwarp::Sge>()) };
-    require(count as usize <= iwarp::MAX_SGE, Status::DATA_OVERRUN)?;
     // SAFETY: the caller's promise, and the engine's entries have the same layout.
     unsafe { array(sges.cast(), count) }.ok_or(Status::INVALID_PARAMETER_2)
 }

@@ -27,6 +27,19 @@ fn a_refused_post_leaves_the_queue_pair_usable() {
 }
 
 #[test]
+fn an_inline_list_needs_no_tokens_and_may_be_of_any_length() {
+    let ((client, server), mut byte) = (connected(), 7u8);
+    let mut sges = [Sge::default(); 20];
+    sges[15..].fill(Sge { buffer: (&raw mut byte).cast(), buffer_length: 1, memory_region_token: 0 });
+    unsafe {
+        assert_eq!(server.pair.Receive(1, &server.sge(0, 8), 1), OK);
+        assert_eq!(client.pair.Send(2, sges.as_ptr(), 20, ND_OP_FLAG_INLINE), OK);
+        server.expect(1, RequestType::RECEIVE, OK);
+        assert_eq!(*server.at(0).cast::<[u8; 6]>(), [7, 7, 7, 7, 7, 0]);
+    }
+}
+
+#[test]
 fn a_failed_send_has_the_status_that_cards_give() {
     for (room, token_change, sent, received) in [
         (None, 0, Status::IO_TIMEOUT, None),
