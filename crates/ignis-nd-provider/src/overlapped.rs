@@ -5,7 +5,9 @@
 //! Windows sets the event or posts to the completion port as for any I/O. Reads of a pipe finish in
 //! order, so starting the read any earlier would tie requests to the order in which they were made.
 //!
-//! The number of bytes read, which the SPI leaves to the provider, stands for the status.
+//! Programs tell success from failure by the I/O's own status, before they ask for ours. So a failure
+//! is a read that is one byte too short for its message, and the number of bytes read, which the SPI
+//! leaves to the provider, stands for the status. A cancellation is a cancelled read.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
@@ -27,7 +29,7 @@ use windows_sys::Win32::System::IO::CancelIoEx;
 use windows_sys::Win32::System::Pipes::{
     CreateNamedPipeW, PIPE_READMODE_MESSAGE, PIPE_REJECT_REMOTE_CLIENTS, PIPE_TYPE_MESSAGE, PeekNamedPipe,
 };
-use windows_sys::Win32::System::Threading::{ResetEvent, SetEvent, WaitForSingleObject};
+use windows_sys::Win32::System::Threading::{CreateEventW, ResetEvent, SetEvent, WaitForSingleObject};
 
 use crate::lock;
 use crate::status::{Result, of_error, of_os_error};
@@ -47,6 +49,8 @@ struct FarEnd {
     /// Handles are duplicated and their numbers reused, so a file is known by its name.
     name: String,
     pipe: Mutex<File>,
+    /// The event for our own reads.
+    drained: OwnedHandle,
 }
 
 impl FarEnd {
@@ -72,9 +76,11 @@ impl Files {
         // SAFETY: the handle is open.
         check(unsafe { SetFileCompletionNotificationModes(near.as_raw_handle(), SKIP_MODES) })?;
         let pipe = Mutex::new(OpenOptions::new().read(true).write(true).open(path)?);
+        // SAFETY: no pointer is passed, and the new handle is ours.
+        let drained = unsafe { own(CreateEventW(null_mut(), 1, 0, null_mut())) }?;
         let mut files = lock(&self.0);
         files.retain(|file| file.is_open());
-        files.push(Arc::new(FarEnd { name, pipe }));
+        files.push(Arc::new(FarEnd { name, pipe, drained }));
         Ok(near.into_raw_handle())
     }
 
@@ -148,26 +154,25 @@ impl Pending {
     pub fn complete(self, status: Status) {
         let Self { overlapped, notifier } = self;
         let near = notifier.near.as_raw_handle();
+        let place = Status::ALL.iter().position(|(known, _)| *known == status);
+        let code = place.expect("every status that we give is listed");
         let mut far = lock(&notifier.far.pipe);
-        // SAFETY: `overlapped` is valid until this completes it, and `SINK` is for ever.
+        // SAFETY: `overlapped` is valid until this completes it.
         unsafe {
-            let sink = SINK.as_ptr().cast_mut().cast();
             let event = (*overlapped).hEvent;
-            if ReadFile(near, sink, LONGEST as u32, null_mut(), overlapped) != 0
-                || GetLastError() != ERROR_IO_PENDING
-            {
+            if !read_pends(near, code.max(1), overlapped) {
                 // The port cannot be told, but a thread that waits need not hang.
                 at_once(overlapped, || Err(Status::INTERNAL_ERROR));
                 SetEvent(event);
-                return;
-            }
-            // A cancelled request is a cancelled read, so Win32's own calls report it too.
-            let code = Status::ALL
-                .iter()
-                .position(|(known, _)| *known == status)
-                .filter(|_| status != Status::CANCELED);
-            if code.is_none_or(|code| far.write(&[0; LONGEST][..=code]).is_err()) {
+            } else if status == Status::CANCELED || far.write(&[0; LONGEST][..=code]).is_err() {
                 CancelIoEx(near, overlapped);
+            } else if status != Status::SUCCESS {
+                // The byte left over. An event with its low bit set keeps this from the port.
+                let event = notifier.far.drained.as_raw_handle().map_addr(|event| event | 1);
+                let mut own = OVERLAPPED { hEvent: event, ..Default::default() };
+                if read_pends(near, 1, &mut own) {
+                    result(&mut own, true);
+                }
             }
         }
     }
@@ -177,6 +182,16 @@ impl Pending {
         Box::new(|outcome: iwarp::Result<()>| {
             self.complete(outcome.map_or_else(of_error, |()| Status::SUCCESS))
         })
+    }
+}
+
+/// # Safety
+/// `pipe` is open, `overlapped` is valid until the read has ended, and `len` is at most `LONGEST`.
+unsafe fn read_pends(pipe: HANDLE, len: usize, overlapped: *mut OVERLAPPED) -> bool {
+    // SAFETY: the caller's promise, and `SINK` is for ever.
+    unsafe {
+        ReadFile(pipe, SINK.as_ptr().cast_mut().cast(), len as u32, null_mut(), overlapped) == 0
+            && GetLastError() == ERROR_IO_PENDING
     }
 }
 
@@ -209,8 +224,8 @@ pub unsafe fn result(overlapped: *mut OVERLAPPED, wait: bool) -> Status {
         // SAFETY: the caller's promise. Windows writes the count before the state.
         unsafe {
             match Status(state(overlapped).load(SeqCst) as u32) {
-                Status::SUCCESS => {
-                    let code = (*overlapped).InternalHigh.saturating_sub(1);
+                Status::BUFFER_OVERFLOW if (*overlapped).InternalHigh > 0 => {
+                    let code = (*overlapped).InternalHigh;
                     return Status::ALL.get(code).map_or(Status::INTERNAL_ERROR, |(status, _)| *status);
                 }
                 Status::PENDING if wait => {}

@@ -43,6 +43,28 @@ fn a_completion_port_hears_of_pending_requests_in_the_order_that_they_end() {
     }
 }
 
+/// Microsoft's `ndmpic` goes by the packet alone to tell a refusal from a connection.
+#[test]
+fn a_failed_request_is_a_failed_packet() {
+    let client = End::new();
+    unsafe {
+        let port = ignis_os::win32::own(CreateIoCompletionPort(client.file(), null_mut(), 0, 1)).unwrap();
+        assert_eq!(client.connector.Bind(&loopback(0), 16), OK);
+        for status in [Status::CONNECTION_REFUSED, Status::CONNECTION_REFUSED, OK] {
+            let (server, mut ended) = (End::new(), null_mut());
+            let dialling = client.dial(&server, &[]);
+            if status == OK {
+                server.answer(&client, dialling);
+            } else {
+                assert_eq!(server.connector.Reject(null(), 0), OK);
+            }
+            let succeeded = GetQueuedCompletionStatus(port.as_raw_handle(), &mut 0, &mut 0, &mut ended, LONG);
+            assert_eq!((ended, succeeded != 0), (dialling, status == OK));
+            assert_eq!(client.connector.GetOverlappedResult(dialling, 0), status);
+        }
+    }
+}
+
 #[test]
 fn an_event_is_set_though_the_thread_and_the_file_are_gone() {
     let End { queue, file, pair, .. } = End::new();
