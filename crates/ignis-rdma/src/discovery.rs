@@ -138,6 +138,7 @@ pub struct AdapterBuilder {
     provider: Option<Provider>,
     address: Option<IpAddr>,
     device: Option<String>,
+    #[cfg_attr(not(windows), expect(dead_code, reason = "only Windows has the provider"))]
     networkdirect: NetworkDirect,
 }
 
