@@ -110,7 +110,7 @@ impl Agreement {
         let leader =
             (self.leader.unwrap_or(0)..rank).find(|&lower| !self.is_gone(contacts, lower)).unwrap_or(rank);
         if self.leader.replace(leader) != Some(leader) {
-            let own = own.clone();
+            let own = Vote { absences: contacts.absences(), ..own.clone() };
             if leader == rank {
                 self.votes.insert(rank, own);
                 self.missing(contacts)
@@ -141,10 +141,7 @@ impl Agreement {
         }
         let voters: Vec<usize> =
             self.votes.keys().copied().filter(|&rank| !self.is_gone(contacts, rank)).collect();
-        let silent: Vec<usize> = contacts
-            .others()
-            .filter(|&rank| !self.is_excluded(rank) && contacts.absence(rank) == Some(Absence::Silent))
-            .collect();
+        let silent = self.may_be_alive(contacts);
         if voters.len() <= silent.len() && !self.allow_minority {
             let message = format!(
                 "only {} of the {} ranks that may be alive can be reached, and {} may go on without them; \
@@ -168,6 +165,22 @@ impl Agreement {
         voters.iter().for_each(|&peer| self.send(contacts, peer, Ballot::Propose(view.clone())));
         self.proposal = Some((view, voters.into_iter().filter(|&peer| peer != contacts.rank).collect()));
         self.lead(contacts);
+    }
+
+    /// The ranks that are gone, but may be going on elsewhere.
+    fn may_be_alive(&self, contacts: &Contacts) -> Vec<usize> {
+        let own = contacts.absences();
+        let seen_as = |wanted| -> BTreeSet<usize> {
+            let all = self.votes.values().flat_map(|vote| &vote.absences).chain(&own);
+            all.filter(|&&(rank, absence)| absence == wanted && !self.is_excluded(rank))
+                .map(|it| it.0)
+                .collect()
+        };
+        let (silent, exited) = (seen_as(Absence::Silent), seen_as(Absence::Exited));
+        // Ranks go on without others only after a silence. With no sign of one, a closed port is an exit.
+        let is_in_doubt =
+            |rank: &usize| silent.contains(rank) || !silent.is_empty() && !exited.contains(rank);
+        own.iter().map(|it| it.0).filter(|rank| !self.is_excluded(*rank) && is_in_doubt(rank)).collect()
     }
 
     fn decide(&mut self, contacts: &mut Contacts, outcome: Result<View, Fault>) {

@@ -12,8 +12,10 @@ use super::message::Message;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Absence {
-    /// Its connection was closed, or its port is: it is certain to do nothing more.
+    /// Its connection was closed: it is certain to do nothing more.
     Exited,
+    /// Its port is closed. It has exited, or else gone on without this rank and dropped the communicator.
+    Refused,
     /// It may be running still, out of reach.
     Silent,
 }
@@ -61,6 +63,10 @@ impl Contacts {
 
     pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.rank).chain(self.rank + 1..self.size)
+    }
+
+    pub fn absences(&self) -> Vec<(usize, Absence)> {
+        self.known.iter().filter_map(|(&peer, contact)| Some((peer, contact.absence?))).collect()
     }
 
     /// From now on, the peer's silence or exit is noticed.

@@ -45,6 +45,8 @@ pub enum Event {
     Closed(usize),
     /// A rank could not be called: its port is closed, or else it is out of reach. With what was tried.
     Unreached(usize, Absence, String),
+    /// This process was stopped for so long, which its clock does not show.
+    Paused(Duration),
     Failed(Error),
     Stalled(Option<Stall>),
     TimedOut {
@@ -83,6 +85,8 @@ pub struct Membership {
     /// The others took this rank for lost.
     expelled: bool,
     left: bool,
+    /// Until when a closed connection may be the result of this process's own pause.
+    dazed_until: Duration,
     /// With when to ask again, and when its suspicion was first heard.
     stall: Option<(Stall, Duration, Duration)>,
     survey: Option<Survey>,
@@ -108,6 +112,7 @@ impl Membership {
             failure: None,
             expelled: false,
             left: false,
+            dazed_until: now,
             stall: None,
             survey: None,
             agreements: BTreeMap::new(),
@@ -124,15 +129,25 @@ impl Membership {
         match event {
             Event::Message(peer, message) => self.hear(peer, message, journal),
             Event::Closed(peer) => {
-                if self.contacts.mark(peer, Absence::Exited) && self.contacts.entry(peer).left_after.is_none()
-                {
+                // After a silence, the peer may have given this rank up, and a reset may have cost its last words.
+                let was_apart =
+                    now < self.dazed_until || now - self.contacts.entry(peer).heard >= self.long_silence();
+                let absence = if was_apart { Absence::Silent } else { Absence::Exited };
+                if self.contacts.mark(peer, absence) && self.contacts.entry(peer).left_after.is_none() {
                     self.lose(
                         peer,
                         ErrorKind::RankLost,
-                        format!("rank {peer} died: its connection to rank {rank} was closed"),
+                        format!(
+                            "rank {peer} {}: its connection to rank {rank} was closed",
+                            if was_apart { "is lost" } else { "died" }
+                        ),
                     );
                 }
             }
+            Event::Paused(length) if length >= self.long_silence() => {
+                self.dazed_until = now + self.peer_timeout
+            }
+            Event::Paused(_) => {}
             Event::Unreached(peer, absence, tried) => {
                 self.contacts.entry(peer).tried = tried;
                 if self.contacts.mark(peer, absence) && absence == Absence::Silent {
@@ -158,9 +173,10 @@ impl Membership {
             Event::Verify(limit) => {
                 self.survey = Some(Survey::new(journal.collectives.entered(), limit, true, now))
             }
-            Event::Shrink(terms, card) => {
-                self.shrink(terms, Vote { completed: journal.completed(), card, accepted: None })
-            }
+            Event::Shrink(terms, card) => self.shrink(
+                terms,
+                Vote { completed: journal.completed(), card, absences: Vec::new(), accepted: None },
+            ),
             Event::GiveUp(limit) => {
                 if let Some(agreement) =
                     self.attempts.last().and_then(|attempt| self.agreements.get_mut(attempt))
@@ -177,9 +193,20 @@ impl Membership {
                 self.handle(Event::Leave, now, journal);
                 let has_shrunk =
                     self.agreements.values().any(|agreement| matches!(agreement.outcome, Some(Ok(_))));
-                self.contacts.tell_all(&Message::Closing { moved_on: has_shrunk && self.failure.is_some() });
+                let closing = Message::Closing { moved_on: has_shrunk && self.failure.is_some() };
+                // Silent ranks too: one that wakes to closed connections must not think itself the last alive.
+                let told = self.contacts.known.iter().filter(|(_, contact)| match contact.absence {
+                    Some(absence) => absence == Absence::Silent && contact.has_spoken,
+                    None => true,
+                });
+                self.contacts.outbox.extend(told.map(|(&peer, _)| (peer, closing.clone())));
             }
         }
+    }
+
+    /// The least that this rank sees of a silence that made a peer give it up.
+    fn long_silence(&self) -> Duration {
+        self.heartbeat * 3
     }
 
     fn hear(&mut self, peer: usize, message: Message, journal: &Journal) {
@@ -206,6 +233,9 @@ impl Membership {
                     None => {}
                 }
                 self.spread(Failure { gone, ..failure });
+                if gone.is_some_and(|(lost, _)| lost == rank) {
+                    self.contacts.tell_all(&Message::Closing { moved_on: true });
+                }
             }
             Message::Query(last) => match &self.failure {
                 Some(failure) => self.contacts.send(peer, Message::Failed(failure.clone())),
@@ -222,6 +252,10 @@ impl Membership {
             }
             Message::Closing { moved_on } => {
                 _ = self.contacts.mark(peer, if moved_on { Absence::Silent } else { Absence::Exited });
+            }
+            // It takes no part in a shrink, and a rank that has not heard so must not wait for it.
+            Message::Shrink(..) if self.expelled => {
+                self.contacts.send(peer, Message::Closing { moved_on: true })
             }
             Message::Shrink(attempt, ballot) => {
                 let agreement =

@@ -85,6 +85,8 @@ pub enum Ballot {
 pub struct Vote {
     pub completed: u64,
     pub card: Card,
+    /// The ranks that the voter knows to be gone.
+    pub absences: Vec<(usize, Absence)>,
     /// The last proposal that the voter accepted, and its leader.
     pub accepted: Option<(usize, View)>,
 }

@@ -10,6 +10,8 @@ mod message;
 mod node;
 mod post;
 mod rdma;
+#[cfg(test)]
+mod simulation;
 mod station;
 mod survey;
 mod thread;

@@ -205,7 +205,7 @@ impl Post {
                     let absence = if matches!(reason, Reason::Unreachable | Reason::Busy) {
                         Absence::Silent
                     } else {
-                        Absence::Exited
+                        Absence::Refused
                     };
                     self.handle(Event::Unreached(peer, absence, tried), now);
                     Line::Done

@@ -159,7 +159,11 @@ fn run(shared: &Shared) {
         let ready: Vec<u64> =
             owners.into_iter().zip(watches).filter_map(|(id, watch)| watch.ready.then_some(id)).collect();
         let before = std::mem::replace(&mut turned, Instant::now());
-        now += (turned - before).min(limit.saturating_add(LONGEST_TURN));
+        let elapsed = turned - before;
+        now += elapsed.min(limit.saturating_add(LONGEST_TURN));
+        if elapsed > limit.saturating_add(LONGEST_TURN) {
+            posts.values_mut().for_each(|post| post.handle(Event::Paused(elapsed), now));
+        }
         ready.iter().for_each(|id| posts.get_mut(id).into_iter().for_each(|post| post.wake = now));
     }
 }
