@@ -30,6 +30,8 @@ pub struct Agreement {
     /// A timeout that has passed, for each new leader to hear of.
     gave_up: Option<Duration>,
     votes: BTreeMap<usize, Vote>,
+    /// Other leaders, which wait for this rank's vote or else for the outcome.
+    pollers: BTreeSet<usize>,
     /// As the leader: the proposal, and who has yet to accept it.
     proposal: Option<(View, BTreeSet<usize>)>,
     pub outcome: Option<Result<View, Fault>>,
@@ -44,6 +46,7 @@ impl Agreement {
             leader: None,
             gave_up: None,
             votes: BTreeMap::new(),
+            pollers: BTreeSet::new(),
             proposal: None,
             outcome: None,
         }
@@ -79,7 +82,8 @@ impl Agreement {
 
     pub fn hear(&mut self, contacts: &mut Contacts, peer: usize, ballot: Ballot) {
         match (ballot, &self.outcome) {
-            (Ballot::Decided(_) | Ballot::Accept, Some(_)) | (Ballot::Poll, None) => {}
+            (Ballot::Decided(_) | Ballot::Accept, Some(_)) => {}
+            (Ballot::Poll, None) => _ = self.pollers.insert(peer),
             (_, Some(outcome)) => self.send(contacts, peer, Ballot::Decided(outcome.clone())),
             (Ballot::Decided(outcome), None) => self.decide(contacts, outcome),
             (Ballot::Vote(vote), None) => drop(self.votes.insert(peer, vote)),
@@ -186,6 +190,7 @@ impl Agreement {
     fn decide(&mut self, contacts: &mut Contacts, outcome: Result<View, Fault>) {
         std::mem::take(&mut self.votes)
             .into_keys()
+            .chain(std::mem::take(&mut self.pollers))
             .for_each(|peer| self.send(contacts, peer, Ballot::Decided(outcome.clone())));
         self.outcome = Some(outcome);
     }
