@@ -8,6 +8,7 @@ mod nd;
 mod rdma;
 mod run;
 mod size;
+mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -31,6 +32,8 @@ enum Command {
     Rdma(rdma::Options),
     /// List NetworkDirect providers, or install the software one.
     Nd(nd::Options),
+    /// Show what each rank of the running jobs is doing, and whom it waits for.
+    Status(status::Options),
 }
 
 /// How to start this command again.
@@ -73,6 +76,7 @@ pub fn main_as(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>)
     let invocation = Invocation { program, arguments: args[1..].to_vec() };
     let outcome = match command {
         Command::Info(options) => info::main(&options),
+        Command::Status(options) => status::main(&options),
         Command::Run(options) => run::main(&options),
         Command::Bench(options) => bench::main(&options, &invocation),
         Command::Nd(options) => nd::main(&options),

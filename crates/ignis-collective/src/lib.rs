@@ -29,6 +29,8 @@ mod device;
 mod driver;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod health;
 mod journal;
 mod layout;
@@ -40,6 +42,7 @@ mod plan;
 pub mod raw;
 mod settings;
 mod signature;
+mod status;
 mod ticket;
 
 pub use bootstrap::UniqueId;

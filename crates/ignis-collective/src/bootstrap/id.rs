@@ -76,8 +76,13 @@ impl UniqueId {
 
     /// The id as bytes, as many as NCCL's.
     pub fn to_bytes(&self) -> [u8; BYTES] {
+        Self::seal(&postcard::to_stdvec(&self.0).expect("an id is plain data"))
+    }
+
+    /// The addresses were cut so that the contents fit.
+    pub(super) fn seal(contents: &[u8]) -> [u8; BYTES] {
         let mut bytes = [0; BYTES];
-        postcard::to_slice(&self.0, &mut bytes[CONTENTS_AT..]).expect("the addresses were cut to fit");
+        bytes[CONTENTS_AT..].iter_mut().zip(contents).for_each(|(to, from)| *to = *from);
         let prefix = [&MAGIC[..], &PROTOCOL.to_le_bytes(), &checksum(&bytes)].concat();
         bytes[..CONTENTS_AT].copy_from_slice(&prefix);
         bytes

@@ -30,7 +30,7 @@ const LAST_WORDS: Duration = Duration::from_secs(3);
 const HEARTBEATS_PER_TIMEOUT: u32 = 5;
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
+pub(super) struct Hello {
     /// Makes the job's key unguessable from outside, even with no secret.
     nonce: [u8; 16],
     host: [u8; 16],
@@ -336,7 +336,7 @@ fn proof_name(name: [u8; 12]) -> String {
     format!("ignis-proof-{}", hex(&name))
 }
 
-fn places(hellos: &[Hello], islands: &[usize]) -> Vec<Place> {
+pub(super) fn places(hellos: &[Hello], islands: &[usize]) -> Vec<Place> {
     // For each host: its first rank, its ranks, and the processors that they have between them.
     let mut hosts: HashMap<[u8; 16], (usize, usize, Vec<u8>)> = HashMap::new();
     for (rank, hello) in hellos.iter().enumerate() {

@@ -3,6 +3,8 @@
 //! They all call one *rendezvous*, which holds a [`UniqueId`]'s address or the one that a launcher
 //! implies. It relays a few rounds in which everyone hears everyone. Then it is gone, and no rank is special.
 
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod id;
 mod join;
 mod launch;

@@ -52,8 +52,8 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub(super) fn start(listeners: Listeners, key: Key, own_user_only: bool, role: Role) -> Result<()> {
-        let rendezvous = Self {
+    pub(super) fn new(listeners: Listeners, key: Key, own_user_only: bool, role: Role) -> Self {
+        Self {
             greeter: Greeter::new(listeners, key, own_user_only),
             role,
             clock: Instant::now(),
@@ -64,7 +64,11 @@ impl Rendezvous {
             round: 0,
             failure: None,
             departed: 0,
-        };
+        }
+    }
+
+    pub(super) fn start(listeners: Listeners, key: Key, own_user_only: bool, role: Role) -> Result<()> {
+        let rendezvous = Self::new(listeners, key, own_user_only, role);
         let thread = std::thread::Builder::new().name("ignis-rendezvous".into());
         let spawned = Bell::new().and_then(|bell| thread.spawn(move || rendezvous.serve(&bell)));
         spawned.map(drop).map_err(|error| Error::system("start the rendezvous", error))
@@ -158,7 +162,7 @@ impl Rendezvous {
         }
     }
 
-    fn hear(&mut self, rank: usize, request: Request, now: Duration) {
+    pub(super) fn hear(&mut self, rank: usize, request: Request, now: Duration) {
         match request {
             Request::Say { size, speech } => {
                 let (first, agreed) = *self.size.get_or_insert((rank, size));

@@ -50,6 +50,11 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    /// A short name for the communicator, which says nothing of its key.
+    pub fn id(&self) -> String {
+        hex(&self.key.sign(&"id")[..6])
+    }
+
     /// Listens for the ranks of a new communicator among those of this one.
     pub fn open_doors(&self) -> Result<Doors> {
         let mut doors = Doors {

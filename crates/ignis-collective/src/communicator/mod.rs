@@ -101,6 +101,11 @@ impl Communicator {
         self.driver.node.journal.records()
     }
 
+    /// Writes [`recent_calls`](Self::recent_calls) as a JSON trace, which Perfetto opens.
+    pub fn write_trace(&self, out: impl std::io::Write) -> std::io::Result<()> {
+        crate::status::write_trace(&[(&self.station.site.id(), &self.driver.node.status(true))], out)
+    }
+
     /// Waits for calls in flight, and ends the communicator.
     ///
     /// A rank whose last calls only sent, such as a broadcast's root, learns here whether they matched

@@ -88,12 +88,12 @@ pub struct Membership {
     /// Until when a closed connection may be the result of this process's own pause.
     dazed_until: Duration,
     /// With when to ask again, and when its suspicion was first heard.
-    stall: Option<(Stall, Duration, Duration)>,
+    pub stall: Option<(Stall, Duration, Duration)>,
     survey: Option<Survey>,
     agreements: BTreeMap<Attempt, Agreement>,
     /// This rank's shrinks so far. It may still be waiting for the last.
     attempts: Vec<Attempt>,
-    shrinking: bool,
+    pub shrinking: bool,
     /// The earliest time, other than those above, at which something is due.
     wake: Duration,
 }
@@ -191,9 +191,7 @@ impl Membership {
             Event::Leave => {}
             Event::Close => {
                 self.handle(Event::Leave, now, journal);
-                let has_shrunk =
-                    self.agreements.values().any(|agreement| matches!(agreement.outcome, Some(Ok(_))));
-                let closing = Message::Closing { moved_on: has_shrunk && self.failure.is_some() };
+                let closing = Message::Closing { moved_on: self.has_moved_on() };
                 // Silent ranks too: one that wakes to closed connections must not think itself the last alive.
                 let told = self.contacts.known.iter().filter(|(_, contact)| match contact.absence {
                     Some(absence) => absence == Absence::Silent && contact.has_spoken,
@@ -202,6 +200,16 @@ impl Membership {
                 self.contacts.outbox.extend(told.map(|(&peer, _)| (peer, closing.clone())));
             }
         }
+    }
+
+    fn has_moved_on(&self) -> bool {
+        self.failure.is_some()
+            && self.agreements.values().any(|agreement| matches!(agreement.outcome, Some(Ok(_))))
+    }
+
+    /// Whether it is more than a remnant, kept to answer slower ranks.
+    pub fn is_in_use(&self) -> bool {
+        !self.left && !self.has_moved_on()
     }
 
     /// The least that this rank sees of a silence that made a peer give it up.
@@ -483,6 +491,7 @@ impl Membership {
         let admits = |view: &View| {
             view.members.iter().any(|member| member.0 == rank)
                 && view.members.iter().all(|member| member.0 < size)
+                && view.members.is_sorted_by(|one, next| one.0 < next.0)
         };
         let left_out = || {
             Error::about(

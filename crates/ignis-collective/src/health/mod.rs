@@ -5,9 +5,13 @@
 
 mod agreement;
 mod contacts;
+mod desk;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod membership;
 mod message;
 mod node;
+mod portrait;
 mod post;
 mod rdma;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! One communicator's connections, in the health thread. It opens links for the engine, and carries
 //! the membership's messages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::task::Poll;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use ignis_os::bell::Watch;
 
 use super::contacts::Absence;
+use super::desk::LONGEST_VISIT;
 use super::membership::{Event, Membership, Notice};
 use super::message::Message;
 use super::{Lane, Node};
@@ -17,11 +18,14 @@ use crate::Error;
 use crate::bootstrap::Site;
 use crate::link::{Link, LinkKind, Opening};
 use crate::net::{Caller, Channel, Dial, Failure, Greeter, Intro, Listeners, Reason};
+use crate::status::RankStatus;
 
 /// How long a closing post waits for its peers to read its last words. Closing first could destroy them.
 pub const LINGER: Duration = Duration::from_millis(250);
 /// The most messages taken from one peer at a time, so that none is kept waiting.
 const BATCH: usize = 64;
+/// A caller's purposes beyond the lanes: this rank's status, without and with all its recent calls.
+const FOR_STATUS: [u8; 2] = [3, 4];
 
 /// A pair has one connection for each lane.
 enum Line {
@@ -39,6 +43,10 @@ pub struct Post {
     pub membership: Membership,
     greeter: Greeter,
     lines: BTreeMap<(usize, Lane), Line>,
+    /// The process id of each rank that it has had a connection to.
+    processes: BTreeMap<usize, u32>,
+    /// Callers that were sent this rank's status, and until when they may take to read it and hang up.
+    readers: Vec<(Channel, Duration)>,
     closing_until: Option<Duration>,
     /// When to serve it even if no socket is ready.
     pub wake: Duration,
@@ -49,7 +57,17 @@ impl Post {
         let membership =
             Membership::new(site.rank, site.places.len(), site.settings.peer_timeout, site.heartbeat, now);
         let greeter = Greeter::new(listeners, site.key, false);
-        Self { node, site, membership, greeter, lines: BTreeMap::new(), closing_until: None, wake: now }
+        Self {
+            node,
+            site,
+            membership,
+            greeter,
+            lines: BTreeMap::new(),
+            processes: BTreeMap::new(),
+            readers: Vec::new(),
+            closing_until: None,
+            wake: now,
+        }
     }
 
     pub fn handle(&mut self, event: Event, now: Duration) {
@@ -81,9 +99,29 @@ impl Post {
         self.wake = now;
     }
 
+    pub fn status(&self, all_calls: bool) -> RankStatus {
+        let mut status = self.node.status(all_calls);
+        if let Some((stall, ..)) = &self.membership.stall {
+            let peers = stall.peers.iter().filter(|_| stall.call > Some(status.completed));
+            status.waits_for =
+                peers.chain(&stall.partners).copied().collect::<BTreeSet<_>>().into_iter().collect();
+        }
+        status.processes = self.processes.iter().map(|(&peer, &process)| (peer, process)).collect();
+        status.shrinking = self.membership.shrinking;
+        status
+    }
+
+    pub fn dial_for_status(&self, peer: usize, all_calls: bool, deadline: Duration) -> Dial {
+        let purpose = FOR_STATUS[usize::from(all_calls)];
+        let intro = Intro { from: self.site.rank, to: peer, purpose, process: std::process::id() };
+        Dial::new(self.site.addresses(peer), self.site.key, intro, deadline)
+    }
+
     /// Does all that can be done now. Returns false once the post has closed.
     pub fn serve(&mut self, now: Duration) -> bool {
-        self.greeter.poll(now).into_iter().for_each(|caller| self.answer(caller));
+        self.greeter.poll(now).into_iter().for_each(|caller| self.answer(caller, now));
+        self.readers
+            .retain_mut(|(channel, until)| now < *until && matches!(channel.receive::<()>(), Ok(None)));
         for (peer, lane) in self
             .lines
             .iter()
@@ -130,8 +168,13 @@ impl Post {
     }
 
     /// When two ranks call each other at once, the lower one's call stands.
-    fn answer(&mut self, caller: Caller) {
+    fn answer(&mut self, caller: Caller, now: Duration) {
         let Intro { from: peer, to, purpose, process } = caller.intro;
+        if FOR_STATUS.contains(&purpose) && to == self.site.rank {
+            let mut channel = caller.accept();
+            channel.send(&self.status(purpose == FOR_STATUS[1]));
+            return self.readers.push((channel, now + LONGEST_VISIT));
+        }
         let lane = [Lane::Collectives, Lane::Messages, Lane::Control].get(usize::from(purpose));
         let Some(&lane) =
             lane.filter(|_| to == self.site.rank && peer != to && peer < self.site.places.len())
@@ -155,6 +198,7 @@ impl Post {
         process: u32,
         waiting: Vec<Message>,
     ) -> Line {
+        self.processes.insert(peer, process);
         if lane == Lane::Control {
             waiting.iter().for_each(|message| channel.send(message));
             return Line::Control(channel);
@@ -260,6 +304,7 @@ impl Post {
 
     pub fn watches(&self) -> Vec<Watch<'_>> {
         let mut watches: Vec<_> = self.greeter.watches().collect();
+        watches.extend(self.readers.iter().map(|(channel, _)| channel.watch()));
         for line in self.lines.values() {
             match line {
                 Line::Dialing(dial, _) => watches.extend(dial.watches()),

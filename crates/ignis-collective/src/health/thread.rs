@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use ignis_os::bell::Bell;
 use ignis_os::fork::Generation;
 
+use super::desk::Desk;
 use super::membership::Event;
 use super::post::{LINGER, Post};
 use super::{Lane, Node};
@@ -114,6 +115,9 @@ extern "C" fn say_goodbye() {
 }
 
 fn run(shared: &Shared) {
+    /// Stands where a post's number would.
+    const DESK: u64 = u64::MAX;
+    let mut desk = Desk::default();
     let mut posts: BTreeMap<u64, Post> = BTreeMap::new();
     let (mut now, mut turned, mut exit) = (Duration::ZERO, Instant::now(), None);
     loop {
@@ -138,22 +142,28 @@ fn run(shared: &Shared) {
                 (_, None) => {}
             }
         }
+        desk.keep_open_for(&posts);
         let closed: Vec<u64> = posts
             .iter_mut()
             .filter(|(_, post)| post.wake <= now)
             .filter_map(|(&id, post)| (!serve(post, now)).then_some(id))
             .collect();
-        for node in closed.iter().filter_map(|id| posts.remove(id)).map(|post| post.node).collect::<Vec<_>>()
-        {
+        let closed: Vec<_> = closed.iter().filter_map(|id| posts.remove(id)).map(|post| post.node).collect();
+        if !closed.is_empty() {
+            desk.keep_open_for(&posts);
+        }
+        for node in closed {
             node.take_fault(Error::new(ErrorKind::InvalidUsage, "the communicator is closed"), 0);
             node.answer(|answers| answers.closed = true);
         }
         exit.take_if(|_| posts.is_empty());
 
-        let limit = posts.values().map(|post| post.wake.saturating_sub(now)).min().unwrap_or(Duration::MAX);
+        let limit =
+            posts.values().map(|post| post.wake).fold(desk.next_wake(), Duration::min).saturating_sub(now);
         let (owners, mut watches): (Vec<u64>, Vec<_>) = posts
             .iter()
             .flat_map(|(&id, post)| post.watches().into_iter().map(move |watch| (id, watch)))
+            .chain(desk.watches().into_iter().map(|watch| (DESK, watch)))
             .unzip();
         shared.bell.sleep(&mut watches, limit);
         let ready: Vec<u64> =
@@ -165,6 +175,11 @@ fn run(shared: &Shared) {
             posts.values_mut().for_each(|post| post.handle(Event::Paused(elapsed), now));
         }
         ready.iter().for_each(|id| posts.get_mut(id).into_iter().for_each(|post| post.wake = now));
+        if (ready.contains(&DESK) || desk.next_wake() <= now)
+            && catch_unwind(AssertUnwindSafe(|| desk.serve(&posts, now))).is_err()
+        {
+            desk = Desk::default();
+        }
     }
 }
 

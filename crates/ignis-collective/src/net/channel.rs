@@ -29,9 +29,13 @@ impl Channel {
         Self { socket, inbound: Vec::new(), outbound: Vec::new(), limit: STRANGER_LIMIT }
     }
 
-    pub(super) fn trust(mut self) -> Self {
-        self.limit = TRUSTED_LIMIT;
+    pub fn trust(mut self) -> Self {
+        self.raise_limit();
         self
+    }
+
+    pub fn raise_limit(&mut self) {
+        self.limit = TRUSTED_LIMIT;
     }
 
     /// Sends what fits, and keeps the rest. A failure shows in `receive`, after what the peer had sent.

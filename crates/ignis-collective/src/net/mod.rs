@@ -13,6 +13,8 @@ use std::net::SocketAddr;
 pub(crate) use channel::Channel;
 pub(crate) use dial::{Dial, Failure, Reason};
 pub(crate) use greeter::{Caller, Greeter, Listeners};
+#[cfg(any(test, fuzzing))]
+pub(crate) use handshake::{Answer, Preamble, Verdict};
 pub(crate) use handshake::{Intro, Key, PROTOCOL};
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,0 +1,135 @@
+//! The asking side. Nothing here waits on one process, so a stopped one costs only the time limit.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use ignis_os::bell::Bell;
+use ignis_os::local;
+
+use super::{Errand, Knock, NAME, RankStatus, Relayed, Seats};
+use crate::net::{Channel, PROTOCOL};
+use crate::{Error, MOST_RANKS, Result};
+
+pub struct CommunicatorStatus {
+    /// The same on all its ranks.
+    pub id: String,
+    /// `None` for a rank that did not answer.
+    pub ranks: Vec<Option<RankStatus>>,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub communicators: Vec<CommunicatorStatus>,
+    /// Local processes that gave no status, each with the reason.
+    pub unanswered: Vec<(u32, String)>,
+}
+
+/// Finds this user's communicators that have a rank on this host, or in one of `processes` if any are given.
+/// It waits `patience` for local processes, and as long again for the ranks that they are asked to call.
+pub fn inquire(processes: &[u32], all_calls: bool, patience: Duration) -> Result<Findings> {
+    let bell = Bell::new().map_err(|error| Error::system("make an event", error))?;
+    let mut numbers = local::numbered_names(NAME).map_err(|error| Error::system("list local jobs", error))?;
+    numbers.retain(|&number| processes.is_empty() || processes.contains(&process_of(number)));
+    // On Windows a connection takes no bytes until it is made, so each process speaks first.
+    let mut asked: Vec<_> = numbers.into_iter().filter_map(|number| connect(number, all_calls)).collect();
+
+    let mut findings = Findings::default();
+    let mut found: BTreeMap<String, (usize, Vec<Option<RankStatus>>)> = BTreeMap::new();
+    let mut informants = Vec::new();
+    let silent = await_all(&bell, &mut asked, patience, |(process, knock), channel| {
+        if knock.is_some() {
+            let Some(()) = channel.receive()? else { return Ok(false) };
+            channel.send(&knock.take().expect("it was checked above"));
+        }
+        match channel.receive::<Seats>()? {
+            None => return Ok(false),
+            Some(Err(theirs)) => {
+                let why =
+                    format!("speaks protocol {theirs}, not {PROTOCOL}; use the job's own version of ignis");
+                findings.unanswered.push((*process, why));
+            }
+            Some(Ok(seats)) => {
+                for seat in seats.into_iter().filter(|seat| seat.size <= MOST_RANKS) {
+                    let (_, ranks) = found
+                        .entry(seat.communicator)
+                        .or_insert_with(|| (informants.len(), vec![None; seat.size]));
+                    take_seat(ranks, seat.status);
+                }
+                informants.push(*process);
+            }
+        }
+        Ok(true)
+    });
+    findings
+        .unanswered
+        .extend(silent.iter().map(|(process, _)| (*process, "does not answer; it may be stopped".into())));
+
+    let mut errands = Vec::new();
+    for (index, process) in informants.into_iter().enumerate() {
+        let theirs = found.iter().filter(|(_, (informant, _))| *informant == index);
+        let missing = theirs.flat_map(|(id, (_, ranks))| {
+            (0..ranks.len()).filter(|&rank| ranks[rank].is_none()).map(|rank| (id.clone(), rank))
+        });
+        let errand = Errand { ranks: missing.collect(), patience };
+        let position = asked.iter().position(|((asked, _), _)| *asked == process);
+        if let Some((_, mut channel)) =
+            position.map(|it| asked.swap_remove(it)).filter(|_| !errand.ranks.is_empty())
+        {
+            channel.send(&errand);
+            errands.push(((), channel));
+        }
+    }
+    await_all(&bell, &mut errands, patience, |(), channel| {
+        while let Some(relayed) = channel.receive::<Relayed>()? {
+            let Some((id, status)) = relayed else { return Ok(true) };
+            found.get_mut(&id).into_iter().zip([status]).for_each(|((_, ranks), it)| take_seat(ranks, it));
+        }
+        Ok(false)
+    });
+    findings.communicators =
+        found.into_iter().map(|(id, (_, ranks))| CommunicatorStatus { id, ranks }).collect();
+    Ok(findings)
+}
+
+fn process_of(number: u32) -> u32 {
+    if cfg!(unix) { number % super::SPARE_NAME_STEP } else { number }
+}
+
+fn connect(number: u32, all_calls: bool) -> Option<((u32, Option<Knock>), Channel)> {
+    let (socket, cookie) = local::connect(&format!("{NAME}{number}")).ok()?;
+    let knock = Knock { protocol: PROTOCOL, cookie, all_calls };
+    (!local::is_other_user(&socket))
+        .then(|| ((process_of(number), Some(knock)), Channel::new(socket).trust()))
+}
+
+fn take_seat(ranks: &mut [Option<RankStatus>], status: RankStatus) {
+    if let Some(seat) = ranks.get_mut(status.rank) {
+        *seat = Some(status);
+    }
+}
+
+/// Calls `read` on each channel until it returns true or fails. Leaves in `channels` those that finished,
+/// in that order, and returns those that ran out of time.
+fn await_all<T>(
+    bell: &Bell,
+    channels: &mut Vec<(T, Channel)>,
+    patience: Duration,
+    mut read: impl FnMut(&mut T, &mut Channel) -> io::Result<bool>,
+) -> Vec<T> {
+    let (begun, mut open) = (Instant::now(), std::mem::take(channels));
+    loop {
+        let left = patience.checked_sub(begun.elapsed());
+        for (mut state, mut channel) in std::mem::take(&mut open) {
+            match read(&mut state, &mut channel) {
+                Ok(true) => channels.push((state, channel)),
+                Ok(false) => open.push((state, channel)),
+                Err(_) => {}
+            }
+        }
+        let Some(left) = left.filter(|_| !open.is_empty()) else {
+            return open.into_iter().map(|(state, _)| state).collect();
+        };
+        bell.sleep(&mut open.iter().map(|(_, channel)| channel.watch()).collect::<Vec<_>>(), left);
+    }
+}

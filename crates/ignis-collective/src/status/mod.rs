@@ -1,0 +1,91 @@
+//! What a running rank says about itself, for `ignis status` and for traces.
+//!
+//! Each process that has a communicator of several ranks holds a local name, where its health thread
+//! answers the same user. It describes its own ranks, and on request calls the ranks of other processes.
+
+#![allow(missing_docs, reason = "only the command uses these")]
+
+mod inquiry;
+mod trace;
+
+use std::time::Duration;
+
+use ignis_os::local::Cookie;
+use serde::{Deserialize, Serialize};
+
+pub use self::inquiry::{CommunicatorStatus, Findings, inquire};
+pub use self::trace::write_trace;
+
+/// A number follows: the process id, unless that name was taken.
+pub(crate) const NAME: &str = "ignis-status-";
+/// Containers that share a network may have equal process ids. Linux's are all below this.
+pub(crate) const SPARE_NAME_STEP: u32 = 1 << 22;
+
+/// One rank, at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RankStatus {
+    pub rank: usize,
+    pub host: String,
+    pub process: u32,
+    /// Collectives begun, and collectives completed.
+    pub entered: u64,
+    pub completed: u64,
+    /// Oldest first. Unless all were asked for, only those that are running and the last that ended.
+    pub calls: Vec<CallStatus>,
+    /// Filled once a call has made no progress for a tenth of a second.
+    pub waits_for: Vec<usize>,
+    pub links: Vec<LinkStatus>,
+    /// Ranks that it has a connection to, with their process ids.
+    pub processes: Vec<(usize, u32)>,
+    pub error: Option<String>,
+    pub shrinking: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CallStatus {
+    /// Sends and receives have none.
+    pub sequence: Option<u64>,
+    pub name: String,
+    /// Since 1970, by the rank's own clock.
+    pub began: Duration,
+    /// So far, if it is running. A call that failed has none.
+    pub duration: Option<Duration>,
+    pub running: bool,
+}
+
+/// Payload bytes moved to and from one peer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LinkStatus {
+    pub peer: usize,
+    pub kind: String,
+    pub sent: u64,
+    pub received: u64,
+}
+
+/// An inquirer's first message. The reply is `Seats`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Knock {
+    pub protocol: u16,
+    pub cookie: Cookie,
+    pub all_calls: bool,
+}
+
+/// A process's ranks, or else the protocol that it speaks.
+pub(crate) type Seats = Result<Vec<Seat>, u16>;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub communicator: String,
+    pub size: usize,
+    pub status: RankStatus,
+}
+
+/// Asks a process to call other ranks. Each that answers is passed on as `Some((communicator, status))`,
+/// and `None` ends them.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Errand {
+    pub ranks: Vec<(String, usize)>,
+    pub patience: Duration,
+}
+
+pub(crate) type Relayed = Option<(String, RankStatus)>;
