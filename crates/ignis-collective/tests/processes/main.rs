@@ -10,3 +10,5 @@ mod linux;
 #[cfg(target_os = "linux")]
 mod namespaces;
 mod rdma;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod soak;

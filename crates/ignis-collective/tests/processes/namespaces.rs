@@ -14,7 +14,7 @@ impl Network {
     pub fn new(hosts: usize, addresses: impl Fn(usize) -> Vec<String>) -> Self {
         let network = Self { prefix: format!("ignis-{:08x}", fastrand::u32(..)), hosts };
         let switch = network.name(hosts);
-        (0..=hosts).for_each(|host| run(&["ip", "netns", "add", &network.name(host)]));
+        (0..=hosts).for_each(|host| drop(run(&["ip", "netns", "add", &network.name(host)])));
         network.shell(hosts, "ip link add bridge0 type bridge mcast_snooping 0 && ip link set bridge0 up");
         for host in 0..hosts {
             let flags = |address: &str| if address.contains(':') { "nodad" } else { "" };
@@ -49,6 +49,17 @@ impl Network {
         self.shell(self.hosts, &format!("nft 'add table bridge cut {{ chain forward {{ type filter hook forward priority 0; {rules} }}; }}'"));
     }
 
+    /// Undoes `cut_off`, and makes the hosts forget that their neighbours did not answer.
+    pub fn heal(&self) {
+        self.shell(self.hosts, "nft delete table bridge cut");
+        (0..self.hosts).for_each(|host| self.shell(host, "ip neighbour flush all"));
+    }
+
+    /// The ids of the processes on all hosts, one a line.
+    pub fn processes(&self) -> String {
+        (0..self.hosts).map(|host| run(&["ip", "netns", "pids", &self.name(host)])).collect()
+    }
+
     /// The job as it runs on one host, after `script` has run with that process's own mounts and host name.
     pub fn on(&self, host: usize, job: &Job, script: &str) -> Job {
         job.under(&[
@@ -73,7 +84,7 @@ impl Drop for Network {
     }
 }
 
-fn run(words: &[&str]) {
+fn run(words: &[&str]) -> String {
     let output =
         Command::new(words[0]).args(&words[1..]).output().expect("these tests need iproute2 and nftables");
     assert!(
@@ -81,4 +92,5 @@ fn run(words: &[&str]) {
         "{words:?} failed (these tests need root): {}",
         String::from_utf8_lossy(&output.stderr)
     );
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }

@@ -1,0 +1,7 @@
+//! Loom's models of the shared-memory ring. It builds the ring's own source with loom's atomics.
+
+#![cfg(test)]
+
+mod models;
+#[path = "../../src/link/shm/ring.rs"]
+mod ring;
