@@ -3,5 +3,6 @@
 #![cfg(test)]
 
 mod models;
+#[allow(dead_code, reason = "the models use part of it")]
 #[path = "../../src/link/shm/ring.rs"]
 mod ring;

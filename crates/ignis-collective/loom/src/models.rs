@@ -76,7 +76,9 @@ fn transfer(capacity: usize, messages: &'static [usize]) {
             for (number, &length) in messages.iter().enumerate() {
                 let first = sender.wait_for(|| writer.reserve(&sender.ring, length * LINE)) / LINE;
                 // SAFETY: loom checks that nothing else touches the cell.
-                lines[first..][..length].iter().for_each(|line| line.with_mut(|line| unsafe { *line = number }));
+                lines[first..][..length]
+                    .iter()
+                    .for_each(|line| line.with_mut(|line| unsafe { *line = number }));
                 writer.publish(&sender.ring, Frame { label: number as u32, words: [(first + 1) as u64; 7] });
                 receiver.wake();
             }

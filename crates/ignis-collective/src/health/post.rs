@@ -283,7 +283,7 @@ impl Post {
                         true => Event::Closed(peer),
                         false => Event::Unreached(
                             peer,
-                            Absence::Exited,
+                            Absence::Refused,
                             "a connection that it closed at once".into(),
                         ),
                     }

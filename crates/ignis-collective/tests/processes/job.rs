@@ -137,6 +137,15 @@ impl Rank {
         line
     }
 
+    /// Its next line, or else how it ended and all that it logged.
+    #[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), allow(dead_code))]
+    pub fn line_or_fate(&mut self) -> String {
+        self.lines.recv_timeout(PATIENCE).unwrap_or_else(|why| {
+            let _ = self.child.kill();
+            format!("the rank said nothing ({why}); {:?}; it logged {}", self.child.wait(), self.log())
+        })
+    }
+
     /// Asserts that its next line has all these words.
     #[track_caller]
     pub fn says(&self, words: &[&str]) {

@@ -139,7 +139,7 @@ impl Soak {
     }
 
     fn see_off(&mut self, mut rank: Rank, last_word: &str) {
-        let line = rank.line();
+        let line = rank.line_or_fate();
         let calls = line.strip_prefix("nothing left after ").unwrap_or_else(|| panic!("{line}"));
         *self.counts.entry("checked calls of ranks that ended").or_default() += calls.parse::<u64>().unwrap();
         *self.counts.entry("ranks checked for leaks").or_default() += 1;
