@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = ignis::harness::control(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    ignis::harness::control(bytes);
+});
