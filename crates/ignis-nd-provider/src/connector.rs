@@ -350,11 +350,15 @@ impl IND2Connector_Impl for Connector_Impl {
         unsafe { self.notifier.begin(overlapped, start) }
     }
 
+    /// Over at once, but cards answer `PENDING`, and some programs wait for the packet regardless.
     unsafe fn Disconnect(&self, overlapped: *mut OVERLAPPED) -> Status {
         let pair = lock(&self.state).pair();
+        let start = |pending: Pending| {
+            pair.ok_or(Status::CONNECTION_INVALID)?.disconnect();
+            pending.complete(Status::SUCCESS);
+            Ok(())
+        };
         // SAFETY: the SPI's contract.
-        unsafe {
-            at_once(overlapped, || pair.map(|pair| pair.disconnect()).ok_or(Status::CONNECTION_INVALID))
-        }
+        unsafe { self.notifier.begin(overlapped, start) }
     }
 }

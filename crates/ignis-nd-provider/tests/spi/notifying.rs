@@ -37,6 +37,9 @@ fn a_completion_port_hears_of_pending_requests_in_the_order_that_they_end() {
             (packet(LONG), server.connector.GetOverlappedResult(gone, 0)),
             (Some((gone, 42, true)), OK)
         );
+        // Microsoft's `ndmpic` waits for this packet even after an immediate success.
+        assert_eq!(server.connector.Disconnect(gone), Status::PENDING);
+        assert_eq!(packet(LONG), Some((gone, 42, true)));
         assert_eq!(server.queue.CancelOverlappedRequests(), OK);
         assert_eq!(packet(LONG), Some((errors, 42, false)));
         assert_eq!((server.queue.GetOverlappedResult(errors, 0), packet(0)), (Status::CANCELED, None));
