@@ -101,6 +101,11 @@ impl Socket {
     /// As `receive`, into memory that need not be initialised.
     pub fn receive_uninit(&self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
         match self.0.recv(into) {
+            // Wine ends the stream of a refused connection, and gives the reason only when asked.
+            Ok(0) if cfg!(windows) && !into.is_empty() => {
+                let refusal = self.0.take_error()?.filter(|it| it.kind() == io::ErrorKind::ConnectionRefused);
+                Err(refusal.unwrap_or_else(closed))
+            }
             Ok(0) if !into.is_empty() => Err(closed()),
             // Windows answers so while it connects, and reports a failure only when asked.
             Err(error) if error.kind() == io::ErrorKind::NotConnected => {
