@@ -8,7 +8,9 @@ import secrets
 import socket
 import subprocess
 
-BENCH = "bench all --type bf16 --min-bytes 64K --max-bytes 512K --factor 8 --rounds 1 --no-bind --json".split()
+BENCH = (
+    "bench all --type bf16 --min-bytes 64K --max-bytes 512K --factor 8 --rounds 1 --no-bind --json".split()
+)
 
 
 def free_port() -> int:
@@ -28,7 +30,9 @@ def run_job(ranks: list[tuple[list[str], dict[str, str]]], link: str) -> None:
         "IGNIS_PEER_TIMEOUT": "120",
     }
     processes = [
-        subprocess.Popen(command + BENCH, env=os.environ | job | own | {"RANK": str(rank)}, stdout=subprocess.PIPE)
+        subprocess.Popen(
+            command + BENCH, env=os.environ | job | own | {"RANK": str(rank)}, stdout=subprocess.PIPE
+        )
         for rank, (command, own) in enumerate(ranks)
     ]
     outputs = [process.communicate()[0] for process in processes]

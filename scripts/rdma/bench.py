@@ -81,8 +81,8 @@ def main() -> None:
         "UCX, 8-byte tag_lat, us": lambda: ucx(options.ucx_perftest),
     }
     rounds = [[run() for run in contenders.values()] for _ in range(options.rounds)]
-    columns = list(zip(*rounds))
-    for name, figures in zip(contenders, columns):
+    columns = list(zip(*rounds, strict=True))
+    for name, figures in zip(contenders, columns, strict=True):
         print(f"{name:26} {median(figures):6.2f}   ({min(figures):.2f} to {max(figures):.2f})")
     writes, stream, sends, tags = map(median, columns)
     print(f"bandwidth: {writes / stream:.2f} of iperf3's (target: at least 0.8)")
