@@ -2,6 +2,7 @@
 //!
 //! Each folder has one interface in `mod.rs`, and selects `linux.rs` or `windows.rs` once.
 
+pub mod beacon;
 pub mod bell;
 pub mod cpu;
 pub mod foreign;

@@ -25,7 +25,7 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    fn local_name(&self) -> String {
+    pub fn local_name(&self) -> String {
         format!("ignis-rank-{}", hex(&self.id))
     }
 }

@@ -8,6 +8,7 @@ mod contacts;
 mod desk;
 #[cfg(any(test, fuzzing))]
 pub mod harness;
+mod lookout;
 mod membership;
 mod message;
 mod node;

@@ -11,6 +11,7 @@ use ignis_os::bell::Watch;
 
 use super::contacts::Absence;
 use super::desk::LONGEST_VISIT;
+use super::lookout::Lookout;
 use super::membership::{Event, Membership, Notice};
 use super::message::Message;
 use super::{Lane, Node};
@@ -42,6 +43,9 @@ pub struct Post {
     pub site: Arc<Site>,
     pub membership: Membership,
     greeter: Greeter,
+    lookout: Lookout,
+    /// Peers whose processes have gone, though their connections may still be open.
+    gone: BTreeSet<usize>,
     lines: BTreeMap<(usize, Lane), Line>,
     /// The process id of each rank that it has had a connection to.
     processes: BTreeMap<usize, u32>,
@@ -58,6 +62,8 @@ impl Post {
             Membership::new(site.rank, site.places.len(), site.settings.peer_timeout, site.heartbeat, now);
         let greeter = Greeter::new(listeners, site.key, false);
         Self {
+            lookout: Lookout::new(&site),
+            gone: BTreeSet::new(),
             node,
             site,
             membership,
@@ -120,6 +126,7 @@ impl Post {
     /// Does all that can be done now. Returns false once the post has closed.
     pub fn serve(&mut self, now: Duration) -> bool {
         self.greeter.poll(now).into_iter().for_each(|caller| self.answer(caller, now));
+        self.gone.extend(self.lookout.gone(&self.site, now));
         self.readers
             .retain_mut(|(channel, until)| now < *until && matches!(channel.receive::<()>(), Ok(None)));
         for (peer, lane) in self
@@ -133,7 +140,11 @@ impl Post {
                 self.lines.insert((peer, lane), Line::Done).map(|line| self.advance(peer, lane, line, now));
             self.lines.extend(line.map(|line| ((peer, lane), line)));
         }
-        self.wake = self.membership.advance(now, &self.node.journal).min(self.greeter.next_wake());
+        self.wake = self
+            .membership
+            .advance(now, &self.node.journal)
+            .min(self.greeter.next_wake())
+            .min(self.lookout.next_wake());
         for (peer, message) in std::mem::take(&mut self.membership.contacts.outbox) {
             match self.line(peer, Lane::Control, now) {
                 Line::Dialing(_, waiting) if message != Message::Heartbeat || waiting.is_empty() => {
@@ -200,6 +211,7 @@ impl Post {
     ) -> Line {
         self.processes.insert(peer, process);
         if lane == Lane::Control {
+            self.lookout.follow(&self.site, peer);
             waiting.iter().for_each(|message| channel.send(message));
             return Line::Control(channel);
         }
@@ -274,7 +286,11 @@ impl Post {
     fn listen(&mut self, peer: usize, mut channel: Channel, now: Duration) -> Line {
         use io::ErrorKind::{ConnectionAborted, ConnectionReset, UnexpectedEof};
         for _ in 0..BATCH {
-            let event = match channel.receive() {
+            let received = match channel.receive() {
+                Ok(None) if self.gone.contains(&peer) => Err(UnexpectedEof.into()),
+                other => other,
+            };
+            let event = match received {
                 Ok(None) => break,
                 Ok(Some(message)) => Event::Message(peer, message),
                 Err(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted) => {

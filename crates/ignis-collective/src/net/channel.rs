@@ -48,9 +48,12 @@ impl Channel {
 
     /// Returns whether nothing is left to send.
     pub fn flush(&mut self) -> bool {
-        if !self.outbound.is_empty() {
-            let sent = self.socket.send(&[IoSlice::new(&self.outbound)]).unwrap_or(self.outbound.len());
-            self.outbound.drain(..sent);
+        // Windows tells of room only after a send has found none.
+        while !self.outbound.is_empty() {
+            match self.socket.send(&[IoSlice::new(&self.outbound)]).unwrap_or(self.outbound.len()) {
+                0 => break,
+                sent => drop(self.outbound.drain(..sent)),
+            }
         }
         self.outbound.is_empty()
     }

@@ -23,7 +23,7 @@ fn a_killed_rank_is_named_by_every_survivor() {
                 Job::new(size).with("IGNIS_TRANSPORT", &transport).with("COUNT", count).start_all();
             all_say(&ranks, &["running"]);
             drop(ranks.remove(victim));
-            all_say(&ranks, &["RankLost", &format!("rank {victim} "), &format!("[{victim}]")]);
+            all_say(&ranks, &["RankLost", &format!("rank {victim}"), &format!("[{victim}]")]);
         }
     }
 }

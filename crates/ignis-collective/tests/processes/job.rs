@@ -20,7 +20,11 @@ pub fn as_rank(work: impl FnOnce(usize) -> Result<()>) {
         Ok(()) => say("ok"),
         Err(error) => say(format!("{error:?} {:?}", error.ranks())),
     }
-    std::process::exit(0);
+    // Rust's own `exit` runs no exit handlers on Windows.
+    unsafe extern "C" {
+        safe fn exit(status: std::ffi::c_int) -> !;
+    }
+    exit(0);
 }
 
 pub fn say(line: impl std::fmt::Display) {
