@@ -56,6 +56,20 @@ pub fn ticks() -> u64 {
     }
 }
 
+/// As `ticks`, read once all earlier loads and stores have ended.
+#[inline]
+pub fn settled_ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has these instructions.
+    unsafe {
+        std::arch::x86_64::_mm_mfence();
+        std::arch::x86_64::_mm_lfence();
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    ticks()
+}
+
 /// Starts to fetch a cache line that is about to be written. Any address will do.
 #[inline]
 pub fn prefetch_for_write(address: *const u8) {

@@ -96,6 +96,16 @@ pub struct Baseline;
 
 impl Instructions for Baseline {}
 
+/// Starts to fetch a cache line. Any address will do.
+#[inline(always)]
+pub fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
 /// Orders streamed stores before any that follow.
 pub fn finish_streaming() {
     #[cfg(target_arch = "x86_64")]

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::arithmetic::{And, Combine, Max, Min, Number, Or, Product, Sum, Xor};
-use crate::instructions::{Baseline, InstructionSet, Instructions, finish_streaming};
+use crate::instructions::{Baseline, InstructionSet, Instructions, finish_streaming, prefetch};
 use crate::storage::{Stored, each};
 use crate::{DataType, Op, float_mode};
 
@@ -172,6 +172,17 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
         if at > 0 {
             fold_edge::<T, C>(&fold, 0, at);
         }
+        // The commonest fold gets a loop so short that many more of its loads are in flight at once.
+        if let [first, second] = *fold.operands
+            && !(first.partial || second.partial || fold.store == Store::Partial || fold.ranks > 1)
+        {
+            let operands = &[first.start, second.start].map(|start| Operand { start, partial: false });
+            let pair = Fold { operands, ranks: 1, store: Store::Result, ..fold };
+            while fold.count - at >= N {
+                fold_block::<I, T::InAnyOrder, C, N>(&pair, at, streams);
+                at += N;
+            }
+        }
         while fold.count - at >= N {
             fold_block::<I, T, C, N>(&fold, at, streams);
             at += N;
@@ -234,6 +245,10 @@ unsafe fn load<I: Instructions, T: Stored, const N: usize>(operand: &Operand, at
         if size_of::<T>() != size_of::<T::Wide>() && operand.partial {
             operand.start.cast::<T::Wide>().add(at).cast::<[T::Wide; N]>().read_unaligned()
         } else {
+            // Converting takes so many instructions that the processor would not look far enough ahead.
+            if size_of::<T>() != size_of::<T::Wide>() && N * size_of::<T>() >= LINE {
+                prefetch(operand.start.wrapping_add(at * size_of::<T>() + 32 * LINE));
+            }
             T::widen::<I, N>(operand.start.cast::<T>().add(at).cast::<[T; N]>().read_unaligned())
         }
     }

@@ -8,6 +8,8 @@ use crate::instructions::Instructions;
 /// An element type as it lies in memory.
 pub trait Stored: Copy + Default {
     type Wide: Number;
+    /// The same elements, for folds that keep no partial result and so may hold their lanes in any order.
+    type InAnyOrder: Stored<Wide = Self::Wide>;
 
     /// # Safety
     /// The processor has the instructions `I`.
@@ -31,9 +33,10 @@ pub fn each<A: Copy, B: Copy + Default, const N: usize>(from: [A; N], convert: i
 }
 
 macro_rules! lane_by_lane {
-    ($($stored:ty => $wide:ty, $widen:expr, $narrow:expr;)*) => {$(
+    ($($stored:ty | $in_any_order:ty => $wide:ty, $widen:expr, $narrow:expr;)*) => {$(
         impl Stored for $stored {
             type Wide = $wide;
+            type InAnyOrder = $in_any_order;
 
             #[inline(always)]
             unsafe fn widen<I: Instructions, const N: usize>(elements: [Self; N]) -> [$wide; N] {
@@ -49,21 +52,22 @@ macro_rules! lane_by_lane {
 }
 
 lane_by_lane! {
-    i8 => i8, same, same;
-    u8 => u8, same, same;
-    i16 => i16, same, same;
-    u16 => u16, same, same;
-    i32 => i32, same, same;
-    u32 => u32, same, same;
-    i64 => i64, same, same;
-    u64 => u64, same, same;
-    f32 => f32, same, canonical_f32;
-    f64 => f64, same, canonical_f64;
-    bf16 => f32, bf16_to_f32, f32_to_bf16;
+    i8 | Self => i8, same, same;
+    u8 | Self => u8, same, same;
+    i16 | Self => i16, same, same;
+    u16 | Self => u16, same, same;
+    i32 | Self => i32, same, same;
+    u32 | Self => u32, same, same;
+    i64 | Self => i64, same, same;
+    u64 | Self => u64, same, same;
+    f32 | Self => f32, same, canonical_f32;
+    f64 | Self => f64, same, canonical_f64;
+    bf16 | Dealt => f32, bf16_to_f32, f32_to_bf16;
 }
 
 impl Stored for f16 {
     type Wide = f32;
+    type InAnyOrder = Self;
 
     #[inline(always)]
     unsafe fn widen<I: Instructions, const N: usize>(elements: [Self; N]) -> [f32; N] {
@@ -75,6 +79,41 @@ impl Stored for f16 {
     unsafe fn narrow<I: Instructions, const N: usize>(numbers: [f32; N]) -> [Self; N] {
         // SAFETY: the caller's promise.
         unsafe { I::narrow_f16(each(numbers, canonical_f32)) }
+    }
+}
+
+/// `bf16` with the even elements in the first lanes and the odd ones in the last, which needs no shuffles.
+/// `N` must be even.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Dealt(u16);
+
+impl Stored for Dealt {
+    type Wide = f32;
+    type InAnyOrder = Self;
+
+    #[inline(always)]
+    unsafe fn widen<I: Instructions, const N: usize>(elements: [Self; N]) -> [f32; N] {
+        let mut numbers = [0.0; N];
+        for index in 0..N / 2 {
+            // SAFETY: the pair lies inside the array.
+            let pair = unsafe { elements.as_ptr().cast::<u32>().add(index).read_unaligned() };
+            numbers[index] = f32::from_bits(pair << 16);
+            numbers[N / 2 + index] = f32::from_bits(pair & 0xffff_0000);
+        }
+        numbers
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<I: Instructions, const N: usize>(numbers: [f32; N]) -> [Self; N] {
+        let mut elements = [Self(0); N];
+        for index in 0..N / 2 {
+            let pair =
+                rounded_to_bf16(numbers[index]) >> 16 | rounded_to_bf16(numbers[N / 2 + index]) & 0xffff_0000;
+            // SAFETY: the pair lies inside the array.
+            unsafe { elements.as_mut_ptr().cast::<u32>().add(index).write_unaligned(pair) };
+        }
+        elements
     }
 }
 
@@ -100,8 +139,14 @@ fn bf16_to_f32(value: bf16) -> f32 {
 
 #[inline(always)]
 fn f32_to_bf16(value: f32) -> bf16 {
+    bf16::from_bits((rounded_to_bf16(value) >> 16) as u16)
+}
+
+/// The result is in the high half.
+#[inline(always)]
+fn rounded_to_bf16(value: f32) -> u32 {
     let bits = canonical_f32(value).to_bits();
-    bf16::from_bits(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+    bits + if bits & 0x1_0000 == 0 { 0x7fff } else { 0x8000 }
 }
 
 /// For processors with no instruction for it.

@@ -203,7 +203,10 @@ impl Recipe {
         let began = ignis_os::cpu::ticks();
         for &(peer, part) in &self.sends {
             links.node.traffic[peer].count(Direction::Send, part.bytes);
-            links.shared(peer).into_iter().for_each(|link| link.prepare_to_send(part.bytes));
+            links
+                .shared(peer)
+                .into_iter()
+                .for_each(|link| link.prepare_to_send(part.bytes, !self.arrivals.is_empty()));
         }
         self.own.iter().for_each(|&(operand, part)| self.operands[operand].start = part.start(bases));
         let (is_crowded, ranks) = (links.is_crowded, links.node.layout.size() as u32);

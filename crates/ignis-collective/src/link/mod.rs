@@ -15,7 +15,7 @@ use std::{fmt, io};
 use ignis_os::bell::{Bell, Watch};
 use ignis_os::socket::Socket;
 
-pub(crate) use self::shm::{LEAST_CHUNK, Shm, chunk_bytes};
+pub(crate) use self::shm::{LEAST_CHUNK, LEAST_PULLED, Shm, chunk_bytes};
 use crate::Error;
 
 pub(crate) type Header = [u64; 3];

@@ -5,7 +5,7 @@
 
 use super::{Across, Algorithm, Blocks, Plan, Request};
 use crate::layout::Layout;
-use crate::link::chunk_bytes;
+use crate::link::{LEAST_PULLED, chunk_bytes};
 use crate::signature::Collective;
 
 /// The most that either scratch area holds.
@@ -31,6 +31,8 @@ const SHARED_MEMORY: Medium = Medium { latency: 0.3, per_message: 0.05, per_byte
 const NETWORK: Medium = Medium { latency: 10.0, per_message: 4.0, per_byte: 1.0 / 3_000.0 };
 /// What reducing costs beyond copying.
 const PER_REDUCED_BYTE: f64 = 1.0 / 200_000.0;
+/// How many times that it costs where elements are widened and rounded.
+const CONVERTING: f64 = 8.0;
 /// Handing a processor from one rank to another.
 const SWITCH: f64 = 1.0;
 
@@ -73,7 +75,8 @@ impl Model<'_> {
 
     /// Every rank reduces `bytes` from each of the others.
     fn reducing(&self, bytes: f64) -> f64 {
-        self.crowding * (self.ranks - 1.0) * bytes * PER_REDUCED_BYTE
+        let converting = if self.partial_bytes > self.bytes { CONVERTING } else { 1.0 };
+        self.crowding * (self.ranks - 1.0) * bytes * PER_REDUCED_BYTE * converting
     }
 
     /// As `everyone`, but each message is only read, and then acknowledged. Staging costs a copy in and one out.
@@ -176,10 +179,14 @@ pub(crate) fn candidates(request: &Request, layout: &Layout) -> impl Iterator<It
     let slice_bytes =
         if layout.islands.len() == 1 { chunk_bytes(layout.ring_bytes()) } else { PIPELINE_BYTES };
 
+    // Ranks that keep in step answer each chunk in its own tray. Small rings lose to a whole loan.
+    let swaps_trays = even && layout.islands.len() == 1 && slice_bytes >= LEAST_PULLED;
+
     let segment_len = move |algorithm| match (collective, algorithm) {
         (C::Broadcast, A::Tree) if layout.islands.len() == 1 => Some(usize::MAX),
         (C::Broadcast | C::Reduce, A::Tree | A::Chain) if regroups => Some(PIPELINE_BYTES / partial_size),
         (C::Broadcast, _) => None,
+        (C::AllGather | C::ReduceScatter | C::AllToAll, A::Direct) if swaps_trays => Some(slice_bytes / size),
         (_, A::Direct) => Some(usize::MAX),
         (C::AllReduce | C::Reduce, A::Sliced) => Some(slice_bytes / size * layout.size()),
         (C::AllReduce, A::Staged) if stages => Some(slice_bytes / size * layout.size()),

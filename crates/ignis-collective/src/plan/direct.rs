@@ -3,14 +3,25 @@
 //! Each takes one or two rounds and N - 1 messages a round. An element is reduced in one place,
 //! from ranks 0..N in order, so the result is that of a serial loop.
 
+use std::ops::Range;
+
 use super::schedule::each_of;
-use super::{Area, Span, Writer};
+use super::{Area, Blocks, Span, Writer};
 use crate::link::Lending;
 use crate::signature::Collective;
 
 impl Writer<'_> {
     fn reduce_all_into(&mut self, into: Span, own: Span) {
         self.schedule.reduce(into, each_of(0..self.layout.size(), self.rank, own));
+    }
+
+    /// Cuts a block down to this segment. Uneven calls have only one.
+    fn within_segment(&self) -> impl Fn(Area, Range<usize>) -> Span + use<> {
+        let segment = matches!(self.request.blocks, Blocks::Even(_)).then(|| self.segment.clone());
+        move |area, block| {
+            let whole = 0..block.len();
+            Span::new(area, block).part(segment.clone().unwrap_or(whole))
+        }
     }
 
     /// Every rank reduces everything.
@@ -38,9 +49,9 @@ impl Writer<'_> {
     }
 
     pub(super) fn direct_reduce_scatter(&mut self) {
-        let blocks = &self.request.blocks;
-        let block = |rank| Span::new(Area::Input, blocks.of(rank, false));
-        self.reduce_slices(block, block(self.rank).scratch(Area::Output));
+        let (blocks, span) = (&self.request.blocks, self.within_segment());
+        let into = span(Area::Output, 0..blocks.of(self.rank, false).len());
+        self.reduce_slices(|rank| span(Area::Input, blocks.of(rank, false)), into);
     }
 
     /// If `staged`, results are handed out from the staging area, which all peers read where it lies.
@@ -99,15 +110,14 @@ impl Writer<'_> {
         } else {
             Lending::Any
         };
+        let span = self.within_segment();
         let outgoing = |to| match collective {
-            Collective::AllGather | Collective::Gather => {
-                Span::new(Area::Input, 0..blocks.of(me, false).len())
-            }
-            _ => Span::new(Area::Input, blocks.of(to, false)),
+            Collective::AllGather | Collective::Gather => span(Area::Input, 0..blocks.of(me, false).len()),
+            _ => span(Area::Input, blocks.of(to, false)),
         };
         let incoming = |from| match collective {
-            Collective::Scatter => Span::new(Area::Output, 0..blocks.of(me, true).len()),
-            _ => Span::new(Area::Output, blocks.of(from, true)),
+            Collective::Scatter => span(Area::Output, 0..blocks.of(me, true).len()),
+            _ => span(Area::Output, blocks.of(from, true)),
         };
         self.peers()
             .filter(|&peer| flows(me, peer))

@@ -1,15 +1,17 @@
 //! Messages through shared memory.
 //!
-//! A payload travels in the frame itself, in chunks through the ring, or as a *loan*: the reader maps
+//! A payload travels in the frame itself, in chunks through a tray or the ring, or as a *loan*: the reader maps
 //! the sender's buffer, or has the kernel copy from it. A reader that cannot take a loan refuses it,
 //! and the sender carries on through the ring. So the first loan is also the probe.
 
+mod filler;
 mod regions;
 mod ring;
 mod segment;
 mod short;
 #[cfg(test)]
 mod tests;
+mod trays;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -22,15 +24,17 @@ use ignis_os::process::{Fingerprint, Process};
 use ignis_os::shared::Region;
 use ignis_os::socket::Socket;
 
+use self::filler::Filler;
 use self::ring::{Frame, Reader, Writer};
 use self::segment::Segment;
+use self::trays::{Tray, Trays};
 use super::{Carrier, Cursor, Header, Lending, Lent, garbled, receive_by_borrowing};
 
 // A frame's label is one of these, and above it the length of an inline payload or a chunk.
 // Its first three words are the message's header, and the other four its body.
 /// The body is the payload.
 const INLINE: u32 = 0;
-/// The body is an offset in the ring.
+/// The body is an offset in the ring, or the mark of a tray.
 const CHUNK: u32 = 1;
 /// The body is a length and an address in the sender's process.
 const PULL: u32 = 2;
@@ -41,14 +45,13 @@ const KIND_BITS: u32 = 2;
 const INLINE_BYTES: usize = 32;
 /// A loan costs a reply. Below these sizes, copying twice costs less.
 const LEAST_MAPPED: usize = 16 << 10;
-const LEAST_PULLED: usize = 32 << 10;
+pub const LEAST_PULLED: usize = 32 << 10;
 /// How much of a loan is taken at a time, so that other work goes on meanwhile.
 const MAP_STEP: usize = 256 << 10;
 const PULL_STEP: usize = 1 << 20;
 /// A pipeline is cut no finer than this.
 pub const LEAST_CHUNK: usize = 8 << 10;
-/// The most that one frame carries through a ring. Large copies write whole cache lines without fetching
-/// them from the reader's cache first, which gains more than a finer pipeline would.
+/// The most that one frame carries through a tray or a ring.
 #[inline]
 pub fn chunk_bytes(ring_bytes: usize) -> usize {
     ring_bytes / 4
@@ -86,6 +89,8 @@ impl Opening {
             incoming: Segment::open(&segment, outgoing.ring_bytes())?,
             writer: Writer::new(outgoing.ring_bytes()),
             outgoing,
+            trays: Trays::new(),
+            filler: Filler::default(),
             reader: Reader::default(),
             frame: Frame::default(),
             left: 0,
@@ -106,6 +111,8 @@ impl Opening {
 pub struct Shm {
     outgoing: Segment,
     writer: Writer,
+    trays: Trays,
+    filler: Filler,
     /// While a payload is lent: its kind, and what had been repaid before it.
     loan: Option<(u32, u64)>,
     refused: u64,
@@ -151,13 +158,49 @@ impl Shm {
             .max(LEAST_CHUNK)
             .min(chunk_bytes(self.outgoing.ring_bytes()));
         let chunk = &payload[cursor.bytes..payload.len().min(cursor.bytes + step)];
-        let ring = &self.outgoing.control().ring;
-        let Some(offset) = self.writer.reserve(ring, chunk.len()) else { return };
-        let into = self.outgoing.bytes(offset, chunk.len()).expect("the writer stays inside the ring");
-        // SAFETY: the range lies inside the ring, and the reader has finished with it.
-        unsafe { into.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
-        self.writer.publish(ring, frame(CHUNK, chunk.len(), header, [offset as u64, 0, 0, 0]));
+        // SAFETY: it is a slice.
+        let Some(place) = (unsafe { self.put_chunk(chunk.as_ptr(), chunk.len()) }) else { return };
+        self.writer
+            .publish(&self.outgoing.control().ring, frame(CHUNK, chunk.len(), header, [place, 0, 0, 0]));
         *cursor = Cursor { begun: true, bytes: cursor.bytes + chunk.len() };
+    }
+
+    /// Reserves a frame, and copies a chunk to where the peer will find it. Returns that place, if there is room.
+    ///
+    /// # Safety
+    /// `chunk` is valid for `bytes`.
+    #[inline]
+    unsafe fn put_chunk(&mut self, chunk: *const u8, bytes: usize) -> Option<u64> {
+        let ring = &self.outgoing.control().ring;
+        let offset = self.writer.reserve(ring, if self.trays.is_empty() { bytes } else { 0 })?;
+        // SAFETY: the range lies inside a segment, and the peer has finished with it.
+        unsafe {
+            if let Some(tray) = self.trays.take() {
+                self.tray(tray, bytes).expect("a chunk fits a tray").copy_from_nonoverlapping(chunk, bytes);
+                return Some(tray.mark());
+            }
+            self.filler.copy(
+                chunk,
+                self.outgoing.bytes(offset, bytes).expect("a chunk fits the ring"),
+                bytes,
+            );
+        }
+        Some(offset as u64)
+    }
+
+    #[inline]
+    fn tray(&self, tray: Tray, bytes: usize) -> Option<*mut u8> {
+        if tray == Tray::Outgoing { self.outgoing.tray(bytes) } else { self.incoming.tray(bytes) }
+    }
+
+    /// The chunk at the place that the peer named, if it lies inside a segment.
+    #[inline]
+    fn find_chunk(&self, place: u64, bytes: usize) -> Option<*const u8> {
+        let start = match Tray::marked(place) {
+            Some(tray) => self.tray(tray, bytes),
+            None => self.incoming.bytes(place as usize, bytes),
+        };
+        start.map(<*mut u8>::cast_const)
     }
 
     /// The kind and body of a loan of `payload`, if it is worth one and the peer may take it.
@@ -306,10 +349,7 @@ impl Carrier for Shm {
             _ if self.left < least => None,
             INLINE => (self.position + self.left <= INLINE_BYTES)
                 .then_some(self.frame.words[3..].as_ptr().cast::<u8>()),
-            CHUNK => self
-                .incoming
-                .bytes(self.frame.words[3] as usize, self.position + self.left)
-                .map(|start| start.cast_const()),
+            CHUNK => self.find_chunk(self.frame.words[3], self.position + self.left),
             MAP => return self.borrow_mapped(),
             _ => None,
         };
@@ -325,6 +365,9 @@ impl Carrier for Shm {
         self.position += bytes;
         self.left -= bytes;
         if self.left == 0 {
+            if let Some(tray) = Tray::marked(self.frame.words[3]).filter(|_| self.kind() == CHUNK) {
+                self.trays.keep(tray);
+            }
             self.reader.consume(&self.incoming.control().ring);
         }
         Ok(())

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use ignis_os::Handle;
 use ignis_os::segment::{self, Mapping};
 
+use super::chunk_bytes;
 use super::ring::Ring;
 
 /// All zeros is its starting state.
@@ -27,40 +28,54 @@ pub struct Owner {
     pub fingerprint: AtomicU64,
 }
 
-/// A [`Control`], then the ring's bytes.
-pub struct Segment(Mapping);
+/// A [`Control`], then the ring's bytes, then a tray of one chunk.
+pub struct Segment {
+    mapping: Mapping,
+    ring_bytes: usize,
+}
+
+fn segment_bytes(ring_bytes: usize) -> usize {
+    size_of::<Control>() + ring_bytes + chunk_bytes(ring_bytes)
+}
 
 impl Segment {
     pub fn create(ring_bytes: usize) -> io::Result<(Handle, Self)> {
-        segment::create(size_of::<Control>() + ring_bytes)
-            .map(|(handle, mapping)| (handle, Self::touched(mapping)))
+        segment::create(segment_bytes(ring_bytes))
+            .map(|(handle, mapping)| (handle, Self::touched(mapping, ring_bytes)))
     }
 
     pub fn open(handle: &Handle, ring_bytes: usize) -> io::Result<Self> {
-        Mapping::writable(handle, size_of::<Control>() + ring_bytes).map(Self::touched)
+        Mapping::writable(handle, segment_bytes(ring_bytes)).map(|mapping| Self::touched(mapping, ring_bytes))
     }
 
     /// Page faults would otherwise slow every message of the ring's first lap.
-    fn touched(mapping: Mapping) -> Self {
+    fn touched(mapping: Mapping, ring_bytes: usize) -> Self {
         mapping.prefault();
-        Self(mapping)
+        Self { mapping, ring_bytes }
     }
 
     #[inline]
     pub fn control(&self) -> &Control {
         // SAFETY: the mapping is page-aligned, is long enough, and holds only atomics here.
-        unsafe { &*self.0.start().cast() }
+        unsafe { &*self.mapping.start().cast() }
     }
 
     #[inline]
     pub fn ring_bytes(&self) -> usize {
-        self.0.size() - size_of::<Control>()
+        self.ring_bytes
     }
 
     /// The address of a range of the ring's bytes, if it lies inside them.
     #[inline]
     pub fn bytes(&self, offset: usize, len: usize) -> Option<*mut u8> {
         (offset.checked_add(len)? <= self.ring_bytes())
-            .then(|| self.0.start().wrapping_add(size_of::<Control>() + offset))
+            .then(|| self.mapping.start().wrapping_add(size_of::<Control>() + offset))
+    }
+
+    /// The address of the tray, if it holds `len` bytes.
+    #[inline]
+    pub fn tray(&self, len: usize) -> Option<*mut u8> {
+        (len <= chunk_bytes(self.ring_bytes))
+            .then(|| self.mapping.start().wrapping_add(size_of::<Control>() + self.ring_bytes))
     }
 }

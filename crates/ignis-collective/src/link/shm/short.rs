@@ -4,7 +4,7 @@ use ignis_os::cpu::{prefetch_for_read, prefetch_for_write};
 
 use ignis_os::shared::Region;
 
-use super::{CHUNK, INLINE, INLINE_BYTES, KIND_BITS, LEAST_MAPPED, Shm};
+use super::{CHUNK, INLINE, INLINE_BYTES, KIND_BITS, LEAST_MAPPED, Shm, Tray};
 use crate::link::Header;
 
 /// How many frames ahead a rank fetches the slots that it will use.
@@ -28,20 +28,21 @@ impl Shm {
         if bytes >= LEAST_MAPPED && Region::containing(payload, bytes).is_some() {
             return false;
         }
-        let (ring, is_inline) = (&self.outgoing.control().ring, bytes <= INLINE_BYTES);
-        let Some(offset) = self.writer.reserve(ring, if is_inline { 0 } else { bytes }) else { return false };
+        let is_inline = bytes <= INLINE_BYTES;
+        let place = match is_inline {
+            true => self.writer.reserve(&self.outgoing.control().ring, 0).map(|_| 0),
+            // SAFETY: the caller's promise.
+            false => unsafe { self.put_chunk(payload, bytes) },
+        };
+        let (ring, Some(place)) = (&self.outgoing.control().ring, place) else { return false };
         let words = self.writer.words(ring, 0);
-        // SAFETY: the slot and the reserved range are the writer's until it stamps the frame. The slot is
-        // written last and all at once, as the reader keeps taking its line back.
+        // SAFETY: the slot is the writer's until it stamps the frame. It is written last and all at once,
+        // as the reader keeps taking its line back.
         unsafe {
             if is_inline {
                 copy_few(payload, words.add(3).cast(), bytes);
             } else {
-                self.outgoing
-                    .bytes(offset, bytes)
-                    .unwrap_unchecked()
-                    .copy_from_nonoverlapping(payload, bytes);
-                words.add(3).write(offset as u64);
+                words.add(3).write(place);
             }
             words.cast::<Header>().write(*header);
         }
@@ -51,12 +52,12 @@ impl Shm {
 
     /// Takes over, ahead of time, the lines that further messages of this size will be written to.
     #[inline]
-    pub fn prepare_to_send(&self, bytes: usize) {
+    pub fn prepare_to_send(&self, bytes: usize, expects_a_tray: bool) {
         prefetch_for_write(self.writer.words(&self.outgoing.control().ring, AHEAD).cast());
         if let Some(next) = self
             .outgoing
             .bytes(self.writer.next_offset(), bytes)
-            .filter(|_| (INLINE_BYTES + 1..=MOST_PREFETCHED).contains(&bytes))
+            .filter(|_| !expects_a_tray && (INLINE_BYTES + 1..=MOST_PREFETCHED).contains(&bytes))
         {
             (0..bytes).step_by(64).for_each(|at| prefetch_for_write(next.wrapping_add(at)));
         }
@@ -83,7 +84,7 @@ impl Shm {
             if bytes <= INLINE_BYTES {
                 Some(words.add(3).cast())
             } else {
-                self.incoming.bytes(words.add(3).read() as usize, bytes).map(<*mut u8>::cast_const)
+                self.find_chunk(words.add(3).read(), bytes)
             }
         }
     }
@@ -93,10 +94,14 @@ impl Shm {
     pub fn take_short(&mut self, bytes: usize, sender_runs_ahead: bool) -> bool {
         let ring = &self.incoming.control().ring;
 
+        // SAFETY: `peek_short` has seen the slot's label.
+        let tray = Tray::marked(unsafe { self.reader.words(ring, 0).add(3).read() })
+            .filter(|_| bytes > INLINE_BYTES);
+        tray.into_iter().for_each(|tray| self.trays.keep(tray));
         if sender_runs_ahead {
             prefetch_for_read(self.reader.words(ring, AHEAD).cast());
         }
-        self.reader.consume_quietly(ring, bytes, self.incoming.ring_bytes())
+        self.reader.consume_quietly(ring, if tray.is_some() { 0 } else { bytes }, self.incoming.ring_bytes())
     }
 }
 
