@@ -13,6 +13,8 @@ const HEADER_BYTES: usize = size_of::<Header>();
 const READ_AHEAD: usize = 8 << 10;
 /// The most that one system call moves, so that sending and receiving take turns while data is in the cache.
 const CHUNK: usize = 256 << 10;
+/// The same for sending a message that no core's own cache would hold anyway.
+const LONG_CHUNK: usize = 1 << 20;
 
 pub struct Tcp {
     socket: Socket,
@@ -42,7 +44,8 @@ impl Tcp {
 
 impl Carrier for Tcp {
     fn send(&mut self, header: &Header, payload: &[u8], _: Lending, cursor: &mut Cursor) -> io::Result<()> {
-        let chunk = IoSlice::new(&payload[cursor.bytes..payload.len().min(cursor.bytes + CHUNK)]);
+        let step = (payload.len() / 2).clamp(CHUNK, LONG_CHUNK);
+        let chunk = IoSlice::new(&payload[cursor.bytes..payload.len().min(cursor.bytes + step)]);
         if cursor.begun {
             cursor.bytes += self.socket.send(&[chunk])?;
             return Ok(());

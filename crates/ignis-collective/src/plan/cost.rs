@@ -175,9 +175,12 @@ pub(crate) fn candidates(request: &Request, layout: &Layout) -> impl Iterator<It
         && !(collective.reduces() && layout.serial && request.op.depends_on_order(data_type));
     let stages = even && layout.islands.len() == 1 && layout.size() > 2;
     let stages_whole = count.saturating_mul(partial_size * layout.size()) <= SCRATCH_BYTES;
-    // One frame, so that a rank can send a slice before its peer has taken the one before.
-    let slice_bytes =
-        if layout.islands.len() == 1 { chunk_bytes(layout.ring_bytes()) } else { PIPELINE_BYTES };
+    let slice_bytes = match layout.islands.len() {
+        // One frame, so that a rank can send a slice before its peer has taken the one before.
+        1 => chunk_bytes(layout.ring_bytes()),
+        // The sockets run dry after each segment, so a long call has few.
+        _ => (count / layout.size() / 4 * size).clamp(PIPELINE_BYTES, SCRATCH_BYTES),
+    };
 
     // Ranks that keep in step answer each chunk in its own tray. Small rings lose to a whole loan.
     let swaps_trays = even && layout.islands.len() == 1 && slice_bytes >= LEAST_PULLED;
