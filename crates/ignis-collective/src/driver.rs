@@ -92,17 +92,17 @@ impl Driver {
     /// # Safety
     /// The call's memory is valid. Nothing else writes its input, or uses its output, meanwhile.
     #[inline]
-    pub unsafe fn run(self: &Arc<Self>, call: Call, interrupted: Interrupted<'_>) -> Result<()> {
+    pub unsafe fn run(self: &Arc<Self>, call: &Call, interrupted: Interrupted<'_>) -> Result<()> {
         self.node.check_process()?;
         if let Some(mut engine) = self.idle_engine() {
             let timeout = self.timeout().unwrap_or(Duration::MAX);
             // SAFETY: the caller's promise.
-            if let Some(outcome) = unsafe { engine.repeat(&call, timeout, interrupted) } {
+            if let Some(outcome) = unsafe { engine.repeat(call, timeout, interrupted) } {
                 return outcome;
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { self.run_in_full(call, interrupted) }
+        unsafe { self.run_in_full(call.clone(), interrupted) }
     }
 
     /// The engine, if no call is in flight.

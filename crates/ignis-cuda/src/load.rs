@@ -16,6 +16,7 @@ const SYSTEM_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so
 const OLDEST_VERSION: i32 = 12_000;
 
 /// The initialised driver, which has at least one device, or why there is none.
+#[inline]
 pub fn driver() -> Result<&'static Driver, &'static LoadError> {
     static DRIVER: OnceLock<Result<Driver, LoadError>> = OnceLock::new();
     DRIVER.get_or_init(|| load(std::env::var_os(DRIVER_VARIABLE)).map_err(LoadError)).as_ref()

@@ -1,15 +1,16 @@
 //! Turns the arguments of collectives, sends and receives into calls.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use ignis::raw::{Call, Collective, Message, Region, Regions, Route};
-use ignis::{DataType, Result, Source};
+use ignis::{DataType, Op, Result, Source};
 
 use crate::abi::{self, Stream};
 use crate::comm::{Comm, Handle};
 use crate::dispatch::{self, Work};
-use crate::group;
 use crate::status::invalid;
+use crate::{group, operators};
 
 /// What NCCL's collectives take, beside the communicator and the stream.
 #[derive(Clone, Copy)]
@@ -33,14 +34,30 @@ pub unsafe fn collective(
     // SAFETY: the crate's contract.
     unsafe {
         let comm = comm.get().inspect_err(group::spoil)?;
-        let size = comm.ready().inspect_err(group::spoil)?.size();
-        let work = describe(which, arguments, &comm, size).unwrap_or_else(Work::Refused);
-        dispatch::submit(&comm, work, stream)
+        let communicator = comm.ready().inspect_err(group::spoil)?;
+        // Passing a call from one form to the next would take a good part of a small one's time.
+        if dispatch::is_immediate()
+            && let Some(op) = operators::built_in(arguments.op)
+            && let Ok(call) = describe(which, arguments, op, communicator.size())
+        {
+            return communicator.raw().run(&call, None).map_err(|error| comm.tell(error));
+        }
+        submit(which, arguments, &comm, stream)
+    }
+}
+
+#[inline(never)]
+unsafe fn submit(which: Collective, arguments: Arguments, comm: &Arc<Comm>, stream: Stream) -> Result<()> {
+    let call = describe(which, arguments, Op::Sum, comm.communicator()?.size());
+    // SAFETY: the crate's contract.
+    unsafe {
+        let work = call.and_then(|call| comm.operators.apply(arguments.op, call));
+        dispatch::submit(comm, work.unwrap_or_else(Work::Refused), stream)
     }
 }
 
 #[inline(always)]
-unsafe fn describe(which: Collective, arguments: Arguments, comm: &Comm, size: usize) -> Result<Work> {
+fn describe(which: Collective, arguments: Arguments, op: Op, size: usize) -> Result<Call> {
     let Arguments { input, output, count, .. } = arguments;
     let data_type = abi::data_type(arguments.data_type, which.reduces())?;
     let (input_blocks, output_blocks) = match which {
@@ -53,9 +70,7 @@ unsafe fn describe(which: Collective, arguments: Arguments, comm: &Comm, size: u
         region(input, count, input_blocks, data_type)?,
         region(output, count, output_blocks, data_type)?,
     );
-    let call = Call { root: abi::natural("root", arguments.root)?, ..Call::new(which, data_type, regions) };
-    // SAFETY: the crate's contract.
-    unsafe { comm.operators.apply(arguments.op, call) }
+    Ok(Call { op, root: abi::natural("root", arguments.root)?, ..Call::new(which, data_type, regions) })
 }
 
 #[inline(always)]

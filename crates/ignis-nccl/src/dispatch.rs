@@ -26,8 +26,13 @@ pub struct Deferred {
     pub stream: Stream,
 }
 
+/// Whether every call of this thread's runs on the host, at once.
+#[inline]
+pub fn is_immediate() -> bool {
+    !group::is_open() && !cuda::available()
+}
+
 /// Runs a call, or adds it to this thread's open group.
-#[inline(always)]
 pub unsafe fn submit(comm: &Arc<Comm>, work: Work, stream: Stream) -> Result<()> {
     let driver = comm.communicator()?.raw();
     if group::is_open() {
@@ -42,7 +47,7 @@ pub unsafe fn submit(comm: &Arc<Comm>, work: Work, stream: Stream) -> Result<()>
     // SAFETY: by the crate's contract, the memory is the call's until it returns.
     let outcome = unsafe {
         match work {
-            Work::Collective(call) => driver.run(call, None),
+            Work::Collective(call) => driver.run(&call, None),
             other => queue(driver, other, stream).and_then(|started| started.wait(None).map(drop)),
         }
     };

@@ -23,15 +23,19 @@ enum Scalar {
     OnGpu(u64),
 }
 
+#[inline]
+pub fn built_in(code: c_int) -> Option<Op> {
+    BUILT_IN.get(code as usize).copied()
+}
+
 #[derive(Default)]
 pub struct Operators(Mutex<Vec<Option<(DataType, Scalar)>>>);
 
 impl Operators {
     /// Gives `call` the operator with this code.
-    #[inline(always)]
     pub unsafe fn apply(&self, code: c_int, call: Call) -> Result<Work> {
-        match BUILT_IN.get(code as usize) {
-            Some(&op) => Ok(Work::Collective(Call { op, ..call })),
+        match built_in(code) {
+            Some(op) => Ok(Work::Collective(Call { op, ..call })),
             // SAFETY: the crate's contract.
             None => unsafe { self.scale(code, call) },
         }

@@ -135,7 +135,7 @@ pub fn collective(
     let driver = shared.communicator.raw();
     if wait {
         // SAFETY: the views hold the memory until this returns. Python cannot rule out a race on its contents.
-        return shared.wait(py, |stop| unsafe { driver.run(call, stop) }).map(|()| None);
+        return shared.wait(py, |stop| unsafe { driver.run(&call, stop) }).map(|()| None);
     }
     // SAFETY: the flight holds the views until the call has ended.
     let started = py.detach(|| unsafe { driver.queue(call) }.inspect(|_| driver.wake_progress_thread()));

@@ -5,7 +5,7 @@ use std::fmt;
 use half::f16;
 
 use crate::arithmetic::Combine;
-use crate::kernel::{Fold, fold_all};
+use crate::kernel::{EdgeLoop, Fold, fold_all, fold_edge};
 use crate::storage::{Stored, each, f16_to_f32, f32_to_f16};
 
 /// The vector instructions that a kernel uses.
@@ -48,15 +48,18 @@ impl InstructionSet {
         })
     }
 
-    /// The kernel for elements `T` and operator `C`, working on `N` elements at a time.
-    pub(crate) fn kernel<T: Stored, C: Combine<T::Wide>, const N: usize>(self) -> unsafe fn(&Fold<'_>) {
-        match self {
+    /// The kernel for elements `T` and operator `C`, working on `N` elements at a time, and the one for its edges.
+    pub(crate) fn kernel<T: Stored, C: Combine<T::Wide>, const N: usize>(
+        self,
+    ) -> (unsafe fn(&Fold<'_>), EdgeLoop) {
+        let whole = match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => x86::fold_avx2::<T, C, N>,
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => x86::fold_avx512::<T, C, N>,
             _ => fold_all::<Baseline, T, C, N>,
-        }
+        };
+        (whole, fold_edge::<T, C>)
     }
 }
 

@@ -8,6 +8,7 @@ use crate::storage::{Stored, each};
 use crate::{DataType, Op, float_mode};
 
 const LINE: usize = 64;
+const FEW: usize = 16;
 
 /// One input of a [`Fold`]. It need not be aligned.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +28,13 @@ pub enum Store {
     Result,
     /// Finished elements, written past the cache: for results too large to stay in it.
     StreamedResult,
+    /// Finished elements, written to a second place as well.
+    Twice {
+        /// As `Fold::into`, and never streamed.
+        also: *mut u8,
+        /// Whether `Fold::into` is written past the cache.
+        streamed: bool,
+    },
 }
 
 /// `into[i] = operands[0][i] op operands[1][i] op ...`
@@ -44,10 +52,15 @@ pub struct Fold<'a> {
     pub store: Store,
 }
 
+/// Folds the elements from one index to another.
+pub(crate) type EdgeLoop = unsafe fn(&Fold<'_>, usize, usize);
+
 /// The reduction for one type and operator.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     function: unsafe fn(&Fold<'_>),
+    /// For fewer elements than any vector holds.
+    few: EdgeLoop,
     averages: bool,
 }
 
@@ -85,7 +98,7 @@ impl Kernel {
                 }
             };
         }
-        let function = match data_type {
+        let (function, few) = match data_type {
             DataType::I8 => integer!(i8, u8, 64),
             DataType::U8 => integer!(u8, u8, 64),
             DataType::I16 => integer!(i16, u16, 32),
@@ -99,7 +112,7 @@ impl Kernel {
             DataType::F32 => float!(f32, 32),
             DataType::F64 => float!(f64, 16),
         };
-        set.is_available().then_some(Self { function, averages: op == Op::Avg })
+        set.is_available().then_some(Self { function, few, averages: op == Op::Avg })
     }
 
     /// Runs a fold.
@@ -114,7 +127,9 @@ impl Kernel {
             fold.ranks = 1;
         }
         // SAFETY: the caller's promise, and `using` checked the instruction set.
-        float_mode::with_default(|| unsafe { (self.function)(&fold) });
+        float_mode::with_default(|| unsafe {
+            if fold.count < FEW { (self.few)(&fold, 0, fold.count) } else { (self.function)(&fold) }
+        });
     }
 }
 
@@ -131,7 +146,7 @@ pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool)
     let operands = &[Operand { start: from, partial: false }];
     let fold = Fold { into, operands, count: bytes, ranks: 1, store: Store::StreamedResult };
     // SAFETY: the caller's promise. A fold of one operand's bytes is a copy.
-    unsafe { InstructionSet::best().kernel::<u8, Or, 64>()(&fold) }
+    unsafe { InstructionSet::best().kernel::<u8, Or, 64>().0(&fold) }
 }
 
 /// Multiplies `count` elements by `factor`, which holds one element's bytes.
@@ -165,7 +180,7 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
     let aligns = fold.store != Store::Partial
         && fold.count * size_of::<T>() >= WORTH_ALIGNING
         && to_line.is_multiple_of(size_of::<T>());
-    let streams = aligns && fold.store == Store::StreamedResult;
+    let streams = aligns && matches!(fold.store, Store::StreamedResult | Store::Twice { streamed: true, .. });
     let mut at = if aligns { to_line / size_of::<T>() } else { 0 };
     // SAFETY: the caller's promise. The ranges together are `0..count`, and streamed blocks are aligned lines.
     unsafe {
@@ -177,7 +192,8 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
             && !(first.partial || second.partial || fold.store == Store::Partial || fold.ranks > 1)
         {
             let operands = &[first.start, second.start].map(|start| Operand { start, partial: false });
-            let pair = Fold { operands, ranks: 1, store: Store::Result, ..fold };
+            let store = if let Store::Twice { .. } = fold.store { fold.store } else { Store::Result };
+            let pair = Fold { operands, ranks: 1, store, ..fold };
             while fold.count - at >= N {
                 fold_block::<I, T::InAnyOrder, C, N>(&pair, at, streams);
                 at += N;
@@ -198,7 +214,7 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
 
 /// What is left around the whole blocks. All instruction sets share it.
 #[inline(never)]
-unsafe fn fold_edge<T: Stored, C: Combine<T::Wide>>(fold: &Fold<'_>, mut at: usize, end: usize) {
+pub(crate) unsafe fn fold_edge<T: Stored, C: Combine<T::Wide>>(fold: &Fold<'_>, mut at: usize, end: usize) {
     // SAFETY: the caller's promise for `at..end`.
     unsafe {
         while end - at >= 4 {
@@ -234,6 +250,9 @@ unsafe fn fold_block<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: u
             total = each(total, |sum| sum.divide(fold.ranks));
         }
         let (into, result) = (fold.into.cast::<T>().add(at).cast::<[T; N]>(), T::narrow::<I, N>(total));
+        if let Store::Twice { also, .. } = fold.store {
+            also.cast::<T>().add(at).cast::<[T; N]>().write_unaligned(result);
+        }
         if streams { I::stream(into, result) } else { into.write_unaligned(result) }
     }
 }

@@ -57,6 +57,10 @@ fn check<T: Element + Pod>(special: &[T], reference: impl Fn(Op, &[T]) -> T) {
                         "{case}, {store:?}"
                     );
                 }
+                let mut second = vec![0; count * size + 1];
+                let twice = Store::Twice { also: second[1..].as_mut_ptr(), streamed: true };
+                let first = run(kernel, &whole, count, size, ranks, twice, 8);
+                assert!(first == expected && second[1..] == *expected, "{case}, twice");
                 let (early, late) = whole.split_at(ranks.div_ceil(2));
                 let partial = run(kernel, early, count, partial_size, ranks, Store::Partial, 5);
                 let resumed = [&[(&partial[..], true)], late].concat();

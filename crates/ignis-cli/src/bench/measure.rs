@@ -129,7 +129,7 @@ impl<'a> Bench<'a> {
             return unsafe {
                 match &self.gpu {
                     Some(gpu) => gpu.queue(DeviceWork::Collective(call)),
-                    None => driver.run(call, None),
+                    None => driver.run(&call, None),
                 }
             };
         }

@@ -20,7 +20,7 @@ macro_rules! collectives {
             pub fn $blocking(&mut self, mut buffers: impl Buffers, $($argument: $type),*) -> Result<()> {
                 let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
                 // SAFETY: the buffers are borrowed until the call has ended.
-                unsafe { self.driver.run(call, None) }
+                unsafe { self.driver.run(&call, None) }
             }
 
             #[doc = concat!("Starts [`", stringify!($blocking), "`](Self::", stringify!($blocking), "), and returns at once.")]
@@ -98,7 +98,7 @@ impl Communicator {
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
         // SAFETY: a barrier has no memory.
-        unsafe { self.driver.run(Call::barrier(), None) }
+        unsafe { self.driver.run(&Call::barrier(), None) }
     }
 
     /// Starts [`barrier`](Self::barrier), and returns at once.

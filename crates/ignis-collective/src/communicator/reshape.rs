@@ -198,7 +198,7 @@ impl Communicator {
         postcard::to_slice(value, &mut blocks[BLOCK * self.rank()..][..BLOCK]).map_err(unreadable)?;
         let regions = Regions::InPlace(Region::new(blocks.as_mut_ptr(), blocks.len()));
         // SAFETY: `blocks` outlives the call.
-        unsafe { self.driver.run(Call::new(Collective::AllGather, DataType::U8, regions), interrupted)? };
+        unsafe { self.driver.run(&Call::new(Collective::AllGather, DataType::U8, regions), interrupted)? };
         blocks.chunks(BLOCK).map(|block| postcard::from_bytes(block).map_err(unreadable)).collect()
     }
 }

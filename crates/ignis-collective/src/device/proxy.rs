@@ -137,7 +137,7 @@ impl Run<'_> {
 
     fn on_host(&self, call: Call) -> Result<()> {
         // SAFETY: the call's memory is the staging area, which no step uses meanwhile, or the caller's local.
-        unsafe { self.proxy.driver.run(Call { timeout: Some(self.timeout), ..call }, None) }
+        unsafe { self.proxy.driver.run(&Call { timeout: Some(self.timeout), ..call }, None) }
     }
 
     fn among_leaders(&self, call: Call) -> Result<()> {
@@ -147,7 +147,7 @@ impl Run<'_> {
         let has_failed = || self.proxy.check().is_err();
         // SAFETY: as in `on_host`.
         let Err(error) =
-            (unsafe { leaders.run(Call { timeout: Some(self.timeout), ..call }, Some(&has_failed)) })
+            (unsafe { leaders.run(&Call { timeout: Some(self.timeout), ..call }, Some(&has_failed)) })
         else {
             return Ok(());
         };

@@ -386,7 +386,7 @@ impl Runner {
     /// Reduces into up to `room` bytes, after the first `done`, straight out of the links. Returns how many.
     #[inline]
     fn fold(&mut self, receive: &Receive, done: usize, room: usize, links: &mut Links) -> usize {
-        let Some(Planned { kernel, .. }) = self.planned else { return 0 };
+        let Some(Planned { kernel, streams, .. }) = self.planned else { return 0 };
         let shift_of =
             |partial: bool| self.areas[if partial { Area::Partial } else { Area::Input } as usize].shift;
         let shift = shift_of(receive.into.area == Area::Partial);
@@ -412,8 +412,11 @@ impl Runner {
         if count == 0 {
             return 0;
         }
-        let store = match receive.into.area {
-            Area::Partial => Store::Partial,
+        let answers = receive.answers.filter(|_| count == receive.into.len);
+        let also = answers.and_then(|peer| links.shared(peer)?.answer_in_place(count << shift));
+        let store = match (receive.into.area, also) {
+            (Area::Partial, _) => Store::Partial,
+            (_, Some(also)) => Store::Twice { also, streamed: streams },
             _ if self.streams(receive.into) => Store::StreamedResult,
             _ => Store::Result,
         };

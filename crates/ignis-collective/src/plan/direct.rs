@@ -60,7 +60,10 @@ impl Writer<'_> {
         let result = output.slice(self.rank, size);
         let own = if staged { result.scratch(Area::Staging) } else { result };
         self.reduce_slices(|rank| input.slice(rank, size), own);
-        self.peers().for_each(|peer| self.schedule.feed(peer, own));
+        match size {
+            2 => self.schedule.answer(1 - self.rank, own),
+            _ => self.peers().for_each(|peer| self.schedule.feed(peer, own)),
+        }
         self.schedule.copy(own, result);
         self.peers().rev().for_each(|peer| self.schedule.receive(peer, output.slice(peer, size)));
         self.schedule.end_round();

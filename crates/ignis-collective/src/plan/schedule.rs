@@ -68,6 +68,8 @@ pub(crate) struct Receive {
     pub into: Span,
     pub operands: Range<usize>,
     pub reduces: bool,
+    /// The peer among its operands whose next message is this very result, which nothing else here reads.
+    pub answers: Option<usize>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -119,10 +121,16 @@ impl Schedule {
         self.fill(into, operands, true);
     }
 
+    /// Notes that the last reduction goes straight back to `peer`.
+    pub(super) fn answer(&mut self, peer: usize, result: Span) {
+        self.receives.last_mut().into_iter().for_each(|receive| receive.answers = Some(peer));
+        self.feed(peer, result);
+    }
+
     fn fill(&mut self, into: Span, operands: impl IntoIterator<Item = Operand>, reduces: bool) {
         let first = self.operands.len();
         self.operands.extend(operands);
-        self.receives.push(Receive { into, operands: first..self.operands.len(), reduces });
+        self.receives.push(Receive { into, operands: first..self.operands.len(), reduces, answers: None });
     }
 
     /// Makes a round of the steps since the last one, if there are any.

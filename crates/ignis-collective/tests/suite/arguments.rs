@@ -6,7 +6,7 @@ use crate::support::{assert_error, on_ranks};
 fn raw(comm: &Communicator, input: Region, output: Region) -> Result<()> {
     // SAFETY: every call made here is refused before its memory is used.
     unsafe {
-        comm.raw().run(Call::new(Collective::AllReduce, DataType::U16, Regions::Apart(input, output)), None)
+        comm.raw().run(&Call::new(Collective::AllReduce, DataType::U16, Regions::Apart(input, output)), None)
     }
 }
 

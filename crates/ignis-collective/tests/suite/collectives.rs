@@ -230,7 +230,7 @@ fn each_rank_may_scale_its_input() {
             ..Call::new(Collective::AllReduce, DataType::I64, regions)
         };
         // SAFETY: the region is the buffer.
-        unsafe { comm.raw().run(call, None) }.unwrap();
+        unsafe { comm.raw().run(&call, None) }.unwrap();
         assert_eq!(buffer, [60; 5000]);
     });
 }

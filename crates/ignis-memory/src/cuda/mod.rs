@@ -60,6 +60,7 @@ use ignis_cuda::Driver;
 use crate::{Error, Result};
 
 /// Whether there is a working driver with at least one GPU.
+#[inline]
 pub fn available() -> bool {
     ignis_cuda::driver().is_ok()
 }

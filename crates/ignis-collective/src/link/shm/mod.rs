@@ -90,6 +90,7 @@ impl Opening {
             writer: Writer::new(outgoing.ring_bytes()),
             outgoing,
             trays: Trays::new(),
+            answer: None,
             filler: Filler::default(),
             reader: Reader::default(),
             frame: Frame::default(),
@@ -112,6 +113,8 @@ pub struct Shm {
     outgoing: Segment,
     writer: Writer,
     trays: Trays,
+    /// A tray that already holds the next payload to be sent.
+    answer: Option<Tray>,
     filler: Filler,
     /// While a payload is lent: its kind, and what had been repaid before it.
     loan: Option<(u32, u64)>,
@@ -163,6 +166,23 @@ impl Shm {
         self.writer
             .publish(&self.outgoing.control().ring, frame(CHUNK, chunk.len(), header, [place, 0, 0, 0]));
         *cursor = Cursor { begun: true, bytes: cursor.bytes + chunk.len() };
+    }
+
+    /// Where to write the next payload to be sent, if what is being read is all of `bytes` and lies in a tray.
+    /// That payload must be as long. It replaces the bytes, which must then be released at once.
+    #[inline]
+    pub fn answer_in_place(&mut self, bytes: usize) -> Option<*mut u8> {
+        let is_whole = self.kind() == CHUNK && self.position == 0 && self.left == bytes;
+        self.answer = Tray::marked(self.frame.words[3]).filter(|_| is_whole);
+        self.tray(self.answer?, bytes)
+    }
+
+    fn send_answer(&mut self, header: &Header, bytes: usize, tray: Tray, cursor: &mut Cursor) {
+        let ring = &self.outgoing.control().ring;
+        if self.writer.reserve(ring, 0).is_some() {
+            self.writer.publish(ring, frame(CHUNK, bytes, header, [tray.mark(), 0, 0, 0]));
+            (self.answer, *cursor) = (None, Cursor { begun: true, bytes });
+        }
     }
 
     /// Reserves a frame, and copies a chunk to where the peer will find it. Returns that place, if there is room.
@@ -322,7 +342,9 @@ impl Carrier for Shm {
         lending: Lending,
         cursor: &mut Cursor,
     ) -> io::Result<()> {
-        if payload.len() <= INLINE_BYTES {
+        if let Some(tray) = self.answer {
+            self.send_answer(header, payload.len(), tray, cursor);
+        } else if payload.len() <= INLINE_BYTES {
             self.send_inline(header, payload, cursor);
         } else if payload.len() < LEAST_MAPPED || lending == Lending::Never {
             self.send_chunk(header, payload, lending, cursor);
@@ -365,7 +387,8 @@ impl Carrier for Shm {
         self.position += bytes;
         self.left -= bytes;
         if self.left == 0 {
-            if let Some(tray) = Tray::marked(self.frame.words[3]).filter(|_| self.kind() == CHUNK) {
+            let tray = Tray::marked(self.frame.words[3]).filter(|_| self.kind() == CHUNK);
+            if let Some(tray) = tray.filter(|_| tray != self.answer) {
                 self.trays.keep(tray);
             }
             self.reader.consume(&self.incoming.control().ring);
