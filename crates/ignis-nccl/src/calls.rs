@@ -38,9 +38,9 @@ pub unsafe fn collective(
         // Passing a call from one form to the next would take a good part of a small one's time.
         if dispatch::is_immediate()
             && let Some(op) = operators::built_in(arguments.op)
-            && let Ok(call) = describe(which, arguments, op, communicator.size())
+            && let Ok(call) = &describe(which, arguments, op, communicator.size())
         {
-            return communicator.raw().run(&call, None).map_err(|error| comm.tell(error));
+            return communicator.raw().run(call, None).map_err(|error| comm.tell(error));
         }
         submit(which, arguments, &comm, stream)
     }

@@ -32,7 +32,12 @@ impl DataType {
     /// The size of one element in bytes.
     #[inline]
     pub const fn size(self) -> usize {
-        [1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8][self as usize]
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
     }
 
     /// The size of one element of an unfinished reduction: f16 and bf16 travel as f32.

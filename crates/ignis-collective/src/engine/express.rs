@@ -216,16 +216,14 @@ impl Recipe {
             links.wake_shared(self.sends.iter().map(|send| send.0), [].into_iter());
         }
         for arrival in &self.arrivals {
-            let mut looks = if is_crowded { CROWDED_LOOKS } else { LOOKS };
-            let link = loop {
-                if links.shared(arrival.peer).ok_or(self.sends.len())?.has_frame() {
-                    break links.shared(arrival.peer).ok_or(self.sends.len())?;
-                }
-                looks = looks.checked_sub(1).ok_or(self.sends.len())?;
-                if is_crowded && !links.turns.give_way() {
-                    return Err(self.sends.len());
-                }
-            };
+            let mut turns = if is_crowded { CROWDED_LOOKS } else { 0 };
+            while turns > 0 && links.shared(arrival.peer).is_some_and(|link| !link.has_frame()) {
+                turns = if links.turns.give_way() { turns - 1 } else { 0 };
+            }
+            let link = links.shared(arrival.peer).ok_or(self.sends.len())?;
+            if !(0..if is_crowded { 1 } else { LOOKS }).any(|_| link.has_frame()) {
+                return Err(self.sends.len());
+            }
             self.operands[arrival.operand].start =
                 link.peek_short(&header, arrival.bytes).ok_or(self.sends.len())?;
         }
