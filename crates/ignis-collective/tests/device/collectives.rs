@@ -89,7 +89,7 @@ impl Case {
                 .queue(DeviceWork::Collective(at(buffer.device_ptr() as _)), &this.stream)
                 .unwrap();
             this.comm.synchronize().unwrap();
-            this.host.raw().run(at(expected.as_mut_ptr()), None).unwrap();
+            this.host.raw().run(&at(expected.as_mut_ptr()), None).unwrap();
         }
         assert!(this.download(&buffer) == expected, "rank {} differs for {self:?}", this.rank);
     }

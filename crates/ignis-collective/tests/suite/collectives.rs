@@ -165,7 +165,7 @@ fn every_type_and_operator_works_at_odd_addresses() {
                 unsafe {
                     Kernel::new(data_type, op).unwrap().run(fold);
                     comm.raw()
-                        .run(Call { op, ..Call::new(Collective::AllReduce, data_type, regions) }, None)
+                        .run(&Call { op, ..Call::new(Collective::AllReduce, data_type, regions) }, None)
                         .unwrap();
                 }
                 assert!(output[3..] == expected, "{op} of {count} {data_type}");
