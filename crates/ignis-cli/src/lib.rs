@@ -1,4 +1,4 @@
-//! The `ignis` command, as a library so that the Python package can carry it too.
+//! The `ignis` command, as a library so that the Python package can carry it too. Not for other use.
 //!
 //! Each subcommand is a module with clap `Options` and a `main` that returns the exit status.
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use ignis::rdma::nd::{self, Installed};
+use ignis::raw::nd::{self, Installed};
 use serde_json::{Value, json};
 
 use crate::Result;

@@ -60,14 +60,18 @@ pub use settings::Transport;
 
 /// Memory that peers and devices can reach.
 pub mod memory {
-    pub use ignis_memory::*;
+    pub use ignis_memory::{Error, PinnedMemory, PinnedPool, Pinning, PooledMemory, Result, SharedMemory};
 }
 
 /// GPU memory, sharing it between processes, and collectives on it. See [`Communicator::for_device`].
 ///
 /// The driver is loaded on first use. Without one, every call gives the reason.
 pub mod cuda {
-    pub use ignis_memory::cuda::*;
+    pub use ignis_memory::cuda::{
+        Allocation, Copying, Device, DeviceBuffer, DeviceInfo, DriverError, Event, MemoryHandle, Offer,
+        Pinned, PinnedBuffer, ReadOnlyBuffer, Refused, Stream, available, device_location, device_rw_access,
+        driver_version, load_error, pinned_device_prop, sys,
+    };
 
     pub use crate::device::{
         DeviceBuffers, DeviceCommunicator, DeviceGroup, DeviceInput, DeviceOutput, DevicePath, DeviceSlice,
@@ -76,7 +80,12 @@ pub mod cuda {
 
 /// Queue pairs, with no `unsafe` and no need for a card.
 pub mod rdma {
-    pub use ignis_rdma::*;
+    pub use ignis_rdma::{
+        Access, Adapter, AdapterBuilder, AdapterInfo, Buffer, Buffers, Capabilities, Completion,
+        CompletionQueue, ConnectionRequest, Connector, DeviceRegion, Error, ErrorKind, Listener, Memory,
+        MemoryRegion, NativeCode, Operation, PinnedMemory, Provider, QueuePair, QueuePairOptions, RawMemory,
+        Refused, RemoteRegion, Request, Result, Span, Status,
+    };
 }
 
 /// The most ranks in one communicator.

@@ -4,6 +4,8 @@ use crate::layout::Layout;
 use crate::plan::{self, Blocks, Request};
 use crate::{DataType, Op};
 
+pub use ignis_memory::cuda::{DeviceMemory, locate};
+pub use ignis_rdma::nd;
 pub use ignis_reduce::InstructionSet;
 
 pub use crate::bootstrap::{Launch, interfaces};

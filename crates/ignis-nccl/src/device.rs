@@ -47,7 +47,7 @@ fn regions(work: &Work) -> [Region; 2] {
 fn holder(work: &Work) -> Option<Device> {
     let factor = if let Work::ScaledByGpu(_, factor) = work { Some(*factor) } else { None };
     let mut addresses = regions(work).map(Region::address).into_iter().chain(factor);
-    addresses.find_map(cuda::locate).map(|found| found.device)
+    addresses.find_map(ignis::raw::locate).map(|found| found.device)
 }
 
 fn is_empty(work: &Work) -> bool {

@@ -6,8 +6,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ignis::Result;
-use ignis::cuda::{self, Allocation, Device, DeviceMemory};
+use ignis::cuda::{self, Allocation, Device};
 use ignis::memory::SharedMemory;
+use ignis::raw::DeviceMemory;
 
 use crate::comm::Comm;
 use crate::lock;

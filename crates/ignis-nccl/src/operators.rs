@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 
 use ignis::raw::Call;
-use ignis::{DataType, Op, Result, cuda};
+use ignis::{DataType, Op, Result};
 
 use crate::dispatch::Work;
 use crate::status::invalid;
@@ -68,8 +68,8 @@ impl Operators {
         let data_type = abi::data_type(data_type, true)?;
         let scalar = match residence {
             _ if scalar.is_null() => return Err(invalid("the scalar is a null pointer")),
-            0 if cuda::locate(scalar as u64).is_some() => Scalar::OnGpu(scalar as u64),
-            1 if cuda::locate(scalar as u64).is_some_and(|found| !found.managed) => {
+            0 if ignis::raw::locate(scalar as u64).is_some() => Scalar::OnGpu(scalar as u64),
+            1 if ignis::raw::locate(scalar as u64).is_some_and(|found| !found.managed) => {
                 return Err(invalid("the scalar is in GPU memory; use ncclScalarDevice"));
             }
             0 => Scalar::At(scalar as usize),
