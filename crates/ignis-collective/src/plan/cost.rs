@@ -13,6 +13,9 @@ pub(super) const SCRATCH_BYTES: usize = 4 << 20;
 /// What a pipeline between hosts passes on at a time.
 const PIPELINE_BYTES: usize = 512 << 10;
 
+/// Each rank's slice of a segment is a multiple of this many elements, for the vector units.
+const SEGMENT_GRAIN: usize = 64;
+
 /// What a rank stages at a time: little enough to stay in its cache.
 const STAGED_BYTES: usize = 256 << 10;
 
@@ -220,7 +223,14 @@ pub(crate) fn candidates(request: &Request, layout: &Layout) -> impl Iterator<It
         .into_iter()
         .chain(by_islands)
         .filter_map(move |algorithm| {
-            let segment_len = segment_len(algorithm)?;
+            let longest = segment_len(algorithm)?;
+            // A short last segment would take a tray back while most of its lines are in the peer's cache.
+            let segment_len = match count.div_ceil(longest) {
+                0 | 1 => longest,
+                segments => {
+                    count.div_ceil(segments).next_multiple_of(SEGMENT_GRAIN * layout.size()).min(longest)
+                }
+            };
             let plan = Plan { algorithm, segment_len, segments: count.div_ceil(segment_len).max(1) };
             Some((plan, model.time(collective, algorithm)))
         })
