@@ -125,8 +125,8 @@ exports! {
 
     fn cuMemSetAccess(address: u64, bytes: usize, access: *const CUmemAccessDesc, count: usize) {
         // Threads that grant different devices at once must not undo each other's grants.
-        static GRANTING: std::sync::Mutex<()> = std::sync::Mutex::new(());
-        let _granting = crate::lock(&GRANTING);
+        static GRANTING: Mutex<()> = Mutex::new(());
+        let _granting = lock(&GRANTING);
         let Some(Range { start, len, kind: Kind::Mapped { mut rights, rdma_capable }, physical: Some(physical), .. }) =
             space::find(address, bytes as u64)
         else {
