@@ -116,10 +116,13 @@ impl Socket {
     }
 }
 
-#[cfg(unix)]
 impl Drop for Socket {
     fn drop(&mut self) {
+        #[cfg(unix)]
         crate::fork::sockets::forget(std::os::fd::AsRawFd::as_raw_fd(&self.0));
+        // A child that starts during `accept` may inherit the socket, and so keep the connection open.
+        #[cfg(windows)]
+        let _ = self.0.shutdown(std::net::Shutdown::Write);
     }
 }
 
@@ -147,4 +150,24 @@ fn is_under_way(error: &io::Error) -> bool {
 fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
+}
+
+#[cfg(all(test, windows))]
+mod tests {
+    use std::io::Read;
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use super::Socket;
+
+    #[test]
+    fn a_dropped_socket_ends_its_connection_although_a_copy_is_open() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut far = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (near, _) = listener.accept().unwrap();
+        let _copy = near.try_clone().unwrap();
+        drop(Socket::adopt(near.into()).unwrap());
+        far.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        assert_eq!(far.read(&mut [0]).unwrap(), 0);
+    }
 }

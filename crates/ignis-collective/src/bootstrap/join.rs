@@ -246,7 +246,7 @@ impl Guest<'_> {
         let mut site = Site { rank, settings, key, places, cards: Vec::new(), heartbeat, binding, fabric };
         let doors = self.or_tell(site.open_doors())?;
         site.cards = self.round(&doors.card)?;
-        // The rendezvous hangs up once every rank has its reply.
+        // The rendezvous dismisses the ranks once every one has its reply.
         drop(self.reply());
         tracing::debug!(rank, size = self.size, place = ?site.places[rank], card = ?doors.card, "joined");
         Station::open(site, doors)

@@ -35,6 +35,9 @@ pub enum Request {
 
 pub type Reply = Result<Vec<Vec<u8>>, Fault>;
 
+/// Follows the last round. A hang-up would not do, as a child process or a proxy can hold one back.
+const DISMISSAL: Reply = Ok(Vec::new());
+
 pub struct Rendezvous {
     greeter: Greeter,
     role: Role,
@@ -93,7 +96,8 @@ impl Rendezvous {
                     // Rank 0 hears last, as it may be this process, and exit.
                     self.doubles.extend(std::mem::take(&mut self.guests).into_values().rev());
                     self.doubles.iter_mut().for_each(|guest| guest.send(&reply));
-                    hang_up(std::mem::take(&mut self.doubles), bell, true);
+                    // The ranks close first: closing on a request would reset the connection and lose the reply.
+                    linger(&mut std::mem::take(&mut self.doubles), bell, |guests| guests.is_empty());
                     if is_over {
                         return;
                     }
@@ -119,7 +123,10 @@ impl Rendezvous {
                 self.greeter.watches().chain(self.guests.values().map(Channel::watch)).collect();
             bell.sleep(&mut watches, wake.saturating_sub(now));
         }
-        hang_up(self.guests.into_values().collect(), bell, false);
+        let mut guests = self.guests.into_values().collect();
+        // Ranks wait for this, so the process that holds the rendezvous cannot exit with a reply unsent.
+        linger(&mut guests, bell, |guests| guests.iter_mut().all(Channel::flush));
+        guests.iter_mut().for_each(|guest| guest.send(&DISMISSAL));
     }
 
     fn admit(&mut self, now: Duration) {
@@ -212,16 +219,14 @@ impl Rendezvous {
     }
 }
 
-/// Closes the connections together, once all has been sent. Ranks wait for that, so the process that
-/// holds the rendezvous cannot exit with a reply unsent. If requests may be on their way, the ranks
-/// close first, since closing on one would reset the connection and lose the reply.
-fn hang_up(mut guests: Vec<Channel>, bell: &Bell, ranks_close_first: bool) {
+/// Sends what is left and drops the guests that have gone, until `is_over` or for `LAST_REPLY`.
+fn linger(guests: &mut Vec<Channel>, bell: &Bell, is_over: impl Fn(&mut [Channel]) -> bool) {
     let begun = Instant::now();
     while let Some(left) = LAST_REPLY.checked_sub(begun.elapsed()) {
         guests.retain_mut(|guest| {
             std::iter::from_fn(|| guest.receive::<Request>().transpose()).all(|request| request.is_ok())
         });
-        if guests.is_empty() || !ranks_close_first && guests.iter_mut().all(Channel::flush) {
+        if is_over(guests) {
             return;
         }
         bell.sleep(&mut guests.iter().map(Channel::watch).collect::<Vec<_>>(), left);

@@ -65,6 +65,24 @@ fn many_jobs_start_together() {
 }
 
 #[test]
+fn a_rank_joins_although_the_rendezvous_is_not_seen_to_hang_up() {
+    join_and_sum();
+    let (address, relay) = (own_address(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let job = over_tcp(2, &address);
+    let relayed =
+        job.with("MASTER_ADDR", "127.0.0.1").with("MASTER_PORT", relay.local_addr().unwrap().port());
+    let ranks = [job.start(0), relayed.start(1)];
+    std::thread::spawn(move || {
+        let (rendezvous, (rank, _)) = (connect(&address), relay.accept().unwrap());
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &rendezvous, &mut &rank));
+            scope.spawn(|| std::io::copy(&mut &rank, &mut &rendezvous));
+        });
+    });
+    all_say(&ranks, &["ok"]);
+}
+
+#[test]
 fn a_taken_port_fails_at_once_by_number() {
     join_and_sum();
     let held = TcpListener::bind("127.0.0.1:0").unwrap();
