@@ -1,6 +1,7 @@
 """These need a GPU, or IGNIS_CUDA_DRIVER set to the stand-in. A driver cannot be forked."""
 
 import array
+import ctypes
 import multiprocessing
 import os
 
@@ -80,5 +81,35 @@ def test_collectives_and_messages_on_gpu_memory() -> None:
             comm.synchronize()
             assert [set(array.array("f", it.read())) for it in (values, other)] == [{3}, {2 - rank}]
             values.free()
+
+    on_processes(2, body)
+
+
+def write_to_read_only_memory(memory: DeviceMemory) -> None:
+    driver = ctypes.CDLL(os.environ.get("IGNIS_CUDA_DRIVER", "libcuda.so.1"))
+    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    address, size = ctypes.c_uint64(memory.device_ptr), ctypes.c_size_t(memory.size)
+    gpu_0_may_read = (ctypes.c_int * 3)(1, 0, 1)
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert driver.cuCtxPushCurrent_v2(context) == 0
+    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+    assert driver.cuMemSetAccess(address, size, gpu_0_may_read, ctypes.c_size_t(1)) == 0
+    assert driver.cuMemsetD8Async(address, 1, size, stream) == 0
+
+
+def test_a_call_on_a_gpu_that_fails_is_no_success() -> None:
+    id = ignis.unique_id()
+
+    def body(rank: int) -> None:
+        host = ignis.Communicator.join(id, rank, 2)
+        comm = host.for_device(0)
+        host.barrier()
+        if rank == 0:
+            values, victim = DeviceMemory(8), DeviceMemory(2 << 20)
+            comm.all_reduce(values)
+            write_to_read_only_memory(victim)
+            with pytest.raises(ignis.ResourceError, match="GPU of rank 0"):
+                comm.synchronize()
+        host.barrier()
 
     on_processes(2, body)

@@ -1,5 +1,6 @@
 //! Streams. Each is a thread that runs its work in order, and later than a careless caller hopes.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
@@ -27,6 +28,10 @@ const BATCH: u64 = if cfg!(windows) { 256 } else { 1 };
 static BATCHES: Mutex<(u64, u64)> = Mutex::new((0, 0));
 static FLUSHED: Condvar = Condvar::new();
 
+/// How many streams are being captured.
+static CAPTURES: AtomicU32 = AtomicU32::new(0);
+thread_local!(static CAPTURE_MODE: Cell<u32> = const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) });
+
 type Work = Box<dyn FnOnce(&mut View) -> Outcome + Send>;
 
 pub struct Stream {
@@ -48,6 +53,14 @@ impl Progress {
         flush();
         wait_until(|| self.finished.load(SeqCst) >= queued);
     }
+}
+
+/// For a call that would ruin a capture, on whichever thread, unless this thread has said that it is harmless.
+pub fn spare_captures(call: &str) -> Outcome {
+    if CAPTURES.load(SeqCst) == 0 || CAPTURE_MODE.get() == CU_STREAM_CAPTURE_MODE_RELAXED {
+        return Ok(());
+    }
+    Err(violation(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, format!("{call} was called during a capture")))
 }
 
 pub fn flush() {
@@ -175,12 +188,22 @@ exports! {
         status.set(Stream::anywhere(stream)?.capturing.load(SeqCst).into())
     }
 
-    fn cuStreamBeginCapture_v2(stream: u64, _mode: u32) {
-        valid(!Stream::find(stream)?.capturing.swap(true, SeqCst))
+    fn cuStreamBeginCapture_v2(stream: u64, mode: u32) {
+        valid(mode == CU_STREAM_CAPTURE_MODE_GLOBAL && !Stream::find(stream)?.capturing.swap(true, SeqCst))?;
+        CAPTURES.fetch_add(1, SeqCst);
+        Ok(())
+    }
+
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) {
+        // SAFETY: C says that it is null or writable.
+        let mode = unsafe { mode.as_mut() }.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        *mode = CAPTURE_MODE.replace(*mode);
+        Ok(())
     }
 
     fn cuStreamEndCapture(stream: u64, graph: Out<u64>) {
         valid(Stream::find(stream)?.capturing.swap(false, SeqCst))?;
+        CAPTURES.fetch_sub(1, SeqCst);
         graph.set(1)
     }
 

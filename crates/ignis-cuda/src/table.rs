@@ -122,6 +122,7 @@ entry_points! {
     cuStreamIsCapturing(stream: CUstream, status: *mut c_uint);
     cuStreamBeginCapture "_v2"(stream: CUstream, mode: c_uint);
     cuStreamEndCapture(stream: CUstream, graph: *mut *mut c_void);
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
     cuGraphDestroy(graph: *mut c_void);
     cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     cuStreamWaitValue32 "_v2"(stream: CUstream, address: CUdeviceptr, value: u32, flags: c_uint);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use ignis::raw::Interrupted;
+use ignis::raw::{DeviceDriver, Interrupted};
 use ignis::{Communicator, Error, ErrorKind, Result, ShrinkOptions, UniqueId};
 
 use crate::abi::{self, Config, Id, natural};
@@ -191,7 +191,8 @@ pub fn async_error(comm: &Comm) -> Status {
     if comm.is_busy() || comm.made.get().is_none() {
         return Status::InProgress;
     }
-    let fault = comm.fault().filter(|_| !comm.revoked.load(SeqCst));
+    let fault =
+        comm.gpu().map_or_else(|_| comm.fault(), DeviceDriver::fault).filter(|_| !comm.revoked.load(SeqCst));
     fault.map_or(Status::Success, |fault| status::report(&comm.tell(fault)))
 }
 

@@ -110,6 +110,10 @@ impl Shared {
         interruptibly(py, wait).inspect_err(|_| self.tell())
     }
 
+    pub fn error(&self) -> Option<ignis::Error> {
+        self.gpu.as_ref().map_or_else(|| self.communicator.error(), |(gpu, _)| gpu.fault())
+    }
+
     fn free_orphans(&self) {
         let mut orphans = lock(&self.orphans);
         let ended: Vec<_> = if self.gpu.is_some() {
@@ -189,7 +193,7 @@ impl Core {
     }
 
     fn error(&self) -> Option<PyErr> {
-        self.0.communicator.error().inspect(|_| self.0.tell()).map(Raise::raise)
+        self.0.error().inspect(|_| self.0.tell()).map(Raise::raise)
     }
 
     fn recent_calls(&self) -> Vec<String> {

@@ -101,7 +101,7 @@ impl Pending {
                 &[],
             ));
         }
-        if let Some(error) = self.shared.communicator.error().filter(|_| on_gpu) {
+        if let Some(error) = self.shared.error().filter(|_| on_gpu) {
             self.shared.tell();
             return Err(error.raise());
         }

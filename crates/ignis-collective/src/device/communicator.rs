@@ -171,7 +171,7 @@ impl DeviceCommunicator {
 
     /// The error that failed this communicator, if one has.
     pub fn error(&self) -> Option<Error> {
-        self.host.error()
+        self.driver.fault()
     }
 
     /// A handle with which any thread can end this communicator's calls, and so release their streams.

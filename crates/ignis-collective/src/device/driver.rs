@@ -1,11 +1,11 @@
 //! Device calls on untyped addresses, for the safe API and the fronts.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
-use ignis_memory::cuda::{self, Device, Stream};
+use ignis_memory::cuda::{self, Device, Event, Stream};
 use ignis_reduce::DataType;
 
 use super::DevicePath;
@@ -67,6 +67,8 @@ pub struct DeviceDriver {
     outstanding: Arc<AtomicUsize>,
     /// Made with the first call if no GPU was given.
     queue: Mutex<Option<Queue>>,
+    /// The queue's, for threads that must not wait for its lock.
+    last_call: OnceLock<Arc<Event>>,
 }
 
 impl DeviceDriver {
@@ -99,6 +101,7 @@ impl DeviceDriver {
                 leaders: None,
                 outstanding: Arc::default(),
                 queue: Mutex::new(None),
+                last_call: OnceLock::new(),
             };
             if this.fabric.has_leaders() {
                 this.leaders =
@@ -111,13 +114,15 @@ impl DeviceDriver {
     }
 
     fn start_queue(&self, device: Device) -> Result<Queue> {
-        Queue::start(Proxy {
+        let queue = Queue::start(Proxy {
             driver: Arc::clone(&self.driver),
             leaders: self.leaders.as_ref().map(|leaders| Arc::clone(leaders.raw())),
             fabric: Arc::clone(&self.fabric),
             lane: Arc::new(Lane::new(device, 2 * self.fabric.sizes.staging_slot())?),
             outstanding: Arc::clone(&self.outstanding),
-        })
+        })?;
+        self.last_call.get_or_init(|| Arc::clone(&queue.last_call));
+        Ok(queue)
     }
 
     /// Its GPU, once it has one.
@@ -263,6 +268,17 @@ impl DeviceDriver {
         queue.refuse();
     }
 
+    /// The communicator's error. It asks the driver, as the proxy cannot, whether work on the GPU has
+    /// failed: no stream of that GPU would ever move again.
+    pub fn fault(&self) -> Option<Error> {
+        let node = &self.driver.node;
+        self.driver.fault().or_else(|| {
+            let error = self.last_call.get().filter(|_| node.check_process().is_ok())?.is_complete().err()?;
+            let message = format!("work on the GPU of rank {} has failed: {error}", node.rank);
+            Some(node.fail(Error::about(ErrorKind::System, [node.rank], message)))
+        })
+    }
+
     /// Whether the communicator has been given all of every device call so far.
     #[inline]
     pub fn is_idle(&self) -> bool {
@@ -272,9 +288,14 @@ impl DeviceDriver {
     /// Blocks until it [`is_idle`](Self::is_idle), which needs the streams to reach those calls.
     #[inline]
     pub fn drain(&self) {
+        /// Short waits leave the driver's locks alone.
+        const SUSPICIOUS: Duration = Duration::from_millis(10);
         if !self.is_idle() && self.driver.node.check_process().is_ok() {
             let begun = Instant::now();
             while !self.is_idle() {
+                if begun.elapsed() >= SUSPICIOUS {
+                    self.fault();
+                }
                 back_off(begun.elapsed());
             }
         }
@@ -283,11 +304,9 @@ impl DeviceDriver {
     /// Blocks until the streams have passed every call so far, or the communicator has failed.
     pub fn synchronize(&self) -> Result<()> {
         self.drain();
-        let check = || self.driver.fault().map_or(Ok(()), Err);
-        check()?;
-        let last_call = lock(&self.queue).as_ref().map(|queue| Arc::clone(&queue.last_call));
-        last_call.map_or(Ok(()), |event| event.synchronize())?;
-        check()
+        self.driver.fault().map_or(Ok(()), Err)?;
+        let waited = self.last_call.get().map_or(Ok(()), |event| event.synchronize());
+        self.fault().map_or_else(|| Ok(waited?), Err)
     }
 }
 
@@ -296,7 +315,11 @@ impl Drop for DeviceDriver {
     fn drop(&mut self) {
         let node = &self.driver.node;
         if node.check_process().is_err() {
-            return mem::forget((mem::take(&mut self.queue), Arc::clone(&self.fabric)));
+            return mem::forget((
+                mem::take(&mut self.queue),
+                self.last_call.take(),
+                Arc::clone(&self.fabric),
+            ));
         }
         if !self.is_idle() {
             let message = format!("rank {} dropped its communicator during a call on the GPU", node.rank);

@@ -169,11 +169,46 @@ fn dropping_a_communicator_ends_its_calls() {
 }
 
 mod stand_in {
+    use ignis::cuda::{Allocation, DeviceBuffer};
+
     use super::*;
 
     #[test]
     fn a_dead_member_ends_a_call_across_islands() {
         a_rank_dies(Job::processes(3).on("peer-group=2"));
+    }
+
+    fn earlier_work_fails(notice: fn(&Rank)) {
+        Job { victim: Some(1), ..Job::processes(2) }.run(|this| {
+            let mut buffer = this.upload(&[1u8]);
+            if this.rank == 0 {
+                let queued = this.comm.all_reduce(&mut buffer, Op::Sum, &this.stream);
+                failure(this, queued, ErrorKind::System, &["GPU of rank 1", "ILLEGAL_ADDRESS"]);
+                assert_eq!(buffer.to_vec(&this.stream).unwrap(), [1]);
+                return drop(this.host.barrier());
+            }
+            let shared = DeviceBuffer::<u8>::allocate(&this.stream, 8, Allocation::Shareable).unwrap();
+            let read_only = shared.export().unwrap().import_read_only::<u8>(gpu(1)).unwrap();
+            let (gate, driver) = (hold_up(&this.stream), gpu(1).enter().unwrap());
+            // SAFETY: the address is mapped; the write is meant to fault on the device.
+            unsafe { driver.cuMemsetD8Async(read_only.device_ptr(), 1, 8, this.stream.as_raw()).unwrap() };
+            this.comm.all_reduce(&mut buffer, Op::Sum, &this.stream).unwrap();
+            gate.open();
+            notice(this);
+            assert_eq!(this.comm.error().unwrap().ranks(), [1]);
+            let _ = this.host.barrier();
+            std::process::exit(9);
+        });
+    }
+
+    #[test]
+    fn failed_work_on_a_gpu_ends_a_wait_on_every_rank() {
+        earlier_work_fails(|this| assert_eq!(this.comm.synchronize().unwrap_err().kind(), ErrorKind::System));
+    }
+
+    #[test]
+    fn failed_work_on_a_gpu_shows_to_a_caller_that_polls() {
+        earlier_work_fails(|this| eventually("the error", || this.comm.error().is_some()));
     }
 
     #[cfg(unix)]
@@ -187,7 +222,7 @@ mod stand_in {
         Job::processes(2).run_on_hosts(|mut host| {
             let stream = Stream::new(gpu(host.rank())).unwrap();
             let mut comm = host.for_device(stream.device()).unwrap();
-            let mut buffer = ignis::cuda::DeviceBuffer::from_slice(&stream, &[1u8]).unwrap();
+            let mut buffer = DeviceBuffer::from_slice(&stream, &[1u8]).unwrap();
             // SAFETY: the child only uses and drops what it inherited, and never returns.
             let child = unsafe { fork() };
             if child == 0 {
@@ -209,7 +244,7 @@ mod stand_in {
     fn another_gpus_stream_or_memory_is_refused() {
         Job::processes(1).run(|this| {
             let other = Stream::new(gpu(1)).unwrap();
-            let mut foreign = ignis::cuda::DeviceBuffer::from_slice(&other, &[1u8]).unwrap();
+            let mut foreign = DeviceBuffer::from_slice(&other, &[1u8]).unwrap();
             // SAFETY: the buffer outlives the call.
             let mut raw = unsafe { DeviceSlice::<u8>::from_raw(foreign.device_ptr(), 1) };
             for outcome in [

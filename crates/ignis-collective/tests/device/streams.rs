@@ -66,6 +66,7 @@ fn graph_capture_is_refused_and_harms_nothing() {
             driver.cuStreamBeginCapture(this.stream.as_raw(), 0).unwrap();
             let error = this.comm.all_reduce(&mut buffer, Op::Sum, &this.stream).unwrap_err();
             assert_eq!(this.comm.barrier(&this.stream).unwrap_err().kind(), ErrorKind::InvalidUsage);
+            assert!(this.comm.error().is_none());
             driver.cuStreamEndCapture(this.stream.as_raw(), &mut graph).unwrap();
             driver.cuGraphDestroy(graph).unwrap();
             error

@@ -75,8 +75,16 @@ impl Event {
 
     /// Whether the stream has passed the latest recording.
     pub fn is_complete(&self) -> Result<bool> {
-        // SAFETY: the event is live.
-        is_ready(unsafe { self.device.enter()?.cuEventQuery(self.raw) })
+        let driver = self.device.enter()?;
+        // In the default mode, a query would ruin a graph capture that any thread has under way.
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the event is live, and each exchange writes one mode.
+        unsafe {
+            driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
+            let answer = driver.cuEventQuery(self.raw);
+            driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
+            is_ready(answer)
+        }
     }
 
     /// Blocks until the stream has passed the latest recording.
