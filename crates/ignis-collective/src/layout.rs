@@ -76,6 +76,9 @@ impl Layout {
     /// The bytes that a shared-memory link holds in each direction. A rank's links share a fixed budget.
     pub fn ring_bytes(&self) -> usize {
         const BUDGET: usize = 2 << 20;
-        (BUDGET / self.largest_island.next_power_of_two()).clamp(16 << 10, 512 << 10)
+        // A ring that outgrows a core's own cache is refilled without taking lines back from its reader.
+        // Only a pair can afford one.
+        let shares = if self.largest_island > 2 { self.largest_island.next_power_of_two() } else { 1 };
+        (BUDGET / shares).max(16 << 10)
     }
 }

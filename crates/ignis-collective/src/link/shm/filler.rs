@@ -8,11 +8,14 @@ use ignis_os::cpu::settled_ticks;
 const SAMPLE_BYTES: usize = 4 << 10;
 const TRIAL_EVERY: usize = 512 << 10;
 /// Streaming also costs the reader a fetch from memory, so it must be this many times as fast.
-const HANDICAP: u64 = 2;
+const HANDICAP: f32 = 1.25;
+/// Keeps one interrupted trial from deciding.
+const GREATEST_LEAD: f32 = 2.4;
 
 #[derive(Default)]
 pub struct Filler {
-    streams: bool,
+    /// How many times as fast streaming has been lately.
+    lead: f32,
     until_trial: usize,
 }
 
@@ -48,9 +51,10 @@ impl Filler {
                 copy(SAMPLE_BYTES, streamed);
                 settled_ticks().wrapping_sub(begun)
             });
-            *self = Self { streams: cached / HANDICAP > streamed, until_trial: TRIAL_EVERY };
+            let lead = (cached as f32 / streamed.max(1) as f32).min(GREATEST_LEAD);
+            *self = Self { lead: self.lead.midpoint(lead), until_trial: TRIAL_EVERY };
         }
-        copy(bytes, self.streams);
+        copy(bytes, self.lead > HANDICAP);
         self.until_trial = self.until_trial.saturating_sub(bytes);
     }
 }

@@ -54,7 +54,9 @@ pub const LEAST_CHUNK: usize = 8 << 10;
 /// The most that one frame carries through a tray or a ring.
 #[inline]
 pub fn chunk_bytes(ring_bytes: usize) -> usize {
-    ring_bytes / 4
+    /// So that a tray stays in a core's own cache.
+    const LONGEST: usize = 128 << 10;
+    (ring_bytes / 4).min(LONGEST)
 }
 
 /// A link that has sent its own half, and waits for the peer's.
