@@ -5,6 +5,7 @@ use std::fmt;
 use half::f16;
 
 use crate::arithmetic::Combine;
+
 use crate::kernel::{EdgeLoop, Fold, fold_all, fold_edge};
 use crate::storage::{Stored, each, f16_to_f32, f32_to_f16};
 
@@ -61,6 +62,21 @@ impl InstructionSet {
         };
         (whole, fold_edge::<T, C>)
     }
+
+    /// The loop for long copies.
+    pub(crate) fn copier(self, streamed: bool) -> unsafe fn(*const u8, *mut u8, usize) {
+        match (self, streamed) {
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx2, false) => x86::copy_avx2::<false>,
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx2, true) => x86::copy_avx2::<true>,
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx512, false) => x86::copy_avx512::<false>,
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx512, true) => x86::copy_avx512::<true>,
+            _ => std::ptr::copy_nonoverlapping,
+        }
+    }
 }
 
 impl fmt::Display for InstructionSet {
@@ -109,6 +125,16 @@ pub fn prefetch(_address: *const u8) {
     }
 }
 
+/// As `prefetch`, into the second level, which can wait for more lines at once.
+#[inline(always)]
+pub fn prefetch_far(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+    }
+}
+
 /// Orders streamed stores before any that follow.
 pub fn finish_streaming() {
     #[cfg(target_arch = "x86_64")]
@@ -123,15 +149,22 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::*;
+    use crate::copy::copy_by_lines;
 
     macro_rules! instruction_set {
-        ($name:ident, $fold:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
+        ($name:ident, $fold:ident, $copy:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
             struct $name;
 
             #[target_feature(enable = $features)]
             pub unsafe fn $fold<T: Stored, C: Combine<T::Wide>, const N: usize>(fold: &Fold<'_>) {
                 // SAFETY: the caller's promise.
                 unsafe { fold_all::<$name, T, C, N>(fold) }
+            }
+
+            #[target_feature(enable = $features)]
+            pub unsafe fn $copy<const STREAMS: bool>(from: *const u8, into: *mut u8, bytes: usize) {
+                // SAFETY: the caller's promise.
+                unsafe { copy_by_lines::<$name, STREAMS>(from, into, bytes) }
             }
 
             impl Instructions for $name {
@@ -180,6 +213,7 @@ mod x86 {
     instruction_set!(
         Avx2,
         fold_avx2,
+        copy_avx2,
         "avx2,f16c",
         __m128i,
         __m256,
@@ -190,6 +224,7 @@ mod x86 {
     instruction_set!(
         Avx512,
         fold_avx512,
+        copy_avx512,
         "avx512f,avx512bw,avx512dq,avx512vl",
         __m256i,
         __m512,

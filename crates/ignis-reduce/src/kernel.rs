@@ -7,7 +7,7 @@ use crate::instructions::{Baseline, InstructionSet, Instructions, finish_streami
 use crate::storage::{Stored, each};
 use crate::{DataType, Op, float_mode};
 
-const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 const FEW: usize = 16;
 
 /// One input of a [`Fold`]. It need not be aligned.
@@ -131,22 +131,6 @@ impl Kernel {
             if fold.count < FEW { (self.few)(&fold, 0, fold.count) } else { (self.function)(&fold) }
         });
     }
-}
-
-/// Copies bytes, past the cache if `streamed`.
-///
-/// # Safety
-/// As for `ptr::copy_nonoverlapping`.
-#[inline]
-pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool) {
-    if !streamed {
-        // SAFETY: the caller's promise.
-        return unsafe { std::ptr::copy_nonoverlapping(from, into, bytes) };
-    }
-    let operands = &[Operand { start: from, partial: false }];
-    let fold = Fold { into, operands, count: bytes, ranks: 1, store: Store::StreamedResult };
-    // SAFETY: the caller's promise. A fold of one operand's bytes is a copy.
-    unsafe { InstructionSet::best().kernel::<u8, Or, 64>().0(&fold) }
 }
 
 /// Multiplies `count` elements by `factor`, which holds one element's bytes.

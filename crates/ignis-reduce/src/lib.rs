@@ -8,12 +8,14 @@
 //! - the caller's flush-to-zero and rounding modes do not apply.
 
 mod arithmetic;
+mod copy;
 mod float_mode;
 mod instructions;
 mod kernel;
 mod storage;
 mod types;
 
+pub use copy::copy;
 pub use instructions::InstructionSet;
-pub use kernel::{Fold, Kernel, Operand, Store, copy, scale};
+pub use kernel::{Fold, Kernel, Operand, Store, scale};
 pub use types::{DataType, Element, Op};

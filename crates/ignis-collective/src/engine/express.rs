@@ -235,7 +235,7 @@ impl Recipe {
                     Some(count) => {
                         self.kernel.run(Fold { into, operands, count, ranks, store: Store::Result })
                     }
-                    None => into.copy_from_nonoverlapping(operands[0].start, step.into.bytes),
+                    None => ignis_reduce::copy(operands[0].start, into, step.into.bytes, false),
                 }
             }
         }

@@ -198,7 +198,7 @@ impl Shm {
         // SAFETY: the range lies inside a segment, and the peer has finished with it.
         unsafe {
             if let Some(tray) = self.trays.take() {
-                self.tray(tray, bytes).expect("a chunk fits a tray").copy_from_nonoverlapping(chunk, bytes);
+                ignis_reduce::copy(chunk, self.tray(tray, bytes).expect("a chunk fits a tray"), bytes, false);
                 return Some(tray.mark());
             }
             self.filler.copy(

@@ -1,0 +1,85 @@
+//! Copies, through the cache or past it.
+
+use std::ptr::copy_nonoverlapping;
+
+use crate::instructions::{InstructionSet, Instructions, finish_streaming, prefetch_far};
+use crate::kernel::LINE;
+
+/// Below this, the fence that follows streaming costs more than it saves.
+const WORTH_STREAMING: usize = 4 << 10;
+/// From this, the source is seldom in the core's own cache, and the C library's copy waits at every page.
+const WORTH_PREFETCHING: usize = 64 << 10;
+/// Processors do not prefetch past the end of a page by themselves.
+const AHEAD: usize = 4 << 10;
+
+/// Copies bytes, past the cache if `streamed`.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline]
+pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool) {
+    // SAFETY: the caller's promise, and the processor has its best instruction set.
+    unsafe {
+        if bytes < if streamed { WORTH_STREAMING } else { WORTH_PREFETCHING } {
+            copy_nonoverlapping(from, into, bytes);
+        } else {
+            InstructionSet::best().copier(streamed)(from, into, bytes);
+        }
+    }
+}
+
+/// # Safety
+/// As for `copy`. `bytes` is at least a line, and the processor has the instructions `I`.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(crate) unsafe fn copy_by_lines<I: Instructions, const STREAMS: bool>(
+    from: *const u8,
+    into: *mut u8,
+    bytes: usize,
+) {
+    let mut at = into.addr().wrapping_neg() % LINE;
+    // SAFETY: the caller's promise. The ranges together are `0..bytes`, and the lines written are aligned.
+    unsafe {
+        copy_nonoverlapping(from, into, at);
+        while bytes - at >= LINE {
+            // What lies beyond the source may be a peer's to write.
+            if at + AHEAD < bytes {
+                prefetch_far(from.add(at + AHEAD));
+            }
+            let (to, line) = (
+                into.add(at).cast::<[f32; LINE / 4]>(),
+                from.add(at).cast::<[f32; LINE / 4]>().read_unaligned(),
+            );
+            if STREAMS {
+                I::stream(to, line)
+            } else {
+                to.write(line)
+            }
+            at += LINE;
+        }
+        copy_nonoverlapping(from.add(at), into.add(at), bytes - at);
+    }
+    if STREAMS {
+        finish_streaming();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_loop_copies_exactly_its_range_at_any_alignment() {
+        let source: Vec<u8> = (0..WORTH_STREAMING + 3 * LINE).map(|index| (index % 251) as u8).collect();
+        for set in InstructionSet::ALL.iter().filter(|set| set.is_available()) {
+            for (offset, streamed) in (0..LINE).flat_map(|offset| [(offset, false), (offset, true)]) {
+                let (from, bytes) = (offset * 7 % LINE, WORTH_STREAMING + offset * 3 % LINE);
+                let (mut got, mut expected) = (vec![255; source.len()], vec![255; source.len()]);
+                expected[offset..][..bytes].copy_from_slice(&source[from..][..bytes]);
+                // SAFETY: both ranges lie inside their vectors.
+                unsafe { set.copier(streamed)(source[from..].as_ptr(), got[offset..].as_mut_ptr(), bytes) };
+                assert!(got == expected, "{set}, {bytes} bytes from {from} to {offset}");
+            }
+        }
+    }
+}
