@@ -83,6 +83,17 @@ impl Socket {
         self.0.peer_addr().ok()?.as_socket().map(canonical)
     }
 
+    /// Where both ends are on this host there is no network to spare, and the pacing of a congestion
+    /// control such as BBR only lets data go cold. Linux lets anyone choose Reno, which has none.
+    pub fn skip_pacing_within_host(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some((own, far)) = self.local_address().zip(self.peer_address())
+            && (own.ip() == far.ip() || far.ip().is_loopback())
+        {
+            let _ = self.0.set_tcp_congestion(b"reno");
+        }
+    }
+
     /// Sends as much as fits now, in one system call.
     pub fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let sent = match parts {

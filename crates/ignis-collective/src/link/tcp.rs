@@ -14,7 +14,7 @@ const READ_AHEAD: usize = 8 << 10;
 /// The most that one system call moves, so that sending and receiving take turns while data is in the cache.
 const CHUNK: usize = 256 << 10;
 /// The same for sending a message that no core's own cache would hold anyway.
-const LONG_CHUNK: usize = 1 << 20;
+const LONG_CHUNK: usize = 512 << 10;
 
 pub struct Tcp {
     socket: Socket,
@@ -27,6 +27,7 @@ pub struct Tcp {
 
 impl Tcp {
     pub fn new(socket: Socket) -> Self {
+        socket.skip_pacing_within_host();
         Self { socket, header_sent: 0, buffer: Vec::new(), unread: 0..0 }
     }
 
