@@ -93,6 +93,9 @@ impl fmt::Display for InstructionSet {
 
 /// An instruction set, as a type. Every method needs the processor to have it.
 pub trait Instructions {
+    /// The part of it that converts eight elements at a time.
+    type ForEight: Instructions;
+
     #[inline(always)]
     unsafe fn widen_f16<const N: usize>(elements: [f16; N]) -> [f32; N] {
         each(elements, f16_to_f32)
@@ -113,7 +116,9 @@ pub trait Instructions {
 
 pub struct Baseline;
 
-impl Instructions for Baseline {}
+impl Instructions for Baseline {
+    type ForEight = Self;
+}
 
 /// Starts to fetch a cache line. Any address will do.
 #[inline(always)]
@@ -153,7 +158,7 @@ mod x86 {
 
     macro_rules! instruction_set {
         ($name:ident, $fold:ident, $copy:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
-            struct $name;
+            pub struct $name;
 
             #[target_feature(enable = $features)]
             pub unsafe fn $fold<T: Stored, C: Combine<T::Wide>, const N: usize>(fold: &Fold<'_>) {
@@ -168,6 +173,8 @@ mod x86 {
             }
 
             impl Instructions for $name {
+                type ForEight = Avx2;
+
                 #[inline(always)]
                 unsafe fn widen_f16<const N: usize>(elements: [f16; N]) -> [f32; N] {
                     let mut numbers = [0.0; N];

@@ -8,7 +8,9 @@ use crate::storage::{Stored, each};
 use crate::{DataType, Op, float_mode};
 
 pub(crate) const LINE: usize = 64;
-const FEW: usize = 16;
+const FEW: usize = 8;
+/// How far ahead a fold that converts its elements fetches them.
+const AHEAD: usize = 32 * LINE;
 
 /// One input of a [`Fold`]. It need not be aligned.
 #[derive(Clone, Copy, Debug)]
@@ -159,7 +161,7 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
 ) {
     // Below this, reaching a line's start costs more than stores that straddle lines.
     const WORTH_ALIGNING: usize = 4096;
-    let fold = *fold;
+    let (fold, converts) = (*fold, size_of::<T>() != size_of::<T::Wide>());
     let to_line = fold.into.addr().wrapping_neg() % LINE;
     let aligns = fold.store != Store::Partial
         && fold.count * size_of::<T>() >= WORTH_ALIGNING
@@ -170,6 +172,11 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
     unsafe {
         if at > 0 {
             fold_edge::<T, C>(&fold, 0, at);
+        }
+        if converts {
+            for offset in (0..AHEAD.min(fold.count * size_of::<T>())).step_by(LINE) {
+                fold.operands.iter().for_each(|operand| prefetch(operand.start.wrapping_add(offset)));
+            }
         }
         // The commonest fold gets a loop so short that many more of its loads are in flight at once.
         if let [first, second] = *fold.operands
@@ -186,6 +193,11 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
         while fold.count - at >= N {
             fold_block::<I, T, C, N>(&fold, at, streams);
             at += N;
+        }
+        // The edge would convert in software.
+        while converts && fold.count - at >= FEW {
+            fold_block::<I::ForEight, T, C, FEW>(&fold, at, false);
+            at += FEW;
         }
         if at < fold.count {
             fold_edge::<T, C>(&fold, at, fold.count);
@@ -250,7 +262,7 @@ unsafe fn load<I: Instructions, T: Stored, const N: usize>(operand: &Operand, at
         } else {
             // Converting takes so many instructions that the processor would not look far enough ahead.
             if size_of::<T>() != size_of::<T::Wide>() && N * size_of::<T>() >= LINE {
-                prefetch(operand.start.wrapping_add(at * size_of::<T>() + 32 * LINE));
+                prefetch(operand.start.wrapping_add(at * size_of::<T>() + AHEAD));
             }
             T::widen::<I, N>(operand.start.cast::<T>().add(at).cast::<[T; N]>().read_unaligned())
         }
