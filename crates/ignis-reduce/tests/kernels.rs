@@ -33,7 +33,7 @@ fn check<T: Element + Pod>(special: &[T], reference: impl Fn(Op, &[T]) -> T) {
     let mut random = fastrand::Rng::with_seed(T::DATA_TYPE as u64);
     let (size, partial_size) = (size_of::<T>(), T::DATA_TYPE.partial_size());
     for op in Op::ALL.into_iter().filter(|op| op.supports(T::DATA_TYPE)) {
-        for (ranks, count) in [(1, 70), (2, 0), (2, 7), (2, 4200), (3, 131), (300, 66)] {
+        for (ranks, count) in [(1, 70), (2, 0), (2, 7), (2, 8), (3, 29), (2, 4200), (3, 131), (300, 66)] {
             let mut element = || match random.usize(..4) {
                 0 => special[random.usize(..special.len())],
                 _ => bytemuck::pod_read_unaligned(&random.u64(..).to_le_bytes()[..size]),
