@@ -22,11 +22,11 @@ use crate::net::{Channel, random};
 const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
-struct Offer {
-    ring: [u8; RemoteRegion::BYTES],
+pub(super) struct Offer {
+    pub ring: [u8; RemoteRegion::BYTES],
     /// From the end that listens.
-    address: Option<SocketAddr>,
-    secret: [u8; 16],
+    pub address: Option<SocketAddr>,
+    pub secret: [u8; 16],
 }
 
 /// What went wrong with RDMA, on one end or the other.
@@ -98,7 +98,13 @@ impl Opening {
         self.channel.send(&ours);
         let theirs = theirs.map_or_else(|| self.hear(), Ok)?;
         let theirs = theirs.map_err(|trouble| format!("at the other end, {trouble}"));
-        Ok(ours.and(theirs).map(|()| prepared.stream))
+        let outcome = ours.and(theirs);
+        if outcome.is_err() {
+            // A peer that left after it had spoken looks like trouble too. Only one that answers was there for it.
+            self.channel.send(&());
+            self.hear::<()>()?;
+        }
+        Ok(outcome.map(|()| prepared.stream))
     }
 
     fn prepare(&self) -> ignis_rdma::Result<(Prepared, Offer)> {

@@ -1,12 +1,14 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use ignis_os::bell::Bell;
 use ignis_os::socket::Socket;
-use ignis_rdma::{Adapter, Provider};
+use ignis_rdma::{Adapter, Provider, RemoteRegion};
 
 use super::fabric::choose;
+use super::opening::Offer;
 use super::{Fabric, Opening};
 use crate::Transport;
 use crate::link::{Cursor, Lending, Link};
@@ -34,23 +36,30 @@ fn soon<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn open(adapters: [Adapter; 2], is_required: bool) -> [std::io::Result<(Link, Option<String>)>; 2] {
+type Opened = std::io::Result<(Link, Option<String>)>;
+
+fn channels() -> [Channel; 2] {
     let listener = Socket::listen((LOOPBACK, 0).into()).unwrap();
     let dialled = Socket::connect(listener.local_address().unwrap()).unwrap();
-    let [one, other] = adapters;
-    let ends = [(soon(|| listener.accept().unwrap()), one, true), (dialled, other, false)];
-    let threads = ends.map(|(socket, adapter, listens)| {
-        let opening = Opening {
-            channel: Channel::new(socket),
-            fabric: Arc::new(Fabric::new(Some(adapter), is_required)),
-            listens,
-            ranks: 64,
-            bell: Bell::new().unwrap(),
-            is_wanted: Box::new(|| true),
-        };
-        std::thread::spawn(|| opening.finish())
-    });
-    threads.map(|thread| thread.join().unwrap())
+    [soon(|| listener.accept().unwrap()), dialled].map(Channel::new)
+}
+
+fn begin(channel: Channel, adapter: Adapter, listens: bool, is_required: bool) -> JoinHandle<Opened> {
+    let opening = Opening {
+        channel,
+        fabric: Arc::new(Fabric::new(Some(adapter), is_required)),
+        listens,
+        ranks: 64,
+        bell: Bell::new().unwrap(),
+        is_wanted: Box::new(|| true),
+    };
+    std::thread::spawn(|| opening.finish())
+}
+
+fn open([one, other]: [Adapter; 2], is_required: bool) -> [Opened; 2] {
+    let [accepted, dialled] = channels();
+    [begin(accepted, one, true, is_required), begin(dialled, other, false, is_required)]
+        .map(|thread| thread.join().unwrap())
 }
 
 fn send(link: &mut Link, payload: &[u8]) {
@@ -117,6 +126,24 @@ fn when_one_end_has_no_rdma_both_take_tcp_or_both_fail() {
                 .iter()
                 .all(|end| end.as_ref().is_err_and(|it| it.to_string().contains("closed")))
         );
+    }
+}
+
+#[test]
+fn a_peer_that_leaves_halfway_is_not_taken_for_a_failure_of_rdma() {
+    for is_required in [true, false] {
+        let [mut peer, dialled] = channels();
+        let dialler = begin(dialled, soft(), false, is_required);
+        let listener = soft().listen(0).unwrap();
+        let (ring, address) = (RemoteRegion::new(0, 0, 0).to_bytes(), Some(listener.local_addr()));
+        peer.send(&Ok::<_, String>(Offer { ring, address, secret: [0; 16] }));
+        peer.send(&Ok::<_, String>(()));
+        drop(listener.next_request(Duration::from_secs(120)).unwrap());
+        assert!(soon(|| peer.receive::<Result<Offer, String>>().unwrap()).is_ok());
+        assert!(soon(|| peer.receive::<Result<(), String>>().unwrap()).is_err());
+        drop(peer);
+        let error = dialler.join().unwrap().err().expect("no link");
+        assert_ne!(error.kind(), std::io::ErrorKind::Unsupported, "{error}");
     }
 }
 
