@@ -148,8 +148,7 @@ impl Runner {
     /// Goes on from a call whose first sends have been made.
     pub fn skip_sends(&mut self, made: usize) {
         for index in 0..made {
-            self.sent[index] =
-                Cursor { begun: true, bytes: self.locate(self.schedule.sends[index].from, 0).1 };
+            self.sent[index] = Cursor::at(self.locate(self.schedule.sends[index].from, 0).1);
         }
     }
 
@@ -157,11 +156,12 @@ impl Runner {
         self.schedule.rounds.first().into_iter().for_each(|round| links.wake(LANE, self.peers(round)));
     }
 
-    /// The last call's schedule and kernel, if it had one segment.
-    pub fn whole_schedule(&self) -> Option<(&Schedule, Kernel)> {
+    /// A request's schedule and kernel, if it was the last to run and had one segment. A call that another
+    /// thread queued may have run since.
+    pub fn whole_schedule(&self, request: &Request) -> Option<(&Schedule, Kernel)> {
         self.planned
             .as_ref()
-            .filter(|planned| planned.plan.segments == 1)
+            .filter(|planned| planned.plan.segments == 1 && planned.request == *request)
             .map(|planned| (&self.schedule, planned.kernel))
     }
 
@@ -413,7 +413,11 @@ impl Runner {
             return 0;
         }
         let answers = receive.answers.filter(|_| count == receive.into.len);
-        let also = answers.and_then(|peer| links.shared(peer)?.answer_in_place(count << shift));
+        let also = answers.and_then(|send| {
+            links
+                .shared(self.schedule.sends[send].peer)?
+                .answer_in_place(count << shift, &mut self.sent[send])
+        });
         let store = match (receive.into.area, also) {
             (Area::Partial, _) => Store::Partial,
             (_, Some(also)) => Store::Twice { also, streamed: streams },

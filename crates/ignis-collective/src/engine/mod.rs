@@ -159,7 +159,7 @@ impl Engine {
         // SAFETY: the caller's promise. `conclude` returns only once the call has ended or been abandoned.
         unsafe { self.begin(Some(call), None) };
         self.conclude(sequence, interrupted)?;
-        if let Some((shape, (schedule, kernel))) = shape.zip(self.runner.whole_schedule()) {
+        if let Some((shape, (schedule, kernel))) = shape.zip(self.runner.whole_schedule(&call.request)) {
             self.recipes.learn(shape, call, schedule, kernel, &self.links);
         }
         Ok(())

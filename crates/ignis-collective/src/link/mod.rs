@@ -59,9 +59,17 @@ pub(crate) struct Cursor {
     pub begun: bool,
     /// Payload bytes that the link no longer needs.
     pub bytes: usize,
+    /// A tray that already holds the whole payload. Only this send may use it.
+    tray: Option<shm::Tray>,
 }
 
 impl Cursor {
+    /// A send whose header the link has taken, with `bytes` of its payload.
+    #[inline]
+    pub fn at(bytes: usize) -> Self {
+        Self { begun: true, bytes, tray: None }
+    }
+
     #[inline]
     pub fn is_done(self, payload_bytes: usize) -> bool {
         self.begun && self.bytes == payload_bytes
@@ -93,7 +101,8 @@ pub(crate) enum Direction {
 
 /// What each kind of link implements. An error ends the link.
 pub(crate) trait Carrier: Send {
-    /// Sends some more of a message. The caller repeats the same arguments until `cursor` is done.
+    /// Sends some more of a message. The caller repeats the same arguments until `cursor` is done,
+    /// and only then begins the next message.
     fn send(
         &mut self,
         header: &Header,

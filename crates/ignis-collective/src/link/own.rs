@@ -21,7 +21,7 @@ impl Carrier for Own {
             self.chunk.clear();
             self.chunk.extend_from_slice(&payload[cursor.bytes..payload.len().min(cursor.bytes + CHUNK)]);
             self.taken = 0;
-            *cursor = Cursor { begun: true, bytes: cursor.bytes + self.chunk.len() };
+            *cursor = Cursor::at(cursor.bytes + self.chunk.len());
         }
         Ok(())
     }

@@ -55,7 +55,7 @@ impl Carrier for Tcp {
         self.header_sent +=
             self.socket.send(&[IoSlice::new(&header.as_flattened()[self.header_sent..]), chunk])?;
         if self.header_sent >= HEADER_BYTES {
-            *cursor = Cursor { begun: true, bytes: std::mem::take(&mut self.header_sent) - HEADER_BYTES };
+            *cursor = Cursor::at(std::mem::take(&mut self.header_sent) - HEADER_BYTES);
         }
         Ok(())
     }

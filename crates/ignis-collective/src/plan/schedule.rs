@@ -68,7 +68,7 @@ pub(crate) struct Receive {
     pub into: Span,
     pub operands: Range<usize>,
     pub reduces: bool,
-    /// The peer among its operands whose next message is this very result, which nothing else here reads.
+    /// The index of a later send that returns this very result to a peer among its operands.
     pub answers: Option<usize>,
 }
 
@@ -123,7 +123,9 @@ impl Schedule {
 
     /// Notes that the last reduction goes straight back to `peer`.
     pub(super) fn answer(&mut self, peer: usize, result: Span) {
-        self.receives.last_mut().into_iter().for_each(|receive| receive.answers = Some(peer));
+        if let Some(receive) = self.receives.last_mut() {
+            receive.answers = Some(self.sends.len());
+        }
         self.feed(peer, result);
     }
 

@@ -133,7 +133,7 @@ impl Stream {
         self.last_sent = Instant::now();
         self.credits.buffers -= 1;
         self.credits.ring_bytes -= ring_bytes;
-        *cursor = Cursor { begun: true, bytes: cursor.bytes + if is_small { payload.len() } else { chunk } };
+        *cursor = Cursor::at(cursor.bytes + if is_small { payload.len() } else { chunk });
         Ok(())
     }
 

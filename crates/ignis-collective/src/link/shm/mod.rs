@@ -3,6 +3,9 @@
 //! A payload travels in the frame itself, in chunks through a tray or the ring, or as a *loan*: the reader maps
 //! the sender's buffer, or has the kernel copy from it. A reader that cannot take a loan refuses it,
 //! and the sender carries on through the ring. So the first loan is also the probe.
+//!
+//! A message may take many frames, and a loan may turn into chunks until it is repaid. So whichever way a
+//! message goes, it waits until the one before it is done.
 
 mod filler;
 mod regions;
@@ -27,7 +30,8 @@ use ignis_os::socket::Socket;
 use self::filler::Filler;
 use self::ring::{Frame, Reader, Writer};
 use self::segment::Segment;
-use self::trays::{Tray, Trays};
+pub(super) use self::trays::Tray;
+use self::trays::Trays;
 use super::{Carrier, Cursor, Header, Lending, Lent, garbled, receive_by_borrowing};
 
 // A frame's label is one of these, and above it the length of an inline payload or a chunk.
@@ -92,12 +96,13 @@ impl Opening {
             writer: Writer::new(outgoing.ring_bytes()),
             outgoing,
             trays: Trays::new(),
-            answer: None,
+            is_sending: false,
             filler: Filler::default(),
             reader: Reader::default(),
             frame: Frame::default(),
             left: 0,
             position: 0,
+            arriving_tray: None,
             repaid: 0,
             loan: None,
             refused: 0,
@@ -115,8 +120,8 @@ pub struct Shm {
     outgoing: Segment,
     writer: Writer,
     trays: Trays,
-    /// A tray that already holds the next payload to be sent.
-    answer: Option<Tray>,
+    /// Whether a message has begun and is not done. No other may begin meanwhile.
+    is_sending: bool,
     filler: Filler,
     /// While a payload is lent: its kind, and what had been repaid before it.
     loan: Option<(u32, u64)>,
@@ -129,6 +134,8 @@ pub struct Shm {
     frame: Frame,
     left: usize,
     position: usize,
+    /// The tray that the frame lies in. It joins `trays` once it has been read, unless an answer has taken it.
+    arriving_tray: Option<Tray>,
     repaid: u64,
     taken: regions::Taken,
 
@@ -151,7 +158,7 @@ impl Shm {
             let mut body = [[0; 8]; 4];
             body.as_flattened_mut()[..payload.len()].copy_from_slice(payload);
             self.writer.publish(ring, frame(INLINE, payload.len(), header, body.map(u64::from_ne_bytes)));
-            *cursor = Cursor { begun: true, bytes: payload.len() };
+            *cursor = Cursor::at(payload.len());
         }
     }
 
@@ -167,23 +174,26 @@ impl Shm {
         let Some(place) = (unsafe { self.put_chunk(chunk.as_ptr(), chunk.len()) }) else { return };
         self.writer
             .publish(&self.outgoing.control().ring, frame(CHUNK, chunk.len(), header, [place, 0, 0, 0]));
-        *cursor = Cursor { begun: true, bytes: cursor.bytes + chunk.len() };
+        *cursor = Cursor::at(cursor.bytes + chunk.len());
     }
 
-    /// Where to write the next payload to be sent, if what is being read is all of `bytes` and lies in a tray.
-    /// That payload must be as long. It replaces the bytes, which must then be released at once.
+    /// If what is being read is all of `bytes` and lies in a tray, gives that tray to a later send of as many
+    /// bytes, whose cursor is `answer`, and returns where to write its payload. Other sends are not affected.
+    /// The payload replaces the bytes being read, which must then be released at once.
     #[inline]
-    pub fn answer_in_place(&mut self, bytes: usize) -> Option<*mut u8> {
-        let is_whole = self.kind() == CHUNK && self.position == 0 && self.left == bytes;
-        self.answer = Tray::marked(self.frame.words[3]).filter(|_| is_whole);
-        self.tray(self.answer?, bytes)
+    pub fn answer_in_place(&mut self, bytes: usize, answer: &mut Cursor) -> Option<*mut u8> {
+        debug_assert_eq!(*answer, Cursor::default());
+        let tray = self.arriving_tray.filter(|_| self.position == 0 && self.left == bytes)?;
+        let start = self.tray(tray, bytes)?;
+        answer.tray = self.arriving_tray.take();
+        Some(start)
     }
 
     fn send_answer(&mut self, header: &Header, bytes: usize, tray: Tray, cursor: &mut Cursor) {
         let ring = &self.outgoing.control().ring;
         if self.writer.reserve(ring, 0).is_some() {
             self.writer.publish(ring, frame(CHUNK, bytes, header, [tray.mark(), 0, 0, 0]));
-            (self.answer, *cursor) = (None, Cursor { begun: true, bytes });
+            *cursor = Cursor::at(bytes);
         }
     }
 
@@ -281,6 +291,7 @@ impl Shm {
         (self.frame, self.position) = (frame, 0);
         self.left =
             if self.kind() >= PULL { frame.words[3] as usize } else { (frame.label >> KIND_BITS) as usize };
+        self.arriving_tray = Tray::marked(frame.words[3]).filter(|_| self.kind() == CHUNK);
         if self.left == 0 {
             self.reader.consume(&self.incoming.control().ring);
         }
@@ -344,7 +355,10 @@ impl Carrier for Shm {
         lending: Lending,
         cursor: &mut Cursor,
     ) -> io::Result<()> {
-        if let Some(tray) = self.answer {
+        if self.is_sending && !cursor.begun {
+            return Ok(());
+        }
+        if let Some(tray) = cursor.tray {
             self.send_answer(header, payload.len(), tray, cursor);
         } else if payload.len() <= INLINE_BYTES {
             self.send_inline(header, payload, cursor);
@@ -353,6 +367,7 @@ impl Carrier for Shm {
         } else {
             self.send_large(header, payload, lending, cursor);
         }
+        self.is_sending = cursor.begun && cursor.bytes < payload.len();
         Ok(())
     }
 
@@ -389,8 +404,7 @@ impl Carrier for Shm {
         self.position += bytes;
         self.left -= bytes;
         if self.left == 0 {
-            let tray = Tray::marked(self.frame.words[3]).filter(|_| self.kind() == CHUNK);
-            if let Some(tray) = tray.filter(|_| tray != self.answer) {
+            if let Some(tray) = self.arriving_tray.take() {
                 self.trays.keep(tray);
             }
             self.reader.consume(&self.incoming.control().ring);

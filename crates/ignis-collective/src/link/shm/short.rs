@@ -18,14 +18,14 @@ fn label(bytes: usize) -> u32 {
 }
 
 impl Shm {
-    /// Returns false if there is no room, or if the payload is better lent.
+    /// Returns false if there is no room, if another message is unfinished, or if the payload is better lent.
     ///
     /// # Safety
     /// `payload` is valid for `bytes`, which is at most a chunk.
     #[inline]
     pub unsafe fn send_short(&mut self, header: &Header, payload: *const u8, bytes: usize) -> bool {
         debug_assert!(bytes <= super::chunk_bytes(self.outgoing.ring_bytes()));
-        if bytes >= LEAST_MAPPED && Region::containing(payload, bytes).is_some() {
+        if self.is_sending || bytes >= LEAST_MAPPED && Region::containing(payload, bytes).is_some() {
             return false;
         }
         let is_inline = bytes <= INLINE_BYTES;

@@ -30,12 +30,150 @@ fn receive_some(link: &mut Shm, into: &mut [MaybeUninit<u8>]) -> io::Result<usiz
         .unwrap()
 }
 
+/// `bytes` bytes of `value`, in memory that a peer can map.
+struct Mapped(std::sync::Arc<Region>, usize);
+
+impl Mapped {
+    fn new(value: u8, bytes: usize) -> Self {
+        let region = Region::new(bytes).unwrap();
+        // SAFETY: the region holds `bytes`, and nothing else has it yet.
+        unsafe { region.mapping().start().write_bytes(value, bytes) };
+        Self(region, bytes)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the region holds that many bytes, and nothing writes to it after `new`.
+        unsafe { std::slice::from_raw_parts(self.0.mapping().start(), self.1) }
+    }
+}
+
+/// A send whose header is its number.
+struct Outgoing<'a> {
+    number: u64,
+    payload: &'a [u8],
+    lending: Lending,
+    cursor: Cursor,
+}
+
+impl<'a> Outgoing<'a> {
+    fn new(number: u64, payload: &'a [u8], lending: Lending) -> Self {
+        Self { number, payload, lending, cursor: Cursor::default() }
+    }
+
+    fn step(&mut self, link: &mut Shm) {
+        if !self.cursor.is_done(self.payload.len()) {
+            link.send(&[self.number; 3], self.payload, self.lending, &mut self.cursor).unwrap();
+        }
+    }
+}
+
+/// Offers all the sends a step at a time, the last first, and asserts that they arrive whole and in order.
+/// The first has begun. If `refuses`, it is a loan, and the reader refuses it.
+fn assert_arrive_in_order(sender: &mut Shm, reader: &mut Shm, sends: &mut [Outgoing], refuses: bool) {
+    for index in 0..sends.len() {
+        let mut step = || sends.iter_mut().rev().for_each(|send| send.step(sender));
+        let header = (0..1000).find_map(|_| {
+            step();
+            reader.header().unwrap()
+        });
+        assert_eq!(header, Some([sends[index].number; 3]));
+        if refuses && index == 0 {
+            reader.refuse_loan();
+        }
+        let expected = sends[index].payload;
+        let (mut into, mut done) = (vec![MaybeUninit::new(0); expected.len()], 0);
+        let is_whole = (0..1 << 24).any(|_| {
+            sends.iter_mut().rev().for_each(|send| send.step(sender));
+            done += reader.receive(&mut into[done..], false).unwrap();
+            done == expected.len()
+        });
+        // SAFETY: every byte was initialised when the vector was made.
+        assert!(
+            is_whole && into.iter().map(|byte| unsafe { byte.assume_init() }).eq(expected.iter().copied())
+        );
+    }
+    assert_eq!(reader.header().unwrap(), None);
+}
+
+/// Runs `check` on new links for each way in which a message can be unfinished: its send, which has begun,
+/// and whether the reader is to refuse it.
+fn with_each_unfinished_send(check: impl Fn([Shm; 2], Outgoing, bool)) {
+    let (private, mapped) = (vec![1; 100 << 10], Mapped::new(1, 100 << 10));
+    for (payload, lending, refuses) in [
+        (&private[..], Lending::Never, false),
+        (&private[..], Lending::Preferred, false),
+        (&private[..], Lending::Preferred, true),
+        (mapped.bytes(), Lending::Mapped, false),
+        (mapped.bytes(), Lending::Mapped, true),
+    ] {
+        let (mut links, mut first) = (pair(), Outgoing::new(1, payload, lending));
+        first.step(&mut links[0]);
+        assert!(first.cursor.begun && !first.cursor.is_done(payload.len()));
+        check(links, first, refuses);
+    }
+}
+
+#[test]
+fn an_answer_in_place_keeps_its_tray_and_follows_an_unfinished_send() {
+    with_each_unfinished_send(|[mut near, mut far], first, refuses| {
+        let (question, result) = ([2; 1000], [3; 1000]);
+        Outgoing::new(9, &question, Lending::Never).step(&mut far);
+        assert_eq!(near.header().unwrap(), Some([9; 3]));
+        let (lent, mut answer) = (near.borrow(1, 1000).unwrap(), Outgoing::new(2, &result, Lending::Mapped));
+        let tray = near.answer_in_place(1000, &mut answer.cursor).unwrap();
+        assert_eq!(tray.cast_const(), lent.start);
+        // SAFETY: the tray holds 1000 bytes, and is this end's until the answer is sent.
+        unsafe { tray.write_bytes(3, 1000) };
+        near.release(1000).unwrap();
+
+        assert_arrive_in_order(&mut near, &mut far, &mut [first, answer], refuses);
+        assert_eq!(
+            Tray::marked(far.frame.words[3]),
+            Some(Tray::Outgoing),
+            "the answer came in far's own tray"
+        );
+        let held = [near, far].map(|mut link| std::iter::from_fn(|| link.trays.take()).count());
+        assert_eq!(held[0] + held[1], 2);
+    });
+}
+
+#[test]
+fn no_kind_of_message_begins_while_another_is_unfinished() {
+    let (private, mapped) = (vec![2; 40 << 10], Mapped::new(2, 40 << 10));
+    for (payload, lending) in [
+        (&private[..8], Lending::Never),
+        (&private[..1000], Lending::Never),
+        (&private[..], Lending::Preferred),
+        (mapped.bytes(), Lending::Mapped),
+    ] {
+        with_each_unfinished_send(|[mut near, mut far], first, refuses| {
+            assert_arrive_in_order(
+                &mut near,
+                &mut far,
+                &mut [first, Outgoing::new(2, payload, lending)],
+                refuses,
+            );
+        });
+    }
+}
+
+#[test]
+fn a_short_message_is_refused_until_an_unfinished_one_is_done() {
+    with_each_unfinished_send(|[mut near, mut far], first, refuses| {
+        // SAFETY: the array holds the 8 bytes.
+        let send_short = |link: &mut Shm| unsafe { link.send_short(&[2; 3], [2u8; 8].as_ptr(), 8) };
+        assert!(!send_short(&mut near));
+        let mut sends = [first];
+        assert_arrive_in_order(&mut near, &mut far, &mut sends, refuses);
+        sends[0].step(&mut near);
+        assert!(send_short(&mut near) && far.peek_short(&[2; 3], 8).is_some());
+    });
+}
+
 #[test]
 fn a_loan_lasts_until_it_is_read_and_is_an_error_once_withdrawn() {
-    let (private, shared) = (vec![0u8; BYTES], Region::new(BYTES).unwrap());
-    // SAFETY: the region holds `BYTES`, and nothing writes to it.
-    let shared_bytes = unsafe { std::slice::from_raw_parts(shared.mapping().start(), BYTES) };
-    for (payload, kind) in [(&private[..], PULL), (shared_bytes, MAP)] {
+    let (private, mapped) = (vec![0u8; BYTES], Mapped::new(0, BYTES));
+    for (payload, kind) in [(&private[..], PULL), (mapped.bytes(), MAP)] {
         let ([mut sender, mut reader], mut cursor, mut into) =
             (pair(), Cursor::default(), Vec::with_capacity(BYTES));
         sender.send(&[1, 2, 3], payload, Lending::Preferred, &mut cursor).unwrap();
