@@ -4,22 +4,13 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use ignis::{Communicator, ErrorKind, Op};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::job::{Job, Rank, all_say, as_rank, check_sum, links, listen, say, transports};
+use crate::seccomp::forbid;
 
 pub fn signal(rank: &Rank, signal: i32) {
     // SAFETY: the process is our own child, and has not been waited for.
     assert_eq!(unsafe { libc::kill(rank.child.id() as i32, signal) }, 0);
-}
-
-/// Makes a system call fail in this process from now on, as a container's profile would.
-fn forbid(call: i64, error: i32) {
-    let (rules, refusal) = ([(call, Vec::new())].into(), SeccompAction::Errno(error as u32));
-    let filter =
-        SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into().unwrap())
-            .unwrap();
-    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
 }
 
 /// The inode of each of this process's sockets.

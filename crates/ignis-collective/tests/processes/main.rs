@@ -10,5 +10,7 @@ mod linux;
 #[cfg(target_os = "linux")]
 mod namespaces;
 mod rdma;
+#[cfg(target_os = "linux")]
+mod seccomp;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod soak;

@@ -88,9 +88,8 @@ fn assert_arrive_in_order(sender: &mut Shm, reader: &mut Shm, sends: &mut [Outgo
             done == expected.len()
         });
         // SAFETY: every byte was initialised when the vector was made.
-        assert!(
-            is_whole && into.iter().map(|byte| unsafe { byte.assume_init() }).eq(expected.iter().copied())
-        );
+        let arrived: Vec<u8> = into.iter().map(|byte| unsafe { byte.assume_init() }).collect();
+        assert!(is_whole && arrived == expected, "message {index} did not arrive whole");
     }
     assert_eq!(reader.header().unwrap(), None);
 }
