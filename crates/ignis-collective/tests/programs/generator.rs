@@ -9,24 +9,6 @@ use ignis::{DataType, Op};
 use crate::program::{Action, Call, Choice, Counts, Memory, Message, Posting, Program, Shape, Step, Wait};
 use crate::{model, sizes};
 
-/// All-reduce has the most algorithms and shortcuts, so it comes most often.
-const COLLECTIVES: [Collective; 12] = {
-    use Collective::*;
-    [
-        AllReduce,
-        AllReduce,
-        AllReduce,
-        AllReduce,
-        Reduce,
-        Broadcast,
-        AllGather,
-        ReduceScatter,
-        Gather,
-        Scatter,
-        AllToAll,
-        Barrier,
-    ]
-};
 /// More than the plans and the recipes that an engine keeps.
 const MANY_SHAPES: usize = 20;
 /// More than a ring's frames, and than the buffers that a peer keeps mapped.
@@ -90,9 +72,25 @@ impl Generator {
                 let shape = self.shape(ranks, (24 << 20) / ranks);
                 self.calls(vec![shape], ranks)
             }
+            14 if ranks <= 4 => self.many_shared_buffers(ranks),
             _ => self.repeats(communicator, ranks),
         };
         self.program.steps.push(Step { communicator, action });
+    }
+
+    /// Lends one shared buffer after another, all of them alive, so that peers must replace their mappings.
+    fn many_shared_buffers(&mut self, ranks: usize) -> Action {
+        let (collective, data_type) =
+            (self.pick(&[Collective::Broadcast, Collective::AllGather]), DataType::U8);
+        let counts = Counts::Even(self.rng.usize(16 << 10..20 << 10));
+        let shape = Shape { collective, data_type, op: Op::Sum, root: self.rng.usize(..ranks), counts };
+        let mut action = self.calls(vec![shape; MANY_CALLS], ranks);
+        if let Action::Collectives(calls) = &mut action {
+            for choice in calls.iter_mut().flat_map(|call| &mut call.choices) {
+                (choice.memory[0], choice.wait) = (Memory::Shared, Wait::After(MANY_CALLS));
+            }
+        }
+        action
     }
 
     /// A few calls of one or two shapes, which may have been used before.
@@ -112,7 +110,9 @@ impl Generator {
 
     /// A shape whose buffers hold at most about `most_bytes`.
     fn shape(&mut self, ranks: usize, most_bytes: usize) -> Shape {
-        let (collective, data_type) = (self.pick(&COLLECTIVES), self.pick(&DataType::ALL));
+        // All-reduce has the most algorithms and shortcuts, so it comes most often.
+        let collective = self.pick(&[&[Collective::AllReduce; 3][..], &Collective::ALL].concat());
+        let data_type = self.pick(&DataType::ALL);
         if collective == Collective::Barrier {
             return Shape {
                 collective,
