@@ -70,7 +70,8 @@ impl UniqueId {
             addresses: [Address::Local(self.local_name())].into_iter().chain(tcp).collect(),
             key: self.key(),
             is_open: true,
-            advice: "",
+            advice: "an id is good once, while its maker lives, and on the IGNIS_INTERFACE that it was made with",
+            _publisher: None,
         }
     }
 

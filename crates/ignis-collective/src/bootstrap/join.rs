@@ -136,7 +136,7 @@ impl Waiter<'_> {
                     (ErrorKind::Connection, format!("rank {rank} was turned away: tried {tried}; {remedy}"))
                 }
                 _ if meeting.is_open => {
-                    let remedy = "an id is good once, while its maker lives, and on the IGNIS_INTERFACE that it was made with";
+                    let remedy = meeting.advice;
                     (
                         ErrorKind::Connection,
                         format!("rank {rank} cannot reach the rendezvous: tried {tried}; {remedy}"),
@@ -144,7 +144,7 @@ impl Waiter<'_> {
                 }
                 _ if is_late => {
                     let message = format!(
-                        "rank 0 did not join within {deadline:?}: tried {}{}",
+                        "rank 0 did not join within {deadline:?}: tried {}; {}",
                         last_tried.unwrap_or(tried),
                         meeting.advice
                     );

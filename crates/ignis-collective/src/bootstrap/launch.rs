@@ -43,7 +43,8 @@ const LAUNCHERS: [Launcher; 4] = [
         rank: "RANK",
         size: "WORLD_SIZE",
         local_size: &["LOCAL_WORLD_SIZE"],
-        job: &["IGNIS_JOB", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+        // Not TORCHELASTIC_RESTART_COUNT: each node's agent keeps a count of its own.
+        job: &["IGNIS_JOB", "TORCHELASTIC_RUN_ID"],
         secret: None,
     },
     Launcher {

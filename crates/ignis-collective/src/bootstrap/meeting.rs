@@ -9,7 +9,7 @@ use ignis_os::local;
 
 use super::network::{Binding, parse_address};
 use super::rendezvous::Rendezvous;
-use super::torch_store::TorchStore;
+use super::torch_store::{Publisher, TorchStore};
 use super::{Launch, Stop};
 use crate::net::{Address, Key, Listeners, hex};
 use crate::settings::{Settings, unreadable};
@@ -20,8 +20,10 @@ pub(crate) struct Meeting {
     pub(super) key: Key,
     /// Whether the rendezvous was listening before any rank could call, so that a refusal is final.
     pub(super) is_open: bool,
-    /// What to check if rank 0 is never found.
+    /// What to check if the rendezvous cannot be reached.
     pub(super) advice: &'static str,
+    /// Tells the other ranks the port while rank 0 joins, under torchrun.
+    pub(super) _publisher: Option<Publisher>,
 }
 
 /// Who holds a rendezvous.
@@ -50,17 +52,18 @@ impl Meeting {
                 })?;
                 open(Listeners { local: Some(listener), tcp: Vec::new() })?;
             }
-            let advice = "; if it runs on another host, set MASTER_ADDR";
+            let advice = "if it runs on another host, set MASTER_ADDR";
             return Ok(Self {
                 addresses: vec![Address::Local(name)],
                 key,
                 is_open: launch.rank == 0,
                 advice,
+                _publisher: None,
             });
         };
 
         let mut addresses = resolve(master, launch.port)?;
-        let mut store = None;
+        let (mut store, mut publisher) = (None, None);
         if launch.store_holds_port {
             // A process may make several communicators, and the store keeps the earlier ones' keys.
             static MADE: AtomicU64 = AtomicU64::new(0);
@@ -83,20 +86,22 @@ impl Meeting {
                 warn_of_no_secret(bound[0]);
             }
             open(Listeners { local: None, tcp })?;
-            if let Some((store, name)) = &mut store {
-                store.publish(name, bound[0].port())?;
-            }
+            publisher = store.map(|(store, name)| store.publish(name, bound[0].port())).transpose()?;
             addresses = bound;
         } else if let Some((store, name)) = &mut store {
             let port = store.wait_for(name, settings.timeout, stop)?;
             addresses.iter_mut().for_each(|address| address.set_port(port));
         }
-        let advice = "; check MASTER_ADDR and MASTER_PORT";
+        let advice = match launch.store_holds_port {
+            true => "rank 0 has just failed, or a firewall blocks its port",
+            false => "check MASTER_ADDR and MASTER_PORT",
+        };
         Ok(Self {
             addresses: addresses.into_iter().map(Address::Tcp).collect(),
             key,
-            is_open: launch.rank == 0,
+            is_open: launch.rank == 0 || launch.store_holds_port,
             advice,
+            _publisher: publisher,
         })
     }
 }

@@ -1,9 +1,15 @@
 //! Passes one port number through the key-value store that torchrun keeps on `MASTER_PORT`.
 //!
-//! A request is a type byte and its arguments. Numbers are little-endian, and text follows a 64-bit length.
+//! The store outlives restarts, so a port found there may be that of a rank 0 that is gone. Each rank therefore
+//! adds one to a counter of requests, and rank 0 keeps publishing its port with that counter's value. A rank
+//! takes only a port whose count includes its own request.
+//!
+//! A message to the store is a type byte and its arguments. Numbers are little-endian, and text follows a
+//! 64-bit length.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use super::Stop;
@@ -12,6 +18,7 @@ use crate::{Error, ErrorKind, Result};
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
+const ADD: u8 = 4;
 const CHECK: u8 = 5;
 const MAGIC: u32 = 0x3c85_f7ce;
 const READY: u8 = 0;
@@ -19,6 +26,11 @@ const READY: u8 = 0;
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct TorchStore(TcpStream);
+
+/// Keeps the thread that answers requests running.
+pub struct Publisher {
+    _running: mpsc::Sender<()>,
+}
 
 impl TorchStore {
     /// Returns the address that worked too.
@@ -39,16 +51,38 @@ impl TorchStore {
         Err(trouble(failure))
     }
 
-    pub fn publish(&mut self, key: &str, port: u16) -> Result<()> {
-        self.0.write_all(&[vec![SET], text(key), text(&port.to_string())].concat()).map_err(trouble)?;
-        // Setting has no reply, so this is how to know that it was taken.
-        self.look_up(key).map(drop).map_err(trouble)
+    /// Answers every request for the port until the result is dropped.
+    pub fn publish(mut self, key: String, port: u16) -> Result<Publisher> {
+        let (running, stopped) = mpsc::channel::<()>();
+        let mut answered = self.answer(&key, port, None).map_err(trouble)?;
+        let begun = Instant::now();
+        // If the store is lost, the other ranks find that out for themselves.
+        let serve = move || -> io::Result<()> {
+            while stopped.recv_timeout(pause(begun)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                answered = self.answer(&key, port, Some(answered))?;
+            }
+            Ok(())
+        };
+        let spawned = std::thread::Builder::new().name("ignis-store".into()).spawn(serve);
+        spawned.map_err(|error| Error::system("start a thread", error))?;
+        Ok(Publisher { _running: running })
     }
 
+    /// Publishes the port with the number of requests so far, unless that many are `answered`. Returns the number.
+    fn answer(&mut self, key: &str, port: u16, answered: Option<u64>) -> io::Result<u64> {
+        let requests = self.add(&format!("{key}/requests"), 0)?;
+        if answered != Some(requests) {
+            self.0.write_all(&[vec![SET], text(key), text(&format!("{requests} {port}"))].concat())?;
+        }
+        Ok(requests)
+    }
+
+    /// Waits for a port that rank 0 has published since this call began.
     pub fn wait_for(&mut self, key: &str, timeout: Option<Duration>, stop: Stop<'_>) -> Result<u16> {
-        let begun = Instant::now();
+        let (begun, request) = (Instant::now(), self.add(&format!("{key}/requests"), 1).map_err(trouble)?);
         loop {
-            if let Some(port) = self.look_up(key).map_err(trouble)? {
+            if let Some((_, port)) = self.look_up(key).map_err(trouble)?.filter(|answer| answer.0 >= request)
+            {
                 return Ok(port);
             } else if let Some(error) = stop() {
                 return Err(error);
@@ -59,26 +93,40 @@ impl TorchStore {
                     format!("rank 0 did not join within {limit:?}"),
                 ));
             }
-            std::thread::sleep(
-                (begun.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(100)),
-            );
+            std::thread::sleep(pause(begun));
         }
     }
 
-    fn look_up(&mut self, key: &str) -> io::Result<Option<u16>> {
+    /// Returns the counter's new value.
+    fn add(&mut self, key: &str, amount: u64) -> io::Result<u64> {
+        self.0.write_all(&[vec![ADD], text(key), amount.to_le_bytes().to_vec()].concat())?;
+        self.read_number()
+    }
+
+    /// The latest answer: how many requests it covers, and the port.
+    fn look_up(&mut self, key: &str) -> io::Result<Option<(u64, u16)>> {
         self.0.write_all(&[vec![CHECK], 1u64.to_le_bytes().to_vec(), text(key)].concat())?;
-        let (mut state, mut length, mut digits) = ([0], [0; 8], [0; 5]);
+        let (mut state, mut value) = ([0], [0; 32]);
         self.0.read_exact(&mut state)?;
         if state != [READY] {
             return Ok(None);
         }
         self.0.write_all(&[vec![GET], text(key)].concat())?;
-        self.0.read_exact(&mut length)?;
-        let digits =
-            digits.get_mut(..u64::from_le_bytes(length) as usize).ok_or(io::ErrorKind::InvalidData)?;
-        self.0.read_exact(digits)?;
-        String::from_utf8_lossy(digits).parse().map(Some).map_err(|_| io::ErrorKind::InvalidData.into())
+        let value = value.get_mut(..self.read_number()? as usize).ok_or(io::ErrorKind::InvalidData)?;
+        self.0.read_exact(value)?;
+        let parse = |(requests, port): (&str, &str)| requests.parse().ok().zip(port.parse().ok());
+        let answer = String::from_utf8_lossy(value).split_once(' ').and_then(parse);
+        answer.map(Some).ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
+
+    fn read_number(&mut self) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.0.read_exact(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+    }
+}
+
+fn pause(begun: Instant) -> Duration {
+    (begun.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(100))
 }
 
 fn text(text: &str) -> Vec<u8> {
