@@ -2,6 +2,7 @@ mod collectives;
 mod messages;
 mod reshape;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use std::time::Duration;
 pub use self::messages::Group;
 pub use self::reshape::{ShrinkOptions, Shrunk};
 use crate::driver::Driver;
-use crate::health::Station;
+use crate::health::{Node, Station};
 use crate::{Builder, CallRecord, Error, LinkKind, Result, UniqueId};
 
 /// One rank's end of a group of ranks.
@@ -32,6 +33,9 @@ pub struct Communicator {
 
 impl Communicator {
     pub(crate) fn new(station: Station, timeout: Option<Duration>) -> Self {
+        if station.node.rank == 0 {
+            tracing::info!(target: "ignis", "{}", summary(&station.node));
+        }
         Self {
             driver: Driver::new(Arc::clone(&station.node), timeout),
             station: Arc::new(station),
@@ -124,6 +128,23 @@ impl Communicator {
     pub fn raw(&self) -> &Arc<Driver> {
         &self.driver
     }
+}
+
+/// The line that shows a user that Ignis is in use, and how.
+fn summary(node: &Node) -> String {
+    let layout = &node.layout;
+    let hosts = layout.places.iter().map(|place| place.host).collect::<BTreeSet<_>>().len();
+    // Rank 0 may be alone on its host while others share memory.
+    let shared = (layout.largest_island > 1).then_some(LinkKind::SharedMemory);
+    let kinds = shared.into_iter().chain((1..layout.size()).map(|peer| node.link_kind(peer)));
+    let links = Vec::from_iter(kinds.map(|kind| kind.to_string()).collect::<BTreeSet<_>>()).join(", ");
+    let counted = |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    format!(
+        "communicator of {} on {}; links: {}",
+        counted(layout.size(), "rank"),
+        counted(hosts, "host"),
+        if links.is_empty() { "none" } else { &links }
+    )
 }
 
 impl Drop for Communicator {

@@ -112,7 +112,7 @@ impl Survey {
             .pop()
             .map(|entry| format!(", {},", entry.signature));
         let message = format!(
-            "call {}{} timed out on rank {rank} after {:?}: {}; raise IGNIS_TIMEOUT if ranks may be this far apart",
+            "call {}{} timed out on rank {rank} after {:?}: {}; if ranks may be this far apart, raise the timeout that the program sets, or else IGNIS_TIMEOUT",
             self.sequence,
             call.unwrap_or_default(),
             self.limit,
