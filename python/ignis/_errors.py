@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 
 
-class Error(RuntimeError):
+class _Root(RuntimeError):
+    """`ignis.torch` puts PyTorch's error in this class's place. Python cannot replace a built-in base."""
+
+
+class Error(_Root):
     """Any failure. `ranks` are those that were lost, were late or disagreed."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:

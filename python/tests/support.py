@@ -1,6 +1,10 @@
 """Runs a function as several ranks."""
 
 import multiprocessing
+import os
+import socket
+import subprocess
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +14,21 @@ from typing import Any
 import ignis
 
 PATIENCE = 180
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def run(*command, **variables):
+    """Runs a program that must succeed, with these environment variables added."""
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | variables, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def on_threads(size: int, body: Callable[[ignis.Communicator], object]) -> None:

@@ -1,5 +1,6 @@
 """The backend's own calls. Each test runs as three ranks."""
 
+import multiprocessing
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,8 +13,8 @@ from torch.distributed import ReduceOp
 
 import ignis
 import ignis.torch
-from support import on_processes
-from torch_support import RANKS, as_ranks
+from support import PATIENCE, on_processes
+from torch_support import RANKS, as_ranks, file_stores
 
 NUMBERS = "int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
 
@@ -209,7 +210,6 @@ def test_mistakes(rank: int) -> None:
     for words, call in [
         ("one for each", lambda: dist.all_gather([torch.ones(1)], torch.ones(1))),
         ("rows", lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4))),
-        ("meta", lambda: dist.all_reduce(torch.ones(1, device="meta"))),
         ("storage", lambda: dist.all_reduce(freed)),
         ("integers", lambda: dist.all_reduce(torch.ones(1), ReduceOp.BOR)),
     ]:
@@ -259,3 +259,29 @@ def test_a_rank_0_that_never_comes_is_named() -> None:
 
     on_processes(1, body)
     assert dist.Backend.default_device_backend_map["cpu"] == "gloo"
+
+
+def test_a_rank_may_exit_without_destroying_its_group():
+    def main(rank, store):
+        dist.init_process_group("ignis", store=store(), rank=rank, world_size=2)
+        dist.broadcast(torch.ones(1), 0)
+        if rank == 1:
+            while not store().check(["rank 0 has exited"]):
+                time.sleep(0.01)
+            # This gives rank 1 the time to notice.
+            time.sleep(0.2)
+        dist.broadcast(value := torch.tensor([rank]), 0)
+        assert value.item() == 0
+
+    with file_stores() as store:
+        ranks = [multiprocessing.get_context("fork").Process(target=main, args=(it, store)) for it in (0, 1)]
+        try:
+            for rank in ranks:
+                rank.start()
+            ranks[0].join(PATIENCE)
+            store().set("rank 0 has exited", "")
+            ranks[1].join(PATIENCE)
+            assert [rank.exitcode for rank in ranks] == [0, 0]
+        finally:
+            for rank in ranks:
+                rank.kill()

@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from torch_support import RANKS, as_ranks, in_group
 
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 does not run on CPUs there")
+
 
 def new_model() -> nn.Sequential:
     torch.manual_seed(0)
@@ -63,6 +65,14 @@ def test_ddp(rank: int) -> None:
 
 
 @as_ranks
+def test_ddp_with_hooks_written_in_cpp(rank):
+    for hook, tolerance in [("ALLREDUCE", 1e-5), ("FP16_COMPRESS", 1e-3)]:
+        model = DistributedDataParallel(new_model())
+        model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook))
+        check_training(rank, model, tolerance=tolerance)
+
+
+@as_ranks
 def test_ddp_with_sparse_gradients(rank: int) -> None:
     model = DistributedDataParallel(nn.Embedding(4, 1, sparse=True))
     (RANKS * model(torch.tensor([rank, 3]))).sum().backward()
@@ -77,7 +87,7 @@ def test_zero(rank: int) -> None:
     )
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 does not run on CPUs there, with any backend")
+@needs_fsdp2
 @as_ranks
 def test_fsdp2(rank: int) -> None:
     model, mesh = new_model(), init_device_mesh("cpu", (RANKS,))

@@ -1,36 +1,51 @@
 """Runs a test as the ranks of a PyTorch job."""
 
+import contextlib
+import functools
 import tempfile
-from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 
+import pytest
 import torch._dynamo  # noqa: F401  (or every forked rank would spend seconds on it)
 import torch.distributed as dist
 
 import ignis.torch  # noqa: F401
+from ignis.torch._features import HAS_PYTHON_BACKENDS
 from support import on_processes
 
 RANKS = 3
+TIMEOUT = timedelta(seconds=120)
+
+needs_backend = pytest.mark.skipif(not HAS_PYTHON_BACKENDS, reason="Python cannot subclass Backend here")
+needs_no_backend = pytest.mark.skipif(HAS_PYTHON_BACKENDS, reason="it is about releases before 2.14")
 
 
-def in_group(body: Callable[[int], Any], dying: Sequence[int] = ()) -> list[Any]:
+@contextlib.contextmanager
+def file_stores():
+    """Gives a function with which each rank opens the same new store."""
     with tempfile.TemporaryDirectory() as folder:
+        yield lambda: dist.FileStore(f"{folder}/store", -1)
 
-        def run(rank: int) -> Any:
-            store = dist.FileStore(f"{folder}/store", -1)
+
+def in_group(body, dying=(), backend="ignis", ranks=RANKS, **options):
+    with file_stores() as store:
+
+        def run(rank):
             dist.init_process_group(
-                "ignis", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=120)
+                backend, store=store(), rank=rank, world_size=ranks, timeout=TIMEOUT, **options
             )
             result = body(rank)
             dist.destroy_process_group()
             return result
 
-        return on_processes(RANKS, run, dying)
+        return on_processes(ranks, run, dying)
 
 
-def as_ranks(body: Callable[[int], None]) -> Callable[[], None]:
-    def test() -> None:
-        in_group(body)
+def as_ranks(body=None, **options):
+    if body is None:
+        return functools.partial(as_ranks, **options)
+
+    def test():
+        in_group(body, **options)
 
     return test

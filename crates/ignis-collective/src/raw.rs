@@ -12,6 +12,7 @@ pub use crate::bootstrap::{Launch, interfaces};
 pub use crate::call::{Call, Counts, Message, Region, Regions, Route};
 pub use crate::device::{DeviceCall, DeviceDriver, DeviceTuning, DeviceWork, free_device_spares};
 pub use crate::driver::{Driver, Interrupted, Started};
+pub use crate::health::say_goodbye;
 pub use crate::signature::Collective;
 pub use crate::status::{CallStatus, CommunicatorStatus, Findings, RankStatus, inquire, write_trace};
 

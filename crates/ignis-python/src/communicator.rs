@@ -281,6 +281,12 @@ impl Core {
         self.0.tell();
     }
 
+    /// Ends it as dropping it would: it waits for nothing, and the peers can finish the calls that this rank has.
+    fn leave(&self, py: Python<'_>) {
+        self.0.closed.store(true, SeqCst);
+        py.detach(|| self.0.communicator.raw().shut_down());
+    }
+
     /// With `check`, it first waits for calls in flight, and raises if the peers' did not match. Else it aborts.
     fn close(&self, py: Python<'_>, check: bool) -> PyResult<()> {
         let driver = self.0.communicator.raw();

@@ -45,6 +45,12 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// Ends this process's communicators as a normal exit does, for one that is about to call `os._exit`.
+    #[pyfunction]
+    fn say_goodbye(py: Python<'_>) {
+        py.detach(|| ignis::raw::say_goodbye());
+    }
+
     /// Runs the `ignis` command. `program` starts a copy of it.
     #[pyfunction]
     fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> i32 {

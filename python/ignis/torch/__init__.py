@@ -1,13 +1,19 @@
 """The `torch.distributed` backend "ignis". Importing this registers it, where PyTorch has not already."""
 
 import torch
+import torch.distributed as dist
 
+from _ignis_autoload import register
+
+from .._errors import Error
 from .._native import SharedMemory
-from .._register import register
+from ._recovery import error, shrink
 
-__all__ = ["shared_zeros"]
+__all__ = ["error", "shared_zeros", "shrink"]
 
 register()
+# Programs catch PyTorch's errors, and the package itself must not import PyTorch.
+Error.__bases__ = (dist.DistBackendError,)
 
 
 def shared_zeros(*shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """The library calls that make up one of PyTorch's, and how its options are read."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import InvalidArgumentError
-from .._native import Core, Pending
+from .._native import Pending
+from ._cores import Cores
 from ._tensors import Copies, copy_back, raw
-from ._work import StreamWork, Work
+from ._work import StreamWork, Work, seconds
 
 _OPS = {
     getattr(dist.ReduceOp, theirs).value: ours
@@ -43,12 +43,10 @@ class Batch:
 
     __slots__ = ("_cores", "_device", "pending", "_timeout", "_waits", "copies", "is_counted")
 
-    def __init__(self, cores: "Cores", options: Any) -> None:
+    def __init__(self, cores: Cores, options: Any) -> None:
         self._cores = cores
         self._waits = not getattr(options, "asyncOp", True)
-        timeout: timedelta | None = getattr(options, "timeout", None)
-        # PyTorch writes "not set" as -1 ms.
-        self._timeout = timeout.total_seconds() if timeout and timeout.days >= 0 else None
+        self._timeout = seconds(getattr(options, "timeout", None))
         self.pending: list[Pending] = []
         self._device: torch.device | None = None
         self.copies: Copies = []
@@ -95,18 +93,3 @@ class Batch:
             copy_back(self.copies)
             self.copies = []
         return Work(outputs, self.pending, self.copies)
-
-
-class Cores:
-    """A group's communicators: one for the host, and one made by its first collective on a GPU."""
-
-    def __init__(self, host: Core) -> None:
-        self.host = host
-        self.gpu: Core | None = None
-
-    def for_device(self, device: torch.device) -> Core:
-        self.gpu = self.gpu or self.host.for_device(device.index)
-        return self.gpu
-
-    def all(self) -> list[Core]:
-        return [self.gpu, self.host] if self.gpu else [self.host]

@@ -9,35 +9,50 @@ from torch import Tensor
 
 from .. import _calls as calls
 from .._errors import InvalidArgumentError
-from ._batch import Batch, Cores, read_op, read_root
+from ._batch import Batch, read_op, read_root
+from ._cores import Cores
+from ._features import uncompiled
+from ._profiling import Span
 from ._tensors import apart, joined, only, readable, room_for, writable
 from ._work import Work
 
 Tensors = Sequence[Tensor]
+_is_profiling = torch._C._autograd._profiler_enabled
 
 
-def _collective(describe: Callable[..., list[Tensor]]) -> Callable[..., Work]:
-    """Makes a group's method of a function that adds calls to a batch and returns their outputs."""
-    buffers = describe.__code__.co_argcount - 3
+def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[..., Work]]:
+    """Makes a group's method of a function that adds calls to a batch and returns their outputs.
 
-    @functools.wraps(describe)
-    def method(
-        self: "Collectives", *arguments: Any, opts: Any = None, op: Any = None, root: Any = None
-    ) -> Work:
-        if len(arguments) > buffers:
-            arguments, (opts,) = arguments[:buffers], arguments[buffers:]
-        elif opts is None:
-            opts = root if op is None else op
-        batch = Batch(self._cores, opts)
-        try:
-            return self._note(batch.work(describe(self, batch, opts, *arguments)))
-        except Exception:
-            # Or this rank's next call would meet its peers' present one.
-            if not batch.is_counted:
-                self._cores.host.refuse()
-            raise
+    `title` names it in the profiler. The function takes its outputs before its inputs.
+    """
 
-    return method
+    def decorate(describe: Callable[..., list[Tensor]]) -> Callable[..., Work]:
+        buffers = describe.__code__.co_argcount - 3
+
+        @uncompiled
+        @functools.wraps(describe)
+        def method(
+            self: "Collectives", *arguments: Any, opts: Any = None, op: Any = None, root: Any = None
+        ) -> Work:
+            if len(arguments) > buffers:
+                arguments, (opts,) = arguments[:buffers], arguments[buffers:]
+            elif opts is None:
+                opts = root if op is None else op
+            batch, span = Batch(self._cores, opts), None
+            try:
+                span = self._begin(title, arguments[1 if buffers > 1 else 0])
+                return self._note(batch.work(describe(self, batch, opts, *arguments)), span)
+            except Exception:
+                if span:
+                    span.end()
+                # Or this rank's next call would meet its peers' present one.
+                if not batch.is_counted:
+                    self._cores.host.refuse()
+                raise
+
+        return method
+
+    return decorate
 
 
 class Collectives:
@@ -46,11 +61,24 @@ class Collectives:
     _cores: Cores
     _rank: int
     _size: int
+    #: The name that the program asked for.
+    _backend_name: str
+    _calls = 0
+    _coalescing: list[Work] | None = None
 
-    def _note(self, work: Work) -> Work:
+    def _begin(self, title: str, inputs: object) -> Span | None:
+        """Counts a call, and starts its event if the profiler is on."""
+        self._calls += 1
+        return Span(f"{self._backend_name}:{title}", inputs) if _is_profiling() else None
+
+    def _note(self, work: Work, span: Span | None) -> Work:
+        if span:
+            work.profile(span)
+        if self._coalescing is not None:
+            self._coalescing.append(work)
         return work
 
-    @_collective
+    @_collective("all_reduce")
     def allreduce(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor = only(tensors)
         if tensor.is_sparse:
@@ -69,7 +97,9 @@ class Collectives:
 
         def gathered(rows: Tensor, counts: list[int]) -> Tensor:
             blocks = [rows.new_empty(count, *rows.shape[1:]) for count in counts]
-            self.allgather([blocks], [rows]).wait()
+            step = Batch(self._cores, opts)
+            self._gather_list(step, blocks, rows)
+            step.work(blocks).wait()
             return torch.cat(blocks)
 
         header = [own._nnz(), own.sparse_dim(), *own.shape]
@@ -85,20 +115,20 @@ class Collectives:
                 torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
             )
 
-    @_collective
+    @_collective("all_reduce")
     def allreduce_coalesced(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         for lent in [writable(tensor, batch.copies) for tensor in tensors]:
             batch.add(calls.ALL_REDUCE, lent, lent, read_op(opts))
         return list(tensors)
 
-    @_collective
+    @_collective("broadcast")
     def broadcast(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor, root = only(tensors), read_root(opts)
         lent = readable(tensor) if root == self._rank else writable(tensor, batch.copies)
         batch.add(calls.BROADCAST, lent, lent, root=root)
         return [tensor]
 
-    @_collective
+    @_collective("reduce")
     def reduce(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor, root = only(tensors), read_root(opts)
         lent = writable(tensor, batch.copies) if root == self._rank else readable(tensor)
@@ -109,13 +139,13 @@ class Collectives:
         room, counts = room_for(outputs, tensor, self._size, batch.copies)
         batch.add(calls.ALL_GATHER, readable(tensor), room, counts=_unless_even(counts))
 
-    @_collective
+    @_collective("all_gather")
     def allgather(self, batch: Batch, opts: Any, outputs: Any, tensors: Tensors) -> list[Tensor]:
         outputs = outputs if isinstance(tensors, Tensor) else only(outputs)
         self._gather_list(batch, outputs, only(tensors))
         return list(outputs)
 
-    @_collective
+    @_collective("all_gather")
     def allgather_coalesced(
         self, batch: Batch, opts: Any, outputs: Sequence[Tensors], tensors: Tensors
     ) -> list[Tensor]:
@@ -130,17 +160,17 @@ class Collectives:
         batch.add(calls.ALL_GATHER, apart(source, target, self._rank * source.nbytes), target)
         return output
 
-    @_collective
+    @_collective("all_gather")
     def all_gather_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> list[Tensor]:
         return [self._gather_single(batch, output, tensor)]
 
-    @_collective
+    @_collective("all_gather")
     def all_gather_single_coalesced(
         self, batch: Batch, opts: Any, outputs: Tensors, tensors: Tensors
     ) -> list[Tensor]:
         return [self._gather_single(batch, *pair) for pair in list(zip(outputs, tensors, strict=True))]
 
-    @_collective
+    @_collective("reduce_scatter")
     def reduce_scatter(self, batch: Batch, opts: Any, outputs: Tensors, lists: Any) -> list[Tensor]:
         output = only(outputs)
         source, counts = joined(lists if isinstance(outputs, Tensor) else only(lists), output, self._size)
@@ -155,11 +185,11 @@ class Collectives:
         )
         return output
 
-    @_collective
+    @_collective("reduce_scatter")
     def reduce_scatter_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> list[Tensor]:
         return [self._scatter_single(batch, opts, output, tensor)]
 
-    @_collective
+    @_collective("reduce_scatter")
     def reduce_scatter_single_coalesced(
         self, batch: Batch, opts: Any, outputs: Tensors, tensors: Tensors
     ) -> list[Tensor]:
@@ -167,7 +197,7 @@ class Collectives:
 
     # In the rest, a rank cannot tell whether its peers' blocks are even, so all use the uneven forms.
 
-    @_collective
+    @_collective("gather")
     def gather(self, batch: Batch, opts: Any, lists: Any, tensors: Tensors) -> list[Tensor]:
         tensor, root = only(tensors), read_root(opts)
         if root != self._rank:
@@ -178,7 +208,17 @@ class Collectives:
         batch.add(calls.GATHER, readable(tensor), room, root=root, counts=(counts, []))
         return list(outputs)
 
-    @_collective
+    @_collective("gather")
+    def gather_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> list[Tensor]:
+        source, root = readable(tensor), read_root(opts)
+        if root != self._rank:
+            batch.add(calls.GATHER, source, None, root=root, counts=([], []))
+            return []
+        target, counts = writable(output, batch.copies), [tensor.numel()] * self._size
+        batch.add(calls.GATHER, apart(source, target, None), target, root=root, counts=(counts, []))
+        return [output]
+
+    @_collective("scatter")
     def scatter(self, batch: Batch, opts: Any, outputs: Tensors, lists: Any) -> list[Tensor]:
         output, root = only(outputs), read_root(opts)
         source: Tensor | None = None
@@ -188,14 +228,14 @@ class Collectives:
         batch.add(calls.SCATTER, source, writable(output, batch.copies), root=root, counts=(counts, []))
         return [output]
 
-    @_collective
+    @_collective("all_to_all")
     def alltoall(self, batch: Batch, opts: Any, outputs: Tensors, tensors: Tensors) -> list[Tensor]:
         source, sent = joined(tensors, tensors[0], self._size)
         room, received = room_for(outputs, source, self._size, batch.copies)
         batch.add(calls.ALL_TO_ALL, source, room, counts=(sent, received))
         return list(outputs)
 
-    @_collective
+    @_collective("all_to_all")
     def all_to_all_single(
         self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor, output_rows: list[int], rows: list[int]
     ) -> list[Tensor]:
@@ -212,6 +252,8 @@ class Collectives:
             raise InvalidArgumentError(f"the tensor's {total} rows do not split as {split}")
         return [count * tensor.shape[1:].numel() for count in split]
 
+    allreduce_sparse = allreduce
+    gather_into_tensor = gather_single
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single

@@ -39,11 +39,21 @@ def _usable(tensor: Tensor) -> Tensor:
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         # The result of a functional collective.
         tensor = tensor.trigger_wait()
+    if type(tensor) is not Tensor and tensor.layout is torch.strided and _has_no_data(tensor):
+        raise InvalidArgumentError(
+            f"a {type(tensor).__name__} holds no data of its own; pass a plain tensor, "
+            "or use PyTorch 2.14 or later, whose dispatcher handles it"
+        )
     if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         raise InvalidArgumentError(
             f"the tensor is {tensor.layout} on {tensor.device}; use dense CPU or CUDA ones"
         )
     return tensor
+
+
+def _has_no_data(tensor: Tensor) -> bool:
+    """Fake tensors and wrappers such as DTensor claim a device, but their operators are Python's."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def _is_plain(tensor: Tensor) -> bool:

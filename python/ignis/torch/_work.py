@@ -1,35 +1,61 @@
-"""What a call returns, and the thread that completes futures."""
+"""What a call returns."""
 
-import atexit
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from .._native import Completions, Core, Pending
+from .._errors import TimedOutError
+from .._native import Core, Pending
+from ._features import FUTURES_HOLD_ERRORS, KEEPS_WORK_ALIVE, uncompiled
+from ._finisher import finisher
+from ._profiling import Span
 from ._tensors import Copies, copy_back
 
-# Older releases drop the Python half of a Work that only C++ holds.
-_MUST_KEEP = torch.__version__ < "2.8"
+# Where C++ would drop the Python half of a Work that it holds, recent ones are kept here.
 _unclaimed: dict["Work", None] = {}
 _claimed: deque["Work"] = deque(maxlen=8)
 _MOST_UNCLAIMED = 4096
+
+# The values of PyTorch's WorkResult.
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
+_succeeded: Future[int] = Future()
+_succeeded.set_result(_SUCCESS)
+
+
+class _Inquiry(threading.local):
+    """While `found` is a list, `get_future` puts its Work there. That finds the Work inside a wrapper."""
+
+    found: list["Work"] | None = None
+
+
+inquiry = _Inquiry()
+
+
+def seconds(timeout: timedelta | None) -> float | None:
+    """PyTorch writes "not set" as 0 or as -1 ms."""
+    return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
 class Work(dist.Work):
     """Host calls that may be in flight, and the copies that follow them."""
 
+    #: Whether the program has given DDP the FP16_COMPRESS hook that is written in C++.
+    serves_cpp_fp16_hook = False
     _source = -1
+    _span: Span | None = None
+    #: What `get_future` and `get_future_result` gave, and what is still to be set for each.
     _future: Future[Any] | None = None
     _promise: Future[Any] | None = None
+    _result: Future[int] | None = None
+    _result_promise: Future[int] | None = None
 
     def __init__(
         self, outputs: list[Tensor], pending: Sequence[Pending], copies: Copies, is_collective: bool = True
@@ -38,7 +64,7 @@ class Work(dist.Work):
         self._outputs, self._pending, self._copies = outputs, pending, copies
         self._is_collective = is_collective
         self._lock = threading.Lock()
-        if _MUST_KEEP:
+        if not KEEPS_WORK_ALIVE:
             _unclaimed[self] = None
             if len(_unclaimed) > _MOST_UNCLAIMED:
                 _unclaimed.pop(next(iter(_unclaimed)), None)
@@ -46,22 +72,38 @@ class Work(dist.Work):
             # Programs drop a Work, and count on a later barrier.
             finisher.watch(self)
 
+    def profile(self, span: Span) -> None:
+        """Ends `span` when the calls have ended."""
+        self._span = span
+        finisher.watch(self)
+        if not self._pending:
+            self._await_span()
+
+    def _await_span(self) -> None:
+        if self._span and not finisher.is_this_thread():
+            self._span.wait()
+
     def _claim(self) -> None:
-        if _MUST_KEEP and _unclaimed.pop(self, True) is None:
+        if not KEEPS_WORK_ALIVE and _unclaimed.pop(self, True) is None:
             _claimed.append(self)
 
-    def _finish(self, seconds: float | None = None) -> None:
-        begun = time.monotonic() if seconds else 0.0
+    def _finish(self, limit: float | None = None) -> None:
+        begun = time.monotonic() if limit else 0.0
         for pending in self._pending:
-            self._source = pending.wait(seconds and max(seconds - (time.monotonic() - begun), 0))
+            self._source = pending.wait(limit and max(limit - (time.monotonic() - begun), 0))
         if self._copies:
             with self._lock:
                 copy_back(self._copies)
                 self._copies = []
 
+    @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._claim()
-        self._finish(timeout.total_seconds() if timeout and timeout.days >= 0 else None)
+        self._finish(seconds(timeout))
+        if self._result_promise:
+            self._set_result(None)
+        if self._span:
+            self._await_span()
         return True
 
     def synchronize(self) -> None:
@@ -70,16 +112,20 @@ class Work(dist.Work):
     def _has_ended(self) -> bool:
         return all(pending.is_done() for pending in self._pending)
 
+    @uncompiled
     def is_completed(self) -> bool:
         if ended := self._has_ended():
             # This makes the copies.
             self.exception()
         return ended
 
+    @uncompiled
     def exception(self) -> Exception | None:
+        return self._outcome() if self._has_ended() else None
+
+    def _outcome(self) -> Exception | None:
         try:
-            if self._has_ended():
-                self._finish()
+            self._finish()
         except Exception as error:
             return error
         return None
@@ -100,14 +146,22 @@ class Work(dist.Work):
     def _new_future(self) -> Future[Any]:
         return Future()
 
+    @uncompiled
     def get_future(self) -> Future[Any]:
+        if inquiry.found is not None:
+            inquiry.found.append(self)
+            return _succeeded
         self._claim()
+        if self.serves_cpp_fp16_hook and self._outputs and self._outputs[0].dtype is torch.float16:
+            # That hook takes only a future typed as a list of tensors, which Python can make only complete.
+            return cast(Future[Any], torch._C.fork(list, self.result()))
         with self._lock:
             if self._future is not None:
                 return self._future
-            self._promise = self._new_future()
-            # C++ takes an exception set on a future for its result. One raised in a callback is safe.
-            self._future = self._promise.then(lambda promise: promise.value())
+            self._future = self._promise = self._new_future()
+            if not FUTURES_HOLD_ERRORS:
+                # An exception that is raised in a callback does reach C++, as a RuntimeError.
+                self._future = self._promise.then(lambda promise: promise.value())
         # A callback that waits for a collective of its own would otherwise wait for its own thread.
         if self._has_ended() or (self._is_collective and finisher.is_this_thread()):
             self._fulfil()
@@ -115,12 +169,30 @@ class Work(dist.Work):
             finisher.watch(self)
         return self._future
 
+    @uncompiled
+    def get_future_result(self) -> Future[int]:
+        """A future of a WorkResult. The flight recorder asks for one on every call."""
+        if not self._pending:
+            return _succeeded
+        with self._lock:
+            if self._result is not None:
+                return self._result
+            self._result = self._result_promise = Future()
+        finisher.watch(self)
+        return self._result
+
+    def _set_result(self, failure: Exception | None) -> None:
+        with self._lock:
+            promise, self._result_promise = self._result_promise, None
+        if promise:
+            kind = _TIMEOUT if isinstance(failure, TimedOutError) else _COMM_ERROR
+            promise.set_result(kind if failure else _SUCCESS)
+
     def _fulfil(self) -> None:
-        failure = None
-        try:
-            self._finish()
-        except Exception as error:
-            failure = error
+        failure = self._outcome()
+        if self._span and finisher.is_this_thread():
+            self._span.end()
+        self._set_result(failure)
         with self._lock:
             promise, self._promise = self._promise, None
         if promise and failure:
@@ -129,8 +201,29 @@ class Work(dist.Work):
             promise.set_result(self._outputs)
 
 
+class BarrierWork(Work):
+    def _finish(self, limit: float | None = None) -> None:
+        super()._finish(limit)
+        finisher.make_due_copies()
+
+
+class CoalescedWork(Work):
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__(
+            [it for work in works for it in work._outputs], [it for work in works for it in work._pending], []
+        )
+        self._works = works
+
+    def _finish(self, limit: float | None = None) -> None:
+        for work in self._works:
+            work._finish(limit)
+
+
 class StreamWork(Work):
     """Calls that have been queued on the current CUDA stream, which is all that PyTorch waits for."""
+
+    # Nothing here hears when the stream gets that far, and the flight recorder must not be told that it has.
+    get_future_result = getattr(dist.Work, "get_future_result")  # noqa: B009  (older stubs lack it)
 
     def __init__(self, outputs: list[Tensor], core: Core, copies: Copies, device: torch.device) -> None:
         copy_back(copies)
@@ -138,7 +231,7 @@ class StreamWork(Work):
         self._core, self._device = core, device
         self._end = torch.cuda.current_stream(device).record_event()
 
-    def _finish(self, seconds: float | None = None) -> None:
+    def _finish(self, limit: float | None = None) -> None:
         if error := self._core.error():
             raise error
         torch.cuda.current_stream(self._device).wait_event(self._end)
@@ -148,62 +241,3 @@ class StreamWork(Work):
 
     def _new_future(self) -> Future[Any]:
         return Future(devices=[self._device])
-
-
-class Finisher:
-    """A thread that takes the GIL only for a Work that has a future or copies to make."""
-
-    def __init__(self) -> None:
-        self._start_afresh()
-        # A daemon thread that is inside PyTorch when the interpreter exits aborts the process.
-        atexit.register(self._stop)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._start_afresh)
-
-    def _start_afresh(self) -> None:
-        self._completions = Completions()
-        self._watched: dict[int, Work] = {}
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
-
-    def is_this_thread(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def watch(self, work: Work) -> None:
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="ignis-futures", daemon=True)
-                self._thread.start()
-            self._watched[id(work)] = work
-        # A Pending wakes only its latest watcher, so all of a Work's use one token.
-        if waited := next((pending for pending in work._pending if not pending.is_done()), None):
-            self._completions.watch(waited, id(work))
-        else:
-            self._completions.put(id(work))
-
-    def make_due_copies(self) -> None:
-        with self._lock:
-            works = list(self._watched.values())
-        for work in works:
-            work.is_completed()
-
-    def _run(self) -> None:
-        while token := self._completions.take():
-            self._attend(token)
-
-    def _attend(self, token: int) -> None:
-        work = self._watched.get(token)
-        if work and not work.is_completed():
-            self.watch(work)
-        elif work:
-            with self._lock:
-                del self._watched[token]
-            work._fulfil()
-
-    def _stop(self) -> None:
-        if self._thread is not None:
-            self._completions.put(0)
-            self._thread.join()
-
-
-finisher = Finisher()

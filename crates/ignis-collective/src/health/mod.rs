@@ -25,6 +25,7 @@ pub(crate) use agreement::Terms;
 pub(crate) use membership::Stall;
 pub(crate) use node::Node;
 pub(crate) use station::Station;
+pub use thread::say_goodbye;
 
 /// What a connection between two ranks is for. Each has its own, so that none waits behind another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

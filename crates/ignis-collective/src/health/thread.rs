@@ -97,7 +97,7 @@ impl Drop for Mailbox {
 }
 
 /// A process that exits with communicators open has not died: its peers may still finish its last call.
-extern "C" fn say_goodbye() {
+pub extern "C" fn say_goodbye() {
     // Other threads may have been ended while they held these locks.
     let shared = CURRENT.try_lock().ok().and_then(|current| current.upgrade());
     let Some(shared) = shared.filter(|shared| !shared.generation.is_inherited()) else { return };

@@ -1,0 +1,48 @@
+"""A group's communicators."""
+
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+
+import torch
+
+from .._errors import Error, UsageError
+from .._native import Core, say_goodbye
+
+
+class Cores:
+    """One communicator for the host, and one made by the group's first collective on a GPU."""
+
+    def __init__(self, host: Core | None) -> None:
+        self._host = host
+        self.gpu: Core | None = None
+        _say_goodbye_before_exit(os.getpid())
+
+    @property
+    def host(self) -> Core:
+        if self._host is None:
+            raise UsageError("the group has no members yet; call reconfigure first")
+        return self._host
+
+    def for_device(self, device: torch.device) -> Core:
+        self.gpu = self.gpu or self.host.for_device(device.index)
+        return self.gpu
+
+    def all(self) -> list[Core]:
+        return [core for core in (self.gpu, self._host) if core]
+
+    def error(self) -> Error | None:
+        return next(filter(None, (core.error() for core in self.all())), None)
+
+    def leave(self) -> None:
+        """Ends them at once, but lets the peers finish the calls that this rank has finished."""
+        for core in self.all():
+            core.leave()
+
+
+@functools.cache
+def _say_goodbye_before_exit(_process: int) -> None:
+    """Peers take a silent exit for a death, and a forked rank skips the library's exit handler."""
+    if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
+        multiprocessing.util.Finalize(None, say_goodbye, exitpriority=-100)

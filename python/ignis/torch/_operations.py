@@ -1,0 +1,105 @@
+"""All that a backend and a process group have in common: barriers, messages, timeouts and ending."""
+
+import types
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._calls import BARRIER
+from .._errors import Error, InvalidArgumentError, MismatchError
+from ._batch import Batch
+from ._collectives import Collectives, Tensors
+from ._features import uncompiled
+from ._tensors import Copies, only, raw, readable, writable
+from ._work import BarrierWork, CoalescedWork, Work
+
+
+class Operations(Collectives):
+    @uncompiled
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0, so there is nothing to agree on."""
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        for core in self._cores.all():
+            core.timeout = timeout.total_seconds()
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self.set_timeout(timeout)
+
+    @uncompiled
+    def start_coalescing(self, device: torch.device | None = None) -> None:
+        self._coalescing = []
+
+    @uncompiled
+    def end_coalescing(self, device: torch.device | None = None) -> Work:
+        works, self._coalescing = self._coalescing or [], None
+        return CoalescedWork(works)
+
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
+
+    @uncompiled
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
+        span = self._begin("barrier", None)
+        if self._cores.gpu:
+            self._cores.gpu.synchronize()
+        if opts is None or isinstance(opts, timedelta):
+            opts = types.SimpleNamespace(timeout=opts or timeout)
+        batch = Batch(self._cores, opts)
+        batch.add(BARRIER, None, None)
+        return self._note(BarrierWork([], batch.pending, []), span)
+
+    @uncompiled
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Any call that times out names all the ranks that did not make it. C++ passes options."""
+        limit = getattr(timeout, "timeout", timeout)
+        # Here 0 means at once, and elsewhere that no timeout is set.
+        self.barrier(timedelta(milliseconds=1) if limit == timedelta(0) else limit).wait()
+
+    def _message(self, title: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
+        """A GPU's messages go through host memory: they have tags, and need not involve every rank."""
+        span, sends = self._begin(title, tensors), title == "send"
+        tensor: Tensor = only(tensors)
+        copies: Copies = []
+        if sends:
+            lent = readable(tensor).detach().cpu()
+        elif tensor.is_cuda:
+            lent = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            # The copy back may run on another stream, and must not pass earlier work on the tensor.
+            torch.cuda.current_stream(tensor.device).synchronize()
+            copies.append((tensor, lent))
+        else:
+            lent = writable(tensor, copies)
+        if not -(2**31) <= tag < 2**32:
+            raise InvalidArgumentError(f"the tag is {tag}, which does not fit in 32 bits")
+        pending = self._cores.host.messages([(sends, raw(lent), peer, tag % 2**32)], None, True, 0)
+        return self._note(Work([tensor], [pending], copies, is_collective=False), span)
+
+    @uncompiled
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+        return self._message("send", tensors, dstRank, tag)
+
+    @uncompiled
+    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
+        return self._message("recv", tensors, srcRank, tag)
+
+    @uncompiled
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self._message("recvAnySource", tensors, None, tag)
+
+    def abort(self) -> None:
+        for core in self._cores.all():
+            core.close(False)
+
+    def shutdown(self) -> None:
+        """Waits for calls in flight. Programs call this on their way out, so only a mismatch is raised."""
+        for core in self._cores.all():
+            try:
+                core.close(True)
+            except Error as error:
+                if isinstance(error, MismatchError):
+                    raise
