@@ -1,10 +1,13 @@
 //! Decides which thread runs the engine: the caller when it can, and a progress thread otherwise.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::{Context, Poll};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
+
+use ignis_os::job::bind_to_processor;
+use ignis_os::process::{allowed_processors, current_processor};
 
 use crate::call::{Call, Checked, Message};
 use crate::engine::{Engine, Job, Shape};
@@ -16,11 +19,15 @@ use crate::{Error, ErrorKind, Received, Result, lock};
 /// Asked every few hundredths of a second during a wait. Answering true aborts the communicator.
 pub type Interrupted<'a> = Option<&'a dyn Fn() -> bool>;
 
+const NO_PROCESSOR: usize = usize::MAX;
+
 /// A communicator's calls, on untyped memory and from any thread.
 pub struct Driver {
     pub(crate) node: Arc<Node>,
     engine: Mutex<Engine>,
     progress: OnceLock<Option<Thread>>,
+    /// The processor from which the progress thread was last woken.
+    waker_processor: AtomicUsize,
     closed: AtomicBool,
     /// In nanoseconds; the largest value is none.
     timeout: AtomicU64,
@@ -40,6 +47,7 @@ impl Driver {
             node,
             engine,
             progress: OnceLock::new(),
+            waker_processor: AtomicUsize::new(NO_PROCESSOR),
             closed: AtomicBool::new(false),
             timeout: AtomicU64::new(0),
         };
@@ -180,6 +188,7 @@ impl Driver {
                 .ok()
                 .map(|it| it.thread().clone())
         };
+        self.waker_processor.store(current_processor().unwrap_or(NO_PROCESSOR), Ordering::Relaxed);
         match self.progress.get_or_init(spawn) {
             Some(thread) if !self.closed.load(Ordering::SeqCst) => thread.unpark(),
             // The communicator has failed, so this ends the calls at once.
@@ -195,7 +204,16 @@ impl Driver {
     }
 
     fn make_progress(&self) {
+        // With one processor for each rank, the system tends to put two ranks' busy threads on the same one
+        // while another idles. So there this thread stays with the one that starts the calls.
+        let places = &self.node.layout.places;
+        let local_ranks = places.iter().filter(|place| place.host == places[self.node.rank].host).count();
+        let (follows, mut bound_to) = (local_ranks == allowed_processors().len(), NO_PROCESSOR);
         while !self.closed.load(Ordering::SeqCst) {
+            let wanted = self.waker_processor.load(Ordering::Relaxed);
+            if follows && ![bound_to, NO_PROCESSOR].contains(&wanted) && bind_to_processor(wanted).is_ok() {
+                bound_to = wanted;
+            }
             if self.node.outstanding() > 0 { self.drain() } else { thread::park() }
         }
     }

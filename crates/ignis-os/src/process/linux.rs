@@ -66,6 +66,10 @@ pub fn allowed_processors() -> Vec<usize> {
     }
 }
 
+pub fn current_processor() -> Option<usize> {
+    Some(rustix::thread::sched_getcpu()).filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU)
+}
+
 pub fn move_to_processor(index: usize) {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
     let Ok(allowed) = sched_getaffinity(None) else { return };

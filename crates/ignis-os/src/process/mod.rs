@@ -54,6 +54,11 @@ pub fn allowed_processors() -> Vec<usize> {
     sys::allowed_processors()
 }
 
+/// The processor that this thread is on, where the system needs help to keep related threads together.
+pub fn current_processor() -> Option<usize> {
+    sys::current_processor()
+}
+
 /// Moves this thread to one of the processors that it may run on, counting round, but does not tie it there.
 pub fn move_to_processor(index: usize) {
     sys::move_to_processor(index);

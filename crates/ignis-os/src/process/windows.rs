@@ -66,5 +66,9 @@ pub fn allowed_processors() -> Vec<usize> {
     crate::cpu::processors_in_groups(&groups, process as u64)
 }
 
+pub fn current_processor() -> Option<usize> {
+    None
+}
+
 /// Windows gives each new process its own ideal processor, so ranks are spread already.
 pub fn move_to_processor(_index: usize) {}
