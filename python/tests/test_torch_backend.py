@@ -1,5 +1,6 @@
 """What the built-in backends get from the dispatcher, and what older releases refuse instead."""
 
+import contextlib
 import json
 import time
 import warnings
@@ -14,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import ignis
 import ignis.torch
+from ignis.torch._features import FORWARDS_POLLING, HAS_PYTHON_BACKENDS
 from support import on_processes
 from torch_support import RANKS, as_ranks, file_stores, in_group, needs_backend, needs_no_backend
 
@@ -46,8 +48,7 @@ def test_the_profiler_sees_each_call_with_its_shape(rank):
 
 
 @pytest.mark.skipif(
-    not hasattr(dist.distributed_c10d, "_maybe_attach_flight_recorder"),
-    reason="the flight recorder sees only built-in backends here",
+    not FORWARDS_POLLING, reason="this release's flight recorder cannot hear that a Python Work has ended"
 )
 @as_ranks
 def test_the_flight_recorder_tells_ended_calls_from_waiting_ones(rank):
@@ -119,7 +120,7 @@ def test_a_trace_keeps_a_collective_or_is_refused(tracer):
 
     on_gloo, on_ignis = (in_group(body, backend=backend)[0] for backend in ("gloo", "ignis"))
     assert on_ignis in ([4 * RANKS] * 2, "refused")
-    if ignis.torch._features.HAS_PYTHON_BACKENDS:
+    if HAS_PYTHON_BACKENDS:
         assert (on_ignis == "refused") == (on_gloo == "refused")
 
 
@@ -179,19 +180,27 @@ def test_options_describe_the_group(rank):
 
 
 @needs_backend
-@as_ranks(device_id=torch.device("cpu:0"))
-def test_split_group(rank):
-    pair = dist.split_group(split_ranks=[[0, 2]])
-    if rank == 1:
-        assert pair in (None, dist.GroupMember.NON_GROUP_MEMBER)
-        return
-    dist.broadcast(value := torch.tensor([rank]), 2, pair)
-    assert (value.item(), summed(pair), pair.name()) == (2, 2, "ignis")
-    alone = dist.split_group(pair, [[0], [1]])
-    assert (summed(alone), alone._get_backend(CPU).options.global_ranks_in_group) == (1, [rank])
+def test_split_group():
+    def splits_on_cpus(rank):
+        with contextlib.suppress(RuntimeError):
+            return dist.split_group(split_ranks=[[0]]) is not None
+
+    def body(rank):
+        pair = dist.split_group(split_ranks=[[0, 2]])
+        if rank == 1:
+            assert pair in (None, dist.GroupMember.NON_GROUP_MEMBER)
+            return
+        dist.broadcast(value := torch.tensor([rank]), 2, pair)
+        assert (value.item(), summed(pair), pair.name()) == (2, 2, "ignis")
+        alone = dist.split_group(pair, [[0], [1]])
+        assert (summed(alone), alone._get_backend(CPU).options.global_ranks_in_group) == (1, [rank])
+
+    if in_group(splits_on_cpus, backend="gloo", ranks=1) != [True]:
+        pytest.skip("this release splits no group on CPUs, not even Gloo's")
+    in_group(body)
 
 
-@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this release has no gather_single")
+@pytest.mark.skipif(not FORWARDS_POLLING, reason="this release passes gather_single to no Python backend")
 @as_ranks
 def test_gather_into_one_tensor(rank):
     output = torch.zeros(RANKS, 2) if rank == 1 else None

@@ -62,6 +62,8 @@ def collectives(rank):
         output = torch.zeros_like(x)
         sending, receiving = dist.isend(x, (rank + 1) % RANKS), dist.irecv(output, (rank - 1) % RANKS)
         sending.wait()
+        if not later:
+            receiving.wait()
         return receiving, output
 
     def scatter(x, later):
@@ -91,7 +93,7 @@ def test_every_collective_inside_a_compiled_function(later):
 
             def step(x, collective=collective):
                 work, output = collective(x + 1, later)
-                if work is not None:
+                if later:
                     work.wait()
                 return output * 2
 

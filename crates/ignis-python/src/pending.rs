@@ -167,10 +167,13 @@ impl Completions {
         self.0.put(token);
     }
 
-    fn take(&self, py: Python<'_>) -> Option<u64> {
-        py.detach(|| {
-            let woken = self.0.changed.wait_while(lock(&self.0.tokens), |tokens| tokens.is_empty());
-            woken.unwrap_or_else(PoisonError::into_inner).pop_front()
-        })
+    /// The next token, unless `timeout` seconds pass first.
+    fn take(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<u64>> {
+        let (limit, queue) = (duration(timeout)?, &self.0);
+        Ok(py.detach(|| {
+            let woken =
+                queue.changed.wait_timeout_while(lock(&queue.tokens), limit, |tokens| tokens.is_empty());
+            woken.unwrap_or_else(PoisonError::into_inner).0.pop_front()
+        }))
     }
 }

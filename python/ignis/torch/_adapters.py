@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ._backend import BackendIgnis, backends_of
+from ._backend import BackendIgnis, backend_of, backends_of
 from ._features import FORWARDS_POLLING, HAS_PYTHON_BACKENDS, uncompiled
 from ._recovery import correct_shrink_group
 from ._work import Work, inquiry
@@ -67,6 +67,22 @@ def _forward_name(name: str) -> None:
     setattr(dist.ProcessGroup, name, method)
 
 
+def _keep_outsiders_from_splitting() -> None:
+    """A backend's `split` returns None to a rank that is in no new group, and that crashes some releases."""
+    group_class: Any = dist.ProcessGroup
+    split_group = group_class.split_group
+
+    @functools.wraps(split_group)
+    def method(self: dist.ProcessGroup, ranks: list[int], *arguments: Any, **keywords: Any) -> Any:
+        devices = keywords.get("device_types") or self._device_types
+        others = [device for device in devices if not isinstance(backend_of(self, device), BackendIgnis)]
+        if self.rank() in ranks or len(others) == len(devices):
+            return split_group(self, ranks, *arguments, **keywords)
+        return split_group(self, ranks, *arguments, **keywords | {"device_types": others}) if others else None
+
+    group_class.split_group = method
+
+
 def _notice_builtin_hooks() -> None:
     register = dist._register_builtin_comm_hook
 
@@ -84,6 +100,9 @@ def adapt_pytorch() -> None:
     if not HAS_PYTHON_BACKENDS:
         return
     correct_shrink_group()
+    if not FORWARDS_POLLING:
+        # The crash cannot be tried out. The releases that have it are those that forward so little.
+        _keep_outsiders_from_splitting()
     for name in _NEVER_FORWARDED + ([] if FORWARDS_POLLING else _POLLING):
         _forward_to_work(name)
     for name in ("name", "_get_backend_name"):

@@ -8,12 +8,17 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from .._calls import ALL_REDUCE
 from .._errors import RankLostError, TimedOutError
 from .._native import Core
+from ._batch import OPS
 from ._bootstrap import join
+from ._collectives import Tensors
 from ._cores import Cores
-from ._features import uncompiled
+from ._features import ENDED_WORK, uncompiled
 from ._operations import Operations
+from ._tensors import raw_if_plain
+from ._work import seconds
 
 
 def new_options(name: str, timeout: timedelta, group_name: Any = "", ranks: Sequence[int] = ()) -> Any:
@@ -56,6 +61,23 @@ class BackendIgnis(Operations, c10d.Backend):
 
     def size(self) -> int:
         return self._size
+
+    @uncompiled
+    def allreduce(self, tensors: Tensors, opts: Any = None, **keywords: Any) -> Any:
+        """The commonest call skips the general steps, which would take a fifth of a small one's time."""
+        if (
+            type(opts) is c10d.AllreduceOptions
+            and not opts.asyncOp
+            and self._may_share_work()
+            and len(tensors) == 1
+            and (op := OPS.get(hash(opts.reduceOp)))
+            and (lent := raw_if_plain(tensors[0]))
+        ):
+            self._calls += 1
+            call = (ALL_REDUCE, lent, None, True, op, 0, None, None, seconds(opts.timeout))
+            self._cores.host.collective(call, True, 0)
+            return ENDED_WORK
+        return super().allreduce(tensors, opts=opts, **keywords)
 
     def set_timeout(self, timeout: timedelta) -> None:
         super().set_timeout(timeout)
@@ -118,7 +140,11 @@ class BackendIgnis(Operations, c10d.Backend):
         return BackendIgnis(core, core.rank, core.size, new_options(self._backend_name, timeout, "", ranks))
 
 
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> object:
+    """The backend itself, which TORCH_DISTRIBUTED_DEBUG=DETAIL wraps."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
 def backends_of(group: dist.ProcessGroup) -> set[object]:
-    """The backends themselves, which TORCH_DISTRIBUTED_DEBUG=DETAIL wraps."""
-    backends = map(group._get_backend, group._device_types)
-    return {getattr(backend, "wrapped_pg", backend) for backend in backends}
+    return {backend_of(group, device) for device in group._device_types}

@@ -12,8 +12,9 @@ from ._cores import Cores
 from ._tensors import Copies, copy_back, raw
 from ._work import StreamWork, Work, seconds
 
-_OPS = {
-    getattr(dist.ReduceOp, theirs).value: ours
+# A ReduceOp's hash is its operator's number, and is much the quickest way to read that.
+OPS = {
+    hash(getattr(dist.ReduceOp, theirs)): ours
     for theirs, ours in dict(
         SUM="sum", PRODUCT="product", MIN="min", MAX="max", AVG="avg", BAND="and", BOR="or", BXOR="xor"
     ).items()
@@ -26,12 +27,11 @@ def read_op(options: Any) -> tuple[str, float | None]:
     op = getattr(options, "reduceOp", options)
     if op is None:
         return "sum", None
-    code = getattr(op, "op", op).value
-    if code == _PREMUL_SUM:
+    if hash(op) == _PREMUL_SUM:
         return "sum", float(op.__getstate__()[1])
-    if code not in _OPS:
+    if hash(op) not in OPS:
         raise InvalidArgumentError(f"{op} is not an operator")
-    return _OPS[code], None
+    return OPS[hash(op)], None
 
 
 def read_root(options: Any) -> int:
@@ -86,10 +86,15 @@ class Batch:
         elif pending := self._cores.host.collective(arguments, self._waits, 0):
             self.pending.append(pending)
 
+    def finish(self) -> bool:
+        """Copies the results back if the calls were blocking ones on the host. Returns whether they were."""
+        if not self._waits or self._device is not None:
+            return False
+        if self.copies:
+            copy_back(self.copies)
+        return True
+
     def work(self, outputs: list[Tensor]) -> Work:
         if self._device is not None:
             return StreamWork(outputs, self._cores.for_device(self._device), self.copies, self._device)
-        if self.copies and not self.pending:
-            copy_back(self.copies)
-            self.copies = []
-        return Work(outputs, self.pending, self.copies)
+        return Work(outputs, (), []) if self.finish() else Work(outputs, self.pending, self.copies)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from .. import _calls as calls
 from .._errors import InvalidArgumentError
 from ._batch import Batch, read_op, read_root
 from ._cores import Cores
-from ._features import uncompiled
+from ._features import ENDED_WORK, uncompiled
 from ._profiling import Span
 from ._tensors import apart, joined, only, readable, room_for, writable
 from ._work import Work
@@ -41,7 +41,10 @@ def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[
             batch, span = Batch(self._cores, opts), None
             try:
                 span = self._begin(title, arguments[1 if buffers > 1 else 0])
-                return self._note(batch.work(describe(self, batch, opts, *arguments)), span)
+                outputs = describe(self, batch, opts, *arguments)
+                if self._may_share_work() and batch.finish():
+                    return cast(Work, ENDED_WORK)
+                return self._note(batch.work(outputs), span)
             except Exception:
                 if span:
                     span.end()
@@ -70,6 +73,10 @@ class Collectives:
         """Counts a call, and starts its event if the profiler is on."""
         self._calls += 1
         return Span(f"{self._backend_name}:{title}", inputs) if _is_profiling() else None
+
+    def _may_share_work(self) -> bool:
+        """Whether a call that has ended needs no Work of its own."""
+        return ENDED_WORK is not None and self._coalescing is None and not _is_profiling()
 
     def _note(self, work: Work, span: Span | None) -> Work:
         if span:

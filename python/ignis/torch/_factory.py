@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -30,7 +31,11 @@ def create(name: str, description: Any) -> BackendIgnis | dist.ProcessGroup:
         return ProcessGroupIgnis(name, join(store, rank, size, timeout), store)
     options = new_options(name, timeout, description.group_id, description.global_ranks_in_group)
     if not reconfigures:
-        return BackendIgnis(join(store, rank, size, timeout), rank, size, options)
+        backend = BackendIgnis(join(store, rank, size, timeout), rank, size, options)
+        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+            # That mode's wrapper may drop the Python half of a backend, so this ties it to the group.
+            weakref.finalize(description.process_group, lambda _: None, backend)
+        return backend
     options.enable_reconfigure = True
     backend = BackendIgnis(None, rank, size, options)
     group = ReconfigurableGroup(description.process_group.get_group_store(), backend)

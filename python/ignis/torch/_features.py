@@ -36,6 +36,8 @@ HAS_PYTHON_BACKENDS = _wrapped is not None
 KEEPS_WORK_ALIVE = HAS_PYTHON_BACKENDS or _through_cpp(dist.ProcessGroup) is not _work
 #: Whether that wrapper passes on more than `wait` and `get_future`.
 FORWARDS_POLLING = HAS_PYTHON_BACKENDS and bool(_wrapped.is_completed())
+#: A Work that has succeeded, and that C++ can ask about without calling Python. Blocking calls share it.
+ENDED_WORK: Any = getattr(torch._C._distributed_c10d, "FakeWork")() if FORWARDS_POLLING else None  # noqa: B009
 #: Whether C++ sees an exception that is set on a future. Otherwise it takes it for the result, and crashes.
 FUTURES_HOLD_ERRORS = hasattr(torch._C.Future, "_set_exception")
 

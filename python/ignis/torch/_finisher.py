@@ -1,14 +1,20 @@
 """The thread that completes futures."""
 
 import atexit
+import math
 import os
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from .._native import Completions
 
 if TYPE_CHECKING:
     from ._work import Work
+
+# Other tokens are the ids of Works.
+_STOP, _SWEEP = 0, 1
+_SWEEP_SECONDS = 0.02
 
 
 class Finisher:
@@ -24,17 +30,35 @@ class Finisher:
     def _start_afresh(self) -> None:
         self._completions = Completions()
         self._watched: dict[int, Work] = {}
+        self._deferred: dict[int, Work] = {}
+        self._sweep_at = math.inf
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
     def is_this_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
+    def _ensure_running(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="ignis-futures", daemon=True)
+            self._thread.start()
+
+    def watch_later(self, work: "Work") -> None:
+        """Watches a Work after a moment, unless `forget` comes first. A wake-up would slow a short call."""
+        with self._lock:
+            self._deferred[id(work)] = work
+            if self._sweep_at == math.inf:
+                self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+                self._ensure_running()
+                self._completions.put(_SWEEP)
+
+    def forget(self, work: "Work") -> None:
+        with self._lock:
+            self._deferred.pop(id(work), None)
+
     def watch(self, work: "Work") -> None:
         with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="ignis-futures", daemon=True)
-                self._thread.start()
+            self._ensure_running()
             self._watched[id(work)] = work
         # A Pending wakes only its latest watcher, so all of a Work's use one token.
         if waited := next((pending for pending in work._pending if not pending.is_done()), None):
@@ -43,14 +67,25 @@ class Finisher:
             self._completions.put(id(work))
 
     def make_due_copies(self) -> None:
+        if not self._watched:
+            return
         with self._lock:
             works = [work for work in self._watched.values() if work._copies]
         for work in works:
             work.is_completed()
 
     def _run(self) -> None:
-        while token := self._completions.take():
-            self._attend(token)
+        while (token := self._completions.take(max(self._sweep_at - time.monotonic(), 0))) != _STOP:
+            if token:
+                self._attend(token)
+            if time.monotonic() >= self._sweep_at:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        with self._lock:
+            deferred, self._deferred, self._sweep_at = self._deferred, {}, math.inf
+        for work in deferred.values():
+            self.watch(work)
 
     def _attend(self, token: int) -> None:
         work = self._watched.get(token)
@@ -63,7 +98,7 @@ class Finisher:
 
     def _stop(self) -> None:
         if self._thread is not None:
-            self._completions.put(0)
+            self._completions.put(_STOP)
             self._thread.join()
 
 

@@ -2,7 +2,7 @@
 
 import types
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from .._calls import BARRIER
 from .._errors import Error, InvalidArgumentError, MismatchError
 from ._batch import Batch
 from ._collectives import Collectives, Tensors
-from ._features import uncompiled
+from ._features import ENDED_WORK, uncompiled
+from ._finisher import finisher
 from ._tensors import Copies, only, raw, readable, writable
 from ._work import BarrierWork, CoalescedWork, Work
 
@@ -51,6 +52,9 @@ class Operations(Collectives):
             opts = types.SimpleNamespace(timeout=opts or timeout)
         batch = Batch(self._cores, opts)
         batch.add(BARRIER, None, None)
+        if self._may_share_work() and batch.finish():
+            finisher.make_due_copies()
+            return cast(Work, ENDED_WORK)
         return self._note(BarrierWork([], batch.pending, []), span)
 
     @uncompiled

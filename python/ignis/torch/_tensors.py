@@ -24,6 +24,7 @@ _NAMES = {
 _OPAQUE = 3
 _CODES = {getattr(torch, name): code for code, names in _NAMES.items() for name in names.split()}
 _ELEMENTS = {dtype: (code, dtype.itemsize) for dtype, code in _CODES.items()}
+_REAL_ELEMENTS = {dtype: element for dtype, element in _ELEMENTS.items() if not dtype.is_complex}
 
 
 def only(given: Any) -> Any:
@@ -123,3 +124,15 @@ def copy_back(copies: Copies) -> None:
     with torch.inference_mode():
         for target, source in copies:
             target.copy_(source)
+
+
+def raw_if_plain(tensor: Tensor) -> Raw | None:
+    """As `raw`, in the fewest steps, for real numbers on the CPU that need no copy. Otherwise None."""
+    element = _REAL_ELEMENTS.get(tensor.dtype)
+    is_dense = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    if not (element and is_dense and tensor.is_contiguous()) or tensor.is_neg():
+        return None
+    size = tensor.nbytes
+    if tensor.storage_offset() * element[1] + size > tensor.untyped_storage().nbytes():
+        return None
+    return Raw(tensor, tensor.data_ptr(), size, element, False)

@@ -178,13 +178,14 @@ class Work(dist.Work):
             if self._result is not None:
                 return self._result
             self._result = self._result_promise = Future()
-        finisher.watch(self)
+        finisher.watch_later(self)
         return self._result
 
     def _set_result(self, failure: Exception | None) -> None:
         with self._lock:
             promise, self._result_promise = self._result_promise, None
         if promise:
+            finisher.forget(self)
             kind = _TIMEOUT if isinstance(failure, TimedOutError) else _COMM_ERROR
             promise.set_result(kind if failure else _SUCCESS)
 
