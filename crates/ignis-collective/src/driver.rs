@@ -170,11 +170,16 @@ impl Driver {
     fn submit(self: &Arc<Self>, job: impl FnOnce(Arc<Ticket>) -> Job) -> Started {
         let ticket = Arc::new(Ticket::default());
         self.node.submit(job(Arc::clone(&ticket)));
-        // A thread that is running the engine may be asleep. Any later one finds the job by itself.
+        self.wake_engine();
+        Started { driver: Arc::clone(self), ticket }
+    }
+
+    /// A thread that is running the engine may be asleep. Any later one finds what has changed by itself.
+    #[inline]
+    fn wake_engine(&self) {
         if self.try_engine().is_none() {
             self.node.bell.ring();
         }
-        Started { driver: Arc::clone(self), ticket }
     }
 
     /// Makes queued calls advance with nobody waiting for them.
@@ -299,6 +304,14 @@ impl Started {
             self.ticket.sleep(left.min(Duration::from_secs(60)));
         }
         self.driver.node.check_process().map_or_else(|error| Some(Err(error)), |()| self.ticket.outcome(None))
+    }
+
+    /// Gives a send or a receive a new timeout, which runs from now.
+    pub fn restart_timeout(&self, timeout: Duration) {
+        if !self.is_done() && self.driver.node.check_process().is_ok() {
+            self.ticket.set_new_timeout(timeout);
+            self.driver.wake_engine();
+        }
     }
 
     /// For futures. Needs the progress thread.

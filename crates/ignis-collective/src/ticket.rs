@@ -25,6 +25,8 @@ struct State {
     /// Whether a thread has slept on `changed`. Telling nobody would still cost a system call.
     awaited: bool,
     kept: Vec<Box<dyn Any + Send>>,
+    /// A timeout that the engine has yet to take up.
+    new_timeout: Option<Duration>,
 }
 
 impl Ticket {
@@ -63,6 +65,14 @@ impl Ticket {
             state.awaited = true;
             drop(self.changed.wait_timeout(state, limit).unwrap_or_else(PoisonError::into_inner));
         }
+    }
+
+    pub fn set_new_timeout(&self, timeout: Duration) {
+        lock(&self.state).new_timeout = Some(timeout);
+    }
+
+    pub fn take_new_timeout(&self) -> Option<Duration> {
+        lock(&self.state).new_timeout.take()
     }
 
     /// Holds `memory` until the call ends.

@@ -2,9 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use ignis::cuda::Device;
-use ignis::raw::{DeviceDriver, Driver, Interrupted};
+use ignis::raw::{DeviceDriver, Driver, Interrupted, Started};
 use ignis::{Communicator, ShrinkOptions, UniqueId};
 use pyo3::prelude::*;
 
@@ -76,6 +77,8 @@ pub struct Shared {
     pub communicator: Communicator,
     /// Calls in flight that Python has dropped.
     pub orphans: Mutex<Vec<Flight>>,
+    /// The messages from `post` that may be in flight, each with whether it is a send.
+    pub posted: Mutex<Vec<(Started, bool)>>,
     closed: AtomicBool,
     /// Whether Python has heard that it failed.
     told: AtomicBool,
@@ -154,6 +157,7 @@ impl Core {
             gpu,
             communicator,
             orphans: Mutex::default(),
+            posted: Mutex::default(),
             closed: false.into(),
             told: false.into(),
         }))
@@ -222,6 +226,22 @@ impl Core {
         stream: usize,
     ) -> PyResult<Pending> {
         calls::messages(py, &self.0, transfers, timeout.map(duration).transpose()?, start, stream)
+    }
+
+    /// Starts a send or a receive on the host, whose timeout runs only once it is waited for.
+    fn post(&self, py: Python<'_>, transfer: calls::Transfer<'_>) -> PyResult<Pending> {
+        let sends = transfer.0;
+        let pending = calls::messages(py, &self.0, vec![transfer], Some(Duration::MAX), true, 0)?;
+        Ok(pending.deferring_timeout(sends))
+    }
+
+    /// Starts the timeouts of all messages from `post`. Without that, `close` could wait for ever.
+    fn start_timeouts(&self, of_sends: f64, of_receives: f64) -> PyResult<()> {
+        let (of_sends, of_receives) = (duration(of_sends)?, duration(of_receives)?);
+        for (message, sends) in lock(&self.0.posted).iter() {
+            message.restart_timeout(if *sends { of_sends } else { of_receives });
+        }
+        Ok(())
     }
 
     fn refuse(&self, py: Python<'_>) -> PyResult<()> {

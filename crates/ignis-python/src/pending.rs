@@ -63,11 +63,23 @@ impl Drop for Flight {
 pub struct Pending {
     shared: Arc<Shared>,
     flight: Flight,
+    /// Whether its timeout runs only once it is waited for.
+    defers_timeout: bool,
 }
 
 impl Pending {
     pub fn new(shared: &Arc<Shared>, flight: Flight) -> Self {
-        Self { shared: Arc::clone(shared), flight }
+        Self { shared: Arc::clone(shared), flight, defers_timeout: false }
+    }
+
+    /// For a message that was started with no timeout.
+    pub fn deferring_timeout(mut self, sends: bool) -> Self {
+        let mut posted = lock(&self.shared.posted);
+        posted.retain(|(message, _)| !message.is_done());
+        posted.extend(self.flight.calls.iter().map(|message| (message.clone(), sends)));
+        drop(posted);
+        self.defers_timeout = true;
+        self
     }
 }
 
@@ -81,6 +93,14 @@ impl Pending {
             drop(views);
         }
         done
+    }
+
+    /// Starts a timeout that was deferred.
+    #[pyo3(name = "_start_timeout")]
+    fn start_timeout(&self) {
+        if let Some(timeout) = self.shared.communicator.timeout().filter(|_| self.defers_timeout) {
+            self.flight.calls.iter().for_each(|message| message.restart_timeout(timeout));
+        }
     }
 
     /// Waits until it has ended, and raises its error. For a receive, returns the rank that sent; else this one.
@@ -105,6 +125,7 @@ impl Pending {
             self.shared.tell();
             return Err(error.raise());
         }
+        self.start_timeout();
         let own = self.shared.communicator.rank();
         let outcome = self.shared.wait(py, |stop| {
             let outcomes: Vec<_> = self.flight.calls.iter().map(|call| call.wait(stop)).collect();

@@ -10,6 +10,9 @@ import torch
 from .._errors import Error, UsageError
 from .._native import Core, say_goodbye
 
+#: How long a message that is being given up may still go without progress.
+_GRACE_SECONDS = 1.0
+
 
 class Cores:
     """One communicator for the host, and one made by the group's first collective on a GPU."""
@@ -34,6 +37,12 @@ class Cores:
 
     def error(self) -> Error | None:
         return next(filter(None, (core.error() for core in self.all())), None)
+
+    def limit_messages(self, *, gives_up_sends: bool, gives_up_receives: bool) -> None:
+        """Comes before any wait for all calls, since a message that nobody waits for has no timeout."""
+        if self._host:
+            full, brief = self._host.timeout, min(self._host.timeout, _GRACE_SECONDS)
+            self._host.start_timeouts(brief if gives_up_sends else full, brief if gives_up_receives else full)
 
     def leave(self) -> None:
         """Ends them at once, but lets the peers finish the calls that this rank has finished."""

@@ -1,5 +1,6 @@
 """All that a backend and a process group have in common: barriers, messages, timeouts and ending."""
 
+import sys
 import types
 from datetime import timedelta
 from typing import Any, cast
@@ -80,7 +81,8 @@ class Operations(Collectives):
             lent = writable(tensor, copies)
         if not -(2**31) <= tag < 2**32:
             raise InvalidArgumentError(f"the tag is {tag}, which does not fit in 32 bits")
-        pending = self._cores.host.messages([(sends, raw(lent), peer, tag % 2**32)], None, True, 0)
+        # Programs post a receive long before its send, since Gloo's timeout runs only during `wait`.
+        pending = self._cores.host.post((sends, raw(lent), peer, tag % 2**32))
         return self._note(Work([tensor], [pending], copies, is_collective=False), span)
 
     @uncompiled
@@ -101,6 +103,11 @@ class Operations(Collectives):
 
     def shutdown(self) -> None:
         """Waits for calls in flight. Programs call this on their way out, so only a mismatch is raised."""
+        # From a `finally`, a long wait would hide the exception that left the messages unmatched.
+        is_failing = sys.exception() is not None
+        # Programs that were written for Gloo count on it to drop their receives.
+        is_gloo = self._backend_name == "gloo"
+        self._cores.limit_messages(gives_up_sends=is_failing, gives_up_receives=is_failing or is_gloo)
         for core in self._cores.all():
             try:
                 core.close(True)

@@ -158,6 +158,8 @@ class Work(dist.Work):
         with self._lock:
             if self._future is not None:
                 return self._future
+            for pending in self._pending:
+                pending._start_timeout()
             self._future = self._promise = self._new_future()
             if not FUTURES_HOLD_ERRORS:
                 # An exception that is raised in a callback does reach C++, as a RuntimeError.

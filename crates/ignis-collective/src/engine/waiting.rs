@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use super::Engine;
+use super::{Engine, Patience};
 use crate::error::name_ranks;
 use crate::health::{Lane, Stall};
 use crate::{Error, ErrorKind};
@@ -141,6 +141,9 @@ impl Engine {
         }
         let mut expired = None;
         for (&id, transfer) in &mut self.mailroom.transfers {
+            if let Some(limit) = transfer.ticket.take_new_timeout() {
+                transfer.patience = Patience { limit, since: None };
+            }
             let (waited, limit) = (transfer.patience.waited(now), transfer.patience.limit);
             if is_stalled(waited, limit) {
                 stall.partners.extend(transfer.peer.filter(|&peer| peer != self.links.node.rank));
