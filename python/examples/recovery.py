@@ -55,7 +55,7 @@ def main(victims: list[int]) -> None:
             break
         except RuntimeError as error:
             # Inside the backward pass, some releases turn every error into a plain RuntimeError.
-            if not ignis.torch.error():
+            if not isinstance(ignis.torch.error(), ignis.RankLostError | ignis.AbortedError):
                 raise
             print(f"step {training.step} failed: {str(error).splitlines()[0]}")
         ignis.torch.shrink()

@@ -68,6 +68,28 @@ def test_groups_that_ask_for_gloo_get_ignis_only_with_the_variable_and_keep_thei
     assert len(lines) == 1 and "IGNIS_REPLACE_GLOO" in lines[0]
 
 
+def test_a_group_ends_with_a_receive_posted_as_on_gloo():
+    body = """
+init(rank, "gloo")
+group = dist.new_group()
+if rank == 0:
+    work = dist.irecv(torch.ones(1), 1, group)
+    dist.destroy_process_group(group)
+return server()
+"""
+    assert on_two_ranks(body, IGNIS_REPLACE_GLOO="1")[0] == "ignis"
+
+
+def test_an_unknown_interface_is_blamed_on_the_variable_that_named_it():
+    body = """
+try:
+    init(rank, "ignis")
+except dist.DistError as error:
+    return "GLOO_SOCKET_IFNAME" in str(error) and "IGNIS_INTERFACE" not in str(error)
+"""
+    assert on_two_ranks(body, GLOO_SOCKET_IFNAME="nope0", IGNIS_INTERFACE="")[0]
+
+
 def test_another_device_keeps_its_backend():
     body = """
 def other(store, rank, size, timeout):

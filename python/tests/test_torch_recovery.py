@@ -102,6 +102,66 @@ def test_the_survivors_outlive_the_store_of_rank_0():
     on_processes(4, body, dying=[0, 1])
 
 
+@pytest.mark.parametrize(
+    ("first", "step", "after"),
+    [
+        (0, "store_for", False),
+        (0, "_serve", False),
+        (0, "_serve", True),
+        (0, "store_for", True),
+        (1, "store_for", False),
+        (1, "store_for", True),
+    ],
+)
+def test_the_rank_that_is_to_serve_the_store_dies_during_a_shrink(first, step, after):
+    address, second = f"tcp://127.0.0.1:{free_port()}", 1 - first
+    module = ignis.torch._recovery if step == "store_for" else ignis.torch._store
+    original = getattr(module, step)
+
+    def die(*arguments):
+        if after:
+            original(*arguments)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def body(rank):
+        # A dial to a dead rank would outlast the test's patience.
+        dist.init_process_group("ignis", address, timedelta(hours=1), 4, rank)
+        lose(first)
+        if rank == second:
+            setattr(module, step, die)
+        ignis.torch.shrink()
+        with pytest.raises(ignis.RankLostError):
+            dist.barrier()
+        ignis.torch.shrink()
+        assert gathered(rank, dist.new_group()) == [2, 3]
+        dist.destroy_process_group()
+
+    on_processes(4, body, dying=[0, 1])
+
+
+@as_ranks
+def test_a_stuck_rank_is_left_out_by_name(rank):
+    others, store = dist.new_group([0, 2]), dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        return store.wait(["ended"])
+    dist.barrier(others)
+    with pytest.raises(ignis.TimedOutError):
+        dist.group.WORLD._get_backend(torch.device("cpu")).monitored_barrier(timedelta(seconds=2))
+    dist.shrink_group(list(ignis.torch.error().ranks))
+    assert gathered(rank) == [0, 2]
+    store.set("ended", "")
+
+
+@as_ranks
+def test_a_receive_that_nothing_matches_does_not_hold_up_a_shrink(rank):
+    if rank != 1:
+        work = dist.irecv(torch.ones(1), 2 - rank)
+        dist.shrink_group([1])
+        with pytest.raises(ignis.Error):
+            work.wait()
+        assert gathered(rank) == [0, 2]
+
+
 @as_ranks
 def test_a_group_that_lost_nobody_works_again(rank):
     with pytest.raises(ignis.MismatchError):

@@ -33,6 +33,8 @@ class BackendIgnis(Operations, c10d.Backend):
     supports_splitting = supports_shrinking = True
     supports_coalescing = supports_reconfigure = supports_window = supports_abort_hooks = False
     supports_time_estimate = _supports_time_estimate = False
+    #: Whether a shrink could not replace the group's lost store, and so left that to the next one.
+    has_lost_store = False
 
     def __init__(self, core: Core | None, rank: int, size: int, options: Any) -> None:
         c10d.Backend.__init__(self, rank, size)
@@ -110,6 +112,7 @@ class BackendIgnis(Operations, c10d.Backend):
         core, numbers = self._survivors or (self._cores.host, list(range(self._size)))
         present = [number for rank in exclude if (number := numbers[rank]) is not None]
         if present or not self._survivors:
+            self._cores.limit_messages(gives_up_sends=False, gives_up_receives=True)
             core, new_numbers, _ = core.shrink(present, allow_minority)
             numbers = [None if number is None else new_numbers[number] for number in numbers]
             self._survivors = core, numbers
@@ -137,7 +140,9 @@ class BackendIgnis(Operations, c10d.Backend):
         ranks = [] if is_default else self._global_ranks(sorted(set(range(self._size)) - set(gone)))
         timeout = (opts_override or self._options)._timeout
         core.timeout = timeout.total_seconds()
-        return BackendIgnis(core, core.rank, core.size, new_options(self._backend_name, timeout, "", ranks))
+        shrunk = BackendIgnis(core, core.rank, core.size, new_options(self._backend_name, timeout, "", ranks))
+        shrunk.has_lost_store = self.has_lost_store
+        return shrunk
 
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> object:

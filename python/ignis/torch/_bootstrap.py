@@ -28,7 +28,19 @@ _used: deque[tuple[int, str]] = deque(maxlen=1024)
 
 def join(store: dist.Store, rank: int, size: int, timeout: timedelta, *, is_one_job: bool = True) -> Core:
     """`is_one_job` says that one launcher started all the ranks, so that its variables describe them."""
-    builder = Builder(timeout=timeout.total_seconds(), interface=_interface(is_one_job))
+    interface = _interface(is_one_job)
+    try:
+        return _join(
+            Builder(timeout=timeout.total_seconds(), interface=interface), store, rank, size, timeout
+        )
+    except Error as error:
+        if interface:
+            # The library knows the setting only by its own name.
+            error.args = (str(error).replace("IGNIS_INTERFACE=", "GLOO_SOCKET_IFNAME="),)
+        raise
+
+
+def _join(builder: Builder, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Core:
     if size == 1:
         return builder.local(1)[0]
     store = dist.PrefixStore(f"ignis/{size}", store)

@@ -9,7 +9,7 @@ from .._errors import Error, UsageError
 from ._backend import BackendIgnis, backends_of
 from ._cores import Cores
 from ._operations import Operations
-from ._store import without_rank_0
+from ._store import Connected, store_for
 
 
 def error(group: dist.ProcessGroup | None = None) -> Error | None:
@@ -46,11 +46,13 @@ def correct_shrink_group() -> None:
             return finalize(info, excluded, backend, *rest)
         old, world = info["process_group"], c10d._world
         members, devices = dist.get_process_group_ranks(old), old._device_types
-        if any(members[rank] == 0 for rank in excluded):
-            # PyTorch would dial the lost store until the timeout.
-            name, store = world.pg_map[old]
-            world.pg_map[old] = (name, without_rank_0(store, Communicator(backend._cores.host)))
+        name, store = world.pg_map[old]
+        # A TCPStore usually lives in rank 0.
+        is_lost = backend.has_lost_store or any(members[rank] == 0 for rank in excluded)
+        store, backend.has_lost_store = store_for(Communicator(backend._cores.host), store, is_lost)
+        world.pg_map[old] = (name, Connected(store))
         group = finalize(info, excluded, backend, *rest)
+        world.pg_map[group] = (world.pg_map[group][0], store)
         # PyTorch's table keeps the default group's old ranks, and takes a subgroup's ranks for global ones.
         left = [member for rank, member in enumerate(members) if rank not in excluded]
         ranks = range(len(left)) if info["is_default_group"] else left

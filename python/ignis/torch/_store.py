@@ -3,28 +3,73 @@
 import ipaddress
 import json
 import socket
-from typing import Any
+import time
+from datetime import timedelta
 
 import torch.distributed as dist
 
 from .._communicator import Communicator
+from .._errors import Error
+
+_ADDRESS_BYTES = 512
+#: A TCPStore's dial cannot be interrupted, so each try is short.
+_DIAL_FOR = timedelta(seconds=1)
 
 
-def without_rank_0(store: dist.Store, survivors: Communicator) -> dist.Store:
-    """A TCPStore usually lives in rank 0, so the survivors move to one that their first rank serves."""
+def store_for(survivors: Communicator, store: dist.Store, is_lost: bool) -> tuple[dist.Store, bool]:
+    """`store`, unless it is a TCPStore that any survivor has lost. Then their first rank serves a new one.
+
+    Also returns whether it is still lost, as when another rank dies meanwhile, which fails the next call.
+    """
     old = getattr(store, "_underlying_non_prefix_store", store)
-    return _new_store(old, survivors) if isinstance(old, dist.TCPStore) else store
+    if not isinstance(old, dist.TCPStore):
+        return store, False
+    try:
+        survivors.all_reduce(any_lost := bytearray([is_lost]), "max")
+        if is_lost := bool(any_lost[0]):
+            new = _serve(old, survivors) if survivors.rank == 0 else _dial(old, survivors)
+            # The first rank must not exit before the others have reached it.
+            survivors.barrier()
+            return new, False
+    except Error:
+        # The shrink must still end, since it may have ended on other survivors.
+        if not survivors.error:
+            raise
+    return store, is_lost
 
 
-def _new_store(old: Any, survivors: Communicator) -> dist.Store:
-    address = bytearray(512)
-    if survivors.rank != 0:
-        survivors.broadcast(address, 0)
-        host, port = json.loads(address)
-        return dist.TCPStore(host, port, timeout=old.timeout)
+def _serve(old: dist.TCPStore, survivors: Communicator) -> dist.Store:
     store = dist.TCPStore(_own_host(old), 0, is_master=True, timeout=old.timeout, wait_for_workers=False)
-    survivors.broadcast(bytearray(json.dumps([store.host, store.port]).encode().ljust(len(address))), 0)
+    survivors.broadcast(bytearray(json.dumps([store.host, store.port]).encode().ljust(_ADDRESS_BYTES)), 0)
     return store
+
+
+def _dial(old: dist.TCPStore, survivors: Communicator) -> dist.Store:
+    survivors.broadcast(address := bytearray(_ADDRESS_BYTES), 0)
+    host, port = json.loads(address)
+    deadline = time.monotonic() + old.timeout.total_seconds()
+    while True:
+        try:
+            store = dist.TCPStore(host, port, timeout=_DIAL_FOR)
+        except RuntimeError:
+            if error := survivors.error:
+                raise error from None
+            if time.monotonic() > deadline:
+                raise
+        else:
+            store.set_timeout(old.timeout)
+            return store
+
+
+class Connected(dist.PrefixStore):
+    """Stands for a store while PyTorch clones it. A real clone would dial a rank that may have just died."""
+
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__("", store)
+        self._store = store
+
+    def clone(self) -> dist.Store:
+        return self._store
 
 
 def _own_host(old: dist.TCPStore) -> str:
