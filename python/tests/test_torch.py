@@ -92,6 +92,17 @@ def test_operators(rank: int) -> None:
 
 
 @as_ranks
+def test_autograd_does_not_see_a_write_that_went_through_a_copy(rank: int) -> None:
+    weight = torch.ones(2, 3, 4, 5, requires_grad=True)
+    buffers = [torch.ones_like(weight).to(memory_format=torch.channels_last) for _ in range(RANKS)]
+    loss = torch.stack([weight * buffer for buffer in buffers]).sum()
+    dist.broadcast(buffers[0], 0)
+    dist.all_gather(buffers, torch.ones_like(weight), async_op=True).wait()
+    loss.backward()
+    assert weight.grad is not None and (weight.grad == RANKS).all()
+
+
+@as_ranks
 def test_odd_tensors(rank: int) -> None:
     dist.all_reduce(torch.empty(0, 3))
     with torch.inference_mode():

@@ -123,7 +123,8 @@ def copy_back(copies: Copies) -> None:
     # This mode may write to parameters and to inference tensors, whichever thread it is on.
     with torch.inference_mode():
         for target, source in copies:
-            target.copy_(source)
+            # Autograd does not see Gloo's writes, and DDP broadcasts buffers that a backward pass still needs.
+            target.data.copy_(source)
 
 
 def raw_if_plain(tensor: Tensor) -> Raw | None:
