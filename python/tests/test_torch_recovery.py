@@ -170,6 +170,23 @@ def test_a_group_that_lost_nobody_works_again(rank):
     assert gathered(rank) == [0, 1, 2] and not ignis.torch.error()
 
 
+@pytest.mark.parametrize("dying", [[], [2]])
+def test_groups_can_be_made_after_a_failure_that_stopped_some_ranks_short(dying):
+    def body(rank):
+        if rank == 0:
+            dist.new_group([0])
+        if dying:
+            lose(*dying)
+        else:
+            with pytest.raises(ignis.MismatchError):
+                dist.all_reduce(torch.ones(1 + rank))
+        assert len(set(gathered(ignis.torch.shrink().group_name))) == 1
+        group = dist.new_group(timeout=timedelta(seconds=20))
+        assert gathered(group.group_name, group) == [group.group_name] * (3 - len(dying))
+
+    in_group(body, dying)
+
+
 def test_the_example_ends_with_the_same_parameters_on_all_survivors():
     program = f"{sys.executable} -m ignis run -n 4 --keep-going -- {sys.executable} {EXAMPLE} 0 2; true"
     output = run("sh", "-c", program).stdout

@@ -1,5 +1,6 @@
 """Going on with the ranks that are left."""
 
+from array import array
 from typing import Any
 
 import torch.distributed as dist
@@ -32,8 +33,17 @@ def shrink(group: dist.ProcessGroup | None = None, *, allow_minority: bool = Fal
     lost = backend.agree_on_survivors([], allow_minority)
     if not lost:
         backend._cores = Cores(backend.take_survivors())
+        if group is c10d._get_default_group():
+            _agree_on_group_count(Communicator(backend._cores.host))
         return group
     return dist.shrink_group(lost, group, c10d.SHRINK_ABORT)
+
+
+def _agree_on_group_count(ranks: Communicator) -> None:
+    """PyTorch names a group by how many came before it, and a failure may have stopped some ranks short."""
+    world = dist.distributed_c10d._world
+    ranks.all_reduce(count := array("q", [world.group_count]), "max")
+    world.group_count = count[0]
 
 
 def correct_shrink_group() -> None:
@@ -51,6 +61,9 @@ def correct_shrink_group() -> None:
         is_lost = backend.has_lost_store or any(members[rank] == 0 for rank in excluded)
         store, backend.has_lost_store = store_for(Communicator(backend._cores.host), store, is_lost)
         world.pg_map[old] = (name, Connected(store))
+        if info["is_default_group"]:
+            # The new group's name depends on this count, which may differ among survivors. All groups end here.
+            world.group_count = 0
         group = finalize(info, excluded, backend, *rest)
         world.pg_map[group] = (world.pg_map[group][0], store)
         # PyTorch's table keeps the default group's old ranks, and takes a subgroup's ranks for global ones.
