@@ -62,7 +62,7 @@ def correct_shrink_group() -> None:
         store, backend.has_lost_store = store_for(Communicator(backend._cores.host), store, is_lost)
         world.pg_map[old] = (name, Connected(store))
         if info["is_default_group"]:
-            # The new group's name depends on this count, which may differ among survivors. All groups end here.
+            # The new group's name depends on this count, in which survivors may differ. All groups end here.
             world.group_count = 0
         group = finalize(info, excluded, backend, *rest)
         world.pg_map[group] = (world.pg_map[group][0], store)

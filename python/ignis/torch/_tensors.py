@@ -123,7 +123,7 @@ def copy_back(copies: Copies) -> None:
     # This mode may write to parameters and to inference tensors, whichever thread it is on.
     with torch.inference_mode():
         for target, source in copies:
-            # Autograd does not see Gloo's writes, and DDP broadcasts buffers that a backward pass still needs.
+            # Autograd does not see Gloo's writes, and DDP broadcasts buffers that backward still needs.
             target.data.copy_(source)
 
 
