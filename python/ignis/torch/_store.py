@@ -39,7 +39,7 @@ def store_for(survivors: Communicator, store: dist.Store, is_lost: bool) -> tupl
 
 
 def _serve(old: dist.TCPStore, survivors: Communicator) -> dist.Store:
-    store = dist.TCPStore(_own_host(old), 0, is_master=True, timeout=old.timeout, wait_for_workers=False)
+    store = dist.TCPStore(_own_host(old), 0, is_master=True, timeout=_timeout(old), wait_for_workers=False)
     survivors.broadcast(bytearray(json.dumps([store.host, store.port]).encode().ljust(_ADDRESS_BYTES)), 0)
     return store
 
@@ -47,7 +47,7 @@ def _serve(old: dist.TCPStore, survivors: Communicator) -> dist.Store:
 def _dial(old: dist.TCPStore, survivors: Communicator) -> dist.Store:
     survivors.broadcast(address := bytearray(_ADDRESS_BYTES), 0)
     host, port = json.loads(address)
-    deadline = time.monotonic() + old.timeout.total_seconds()
+    deadline = time.monotonic() + _timeout(old).total_seconds()
     while True:
         try:
             store = dist.TCPStore(host, port, timeout=_DIAL_FOR)
@@ -57,8 +57,14 @@ def _dial(old: dist.TCPStore, survivors: Communicator) -> dist.Store:
             if time.monotonic() > deadline:
                 raise
         else:
-            store.set_timeout(old.timeout)
+            store.set_timeout(_timeout(old))
             return store
+
+
+def _timeout(store: dist.Store) -> timedelta:
+    # PyTorch documents this property, but its type stubs leave it out.
+    timeout: timedelta = store.timeout  # type: ignore[attr-defined]
+    return timeout
 
 
 class Connected(dist.PrefixStore):
