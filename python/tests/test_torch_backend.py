@@ -118,9 +118,11 @@ def test_a_trace_keeps_a_collective_or_is_refused(tracer):
             return "refused"
         return traced(torch.ones(2)).tolist()
 
-    on_gloo, on_ignis = (in_group(body, backend=backend)[0] for backend in ("gloo", "ignis"))
+    on_ignis = in_group(body)[0]
     assert on_ignis in ([4 * RANKS] * 2, "refused")
     if HAS_PYTHON_BACKENDS:
+        # Gloo runs only where it is compared: on PyTorch 2.6 it can hang in destroy_process_group.
+        on_gloo = in_group(body, backend="gloo")[0]
         assert (on_ignis == "refused") == (on_gloo == "refused")
 
 
