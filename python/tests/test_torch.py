@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 import ignis
 import ignis.torch
 from support import PATIENCE, on_processes
-from torch_support import RANKS, as_ranks, file_stores
+from torch_support import RANKS, as_ranks, file_stores, new_gloo_group
 
 NUMBERS = "int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
 
@@ -205,11 +205,11 @@ def test_futures(rank: int) -> None:
 
 @as_ranks
 def test_subgroups_of_either_backend(rank: int) -> None:
-    for backend in (None, "gloo"):
-        group = dist.new_group([0, 2], backend=backend)
+    for backend, new_group in (("ignis", dist.new_group), ("gloo", new_gloo_group)):
+        group = new_group([0, 2])
         if rank != 1:
             dist.broadcast(value := torch.tensor([rank]), 2, group)
-            assert (value.item(), dist.get_backend(group)) == (2, backend or "ignis")
+            assert (value.item(), dist.get_backend(group)) == (2, backend)
             dist.barrier(group)
             dist.destroy_process_group(group)
 

@@ -17,7 +17,15 @@ import ignis
 import ignis.torch
 from ignis.torch._features import FORWARDS_POLLING, HAS_PYTHON_BACKENDS
 from support import on_processes
-from torch_support import RANKS, as_ranks, file_stores, in_group, needs_backend, needs_no_backend
+from torch_support import (
+    RANKS,
+    as_ranks,
+    file_stores,
+    in_group,
+    needs_backend,
+    needs_no_backend,
+    new_gloo_group,
+)
 
 c10d = torch._C._distributed_c10d
 CPU = torch.device("cpu")
@@ -231,7 +239,7 @@ def test_a_work_can_be_polled_and_tells_of_its_failure(rank):
 
 @as_ranks
 def test_works_of_other_backends_are_left_alone(rank):
-    work = dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="gloo"), async_op=True)
+    work = dist.all_reduce(total := torch.ones(1), group=new_gloo_group(), async_op=True)
     work.wait()
     assert (work.is_completed(), work.result()[0].item(), total.item()) == (True, RANKS, RANKS)
 

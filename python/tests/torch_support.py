@@ -19,6 +19,17 @@ TIMEOUT = timedelta(seconds=120)
 needs_backend = pytest.mark.skipif(not HAS_PYTHON_BACKENDS, reason="Python cannot subclass Backend here")
 needs_no_backend = pytest.mark.skipif(HAS_PYTHON_BACKENDS, reason="it is about releases before 2.14")
 
+_kept_groups = []
+
+
+def new_gloo_group(ranks=None):
+    """Returns a Gloo group that is never freed.
+
+    On PyTorch 2.6, Gloo's destructor holds the GIL and joins a thread that may need it to free a tensor.
+    """
+    _kept_groups.append(dist.new_group(ranks, backend="gloo"))
+    return _kept_groups[-1]
+
 
 @contextlib.contextmanager
 def file_stores():
