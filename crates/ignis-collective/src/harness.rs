@@ -4,7 +4,7 @@
 use serde::de::DeserializeOwned;
 
 pub use crate::bootstrap::harness::bootstrap;
-pub use crate::health::harness::control;
+pub use crate::membership::harness::control;
 
 /// The values at the start of `bytes`, up to the first that cannot be read.
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = T> {

@@ -20,43 +20,50 @@
 //! # Ok::<(), ignis::Error>(())
 //! ```
 
+// The layers, lowest first. Each imports only from those listed before it, and `.ci/lint` checks that.
+
+mod base;
+
+mod model;
+
+mod net;
+
+mod transport;
+
+mod algorithm;
+
+mod membership;
+
 mod bootstrap;
-mod buffer;
-mod builder;
-mod call;
-mod communicator;
-mod device;
-mod driver;
-mod engine;
-mod error;
+
+mod runtime;
+
+mod gpu;
+
+mod status;
+
+mod api;
+
 #[cfg(any(test, fuzzing))]
 pub mod harness;
-mod health;
-mod journal;
-mod layout;
-mod link;
-mod net;
-mod pending;
-mod plan;
 #[doc(hidden)]
 pub mod raw;
-mod settings;
-mod signature;
-mod status;
-mod ticket;
 
+pub use api::buffer::{Buffer, BufferMut, Buffers, OwnedBuffer, OwnedBuffers};
+pub use api::builder::Builder;
+pub use api::communicator::{AbortHandle, Communicator};
+pub use api::messages::Group;
+pub use api::pending::{Failed, Pending};
+pub use api::reshape::Shrunk;
+pub use base::error::{Error, ErrorKind, Result};
+use base::lock;
 pub use bootstrap::UniqueId;
-pub use buffer::{Buffer, BufferMut, Buffers, OwnedBuffer, OwnedBuffers};
-pub use builder::Builder;
-pub use call::{Received, Source};
-pub use communicator::{AbortHandle, Communicator, Group, ShrinkOptions, Shrunk};
-pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use ignis_reduce::{DataType, Element, Op};
-pub use journal::CallRecord;
-pub use link::LinkKind;
-pub use pending::{Failed, Pending};
-pub use settings::Transport;
+pub use model::call::{Received, Source};
+pub use model::recorder::CallRecord;
+pub use runtime::ShrinkOptions;
+pub use transport::{LinkKind, Transport};
 
 /// Memory that peers and devices can reach.
 pub mod memory {
@@ -73,9 +80,9 @@ pub mod cuda {
         driver_version, load_error, pinned_device_prop, sys,
     };
 
-    pub use crate::device::{
-        DeviceBuffers, DeviceCommunicator, DeviceGroup, DeviceInput, DeviceOutput, DevicePath, DeviceSlice,
-    };
+    pub use crate::api::device_buffer::{DeviceBuffers, DeviceInput, DeviceOutput, DeviceSlice};
+    pub use crate::api::device_communicator::{DeviceCommunicator, DeviceGroup};
+    pub use crate::gpu::DevicePath;
 }
 
 /// Queue pairs, with no `unsafe` and no need for a card.
@@ -86,12 +93,4 @@ pub mod rdma {
         MemoryRegion, NativeCode, Operation, PinnedMemory, Provider, QueuePair, QueuePairOptions, RawMemory,
         Refused, RemoteRegion, Request, Result, Span, Status,
     };
-}
-
-/// The most ranks in one communicator.
-const MOST_RANKS: usize = 1 << 16;
-
-/// Locks a mutex whose data stays consistent even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,23 +1,26 @@
 //! What Ignis's own fronts need beyond the public API. Not for other use: it changes without notice.
 
-use crate::layout::Layout;
-use crate::plan::{self, Blocks, Request};
+use crate::algorithm as plan;
+use crate::model::request::{Blocks, Request};
+use crate::model::topology::Topology;
 use crate::{DataType, Op};
 
 pub use ignis_memory::cuda::{DeviceMemory, locate};
 pub use ignis_rdma::nd;
 pub use ignis_reduce::InstructionSet;
 
-pub use crate::bootstrap::{Launch, interfaces};
-pub use crate::call::{Call, Counts, Message, Region, Regions, Route};
-pub use crate::device::{DeviceCall, DeviceDriver, DeviceTuning, DeviceWork, free_device_spares};
-pub use crate::driver::{Driver, Interrupted, Started};
-pub use crate::health::say_goodbye;
-pub use crate::signature::Collective;
+pub use crate::base::Interrupted;
+pub use crate::bootstrap::Launch;
+pub use crate::gpu::{DeviceCall, DeviceDriver, DeviceTuning, DeviceWork, free_device_spares};
+pub use crate::model::call::{Call, Counts, Message, Region, Regions, Route};
+pub use crate::model::signature::Collective;
+pub use crate::net::interfaces;
+pub use crate::runtime::say_goodbye;
+pub use crate::runtime::{CallHandle as Started, Executor as Driver};
 pub use crate::status::{CallStatus, CommunicatorStatus, Findings, RankStatus, inquire, write_trace};
 
 /// The most ranks in one communicator.
-pub const MOST_RANKS: usize = crate::MOST_RANKS;
+pub const MOST_RANKS: usize = crate::base::MOST_RANKS;
 
 /// The algorithms for `count` f32 elements a block, each with its modelled time in microseconds.
 pub fn modelled_times(
@@ -34,12 +37,12 @@ pub fn modelled_times(
         blocks: Blocks::Even(count),
         in_place: false,
     };
-    let layout = Layout::uniform(hosts, ranks_per_host);
+    let topology = Topology::uniform(hosts, ranks_per_host);
     let name = |algorithm| match algorithm {
-        plan::Algorithm::Islands { across, .. } => format!("{across:?}"),
+        plan::Algorithm::Domains { across, .. } => format!("{across:?}"),
         other => format!("{other:?}"),
     };
-    plan::candidates(&request, &layout)
+    plan::candidates(&request, &topology)
         .map(|(plan, time)| (name(plan.algorithm).to_lowercase(), time))
         .collect()
 }

@@ -3,8 +3,8 @@
 //! Each folder has one interface in `mod.rs`, and selects `linux.rs` or `windows.rs` once.
 
 pub mod beacon;
-pub mod bell;
 pub mod cpu;
+pub mod doorbell;
 pub mod foreign;
 pub mod fork;
 pub mod job;

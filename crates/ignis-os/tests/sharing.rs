@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use ignis_os::bell::{Bell, Watch};
+use ignis_os::doorbell::{Doorbell, Watch};
 use ignis_os::local::{self, Listener};
 use ignis_os::segment::{self, Mapping};
 use ignis_os::shared::Region;
@@ -12,9 +12,9 @@ use ignis_os::socket::Socket;
 const LONG: Duration = Duration::from_secs(60);
 
 fn when_readable<T>(socket: &Socket, attempt: impl Fn() -> Option<T>) -> T {
-    let (bell, deadline) = (Bell::new().unwrap(), Instant::now() + LONG);
+    let (doorbell, deadline) = (Doorbell::new().unwrap(), Instant::now() + LONG);
     loop {
-        bell.sleep(&mut [Watch::new(socket, true, false)], LONG);
+        doorbell.sleep(&mut [Watch::new(socket, true, false)], LONG);
         assert!(Instant::now() < deadline, "the socket did not wake its watcher");
         if let Some(found) = attempt() {
             return found;
@@ -23,7 +23,7 @@ fn when_readable<T>(socket: &Socket, attempt: impl Fn() -> Option<T>) -> T {
 }
 
 #[test]
-fn a_parcel_carries_a_segment_and_a_bell() {
+fn a_parcel_carries_a_segment_and_a_doorbell() {
     let name = format!("ignis-test-parcel-{}", std::process::id());
     let listener = Listener::bind(&name).unwrap();
     let (near, cookie) = local::connect(&name).unwrap();
@@ -31,11 +31,11 @@ fn a_parcel_carries_a_segment_and_a_bell() {
     let far = when_readable(listener.socket(), || listener.socket().accept().unwrap());
     assert!(!local::is_other_user(&far));
 
-    let ((handle, mapping), bell) = (segment::create(4096).unwrap(), Bell::new().unwrap());
+    let ((handle, mapping), doorbell) = (segment::create(4096).unwrap(), Doorbell::new().unwrap());
     // SAFETY: the mapping holds 4096 bytes.
     unsafe { mapping.start().add(4095).write(42) };
     let peer = local::peer(&far, std::process::id()).unwrap();
-    local::send_parcel(&far, &peer, [7, u64::MAX], &[&handle, bell.handle()]).unwrap();
+    local::send_parcel(&far, &peer, [7, u64::MAX], &[&handle, doorbell.handle()]).unwrap();
 
     let mut parcel = when_readable(&near, || local::receive_parcel(&near).unwrap());
     assert_eq!(parcel.words, [7, u64::MAX]);
@@ -45,8 +45,8 @@ fn a_parcel_carries_a_segment_and_a_bell() {
     assert_eq!(unsafe { view.start().add(4095).read() }, 42);
 
     let begun = Instant::now();
-    Bell::from_handle(parcel.handles.remove(1)).ring();
-    bell.sleep(&mut [], LONG);
+    Doorbell::from_handle(parcel.handles.remove(1)).ring();
+    doorbell.sleep(&mut [], LONG);
     assert!(begun.elapsed() < LONG);
 }
 

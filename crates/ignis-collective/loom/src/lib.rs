@@ -4,5 +4,5 @@
 
 mod models;
 #[allow(dead_code, reason = "the models use part of it")]
-#[path = "../../src/link/shm/ring.rs"]
+#[path = "../../src/transport/shm/ring.rs"]
 mod ring;

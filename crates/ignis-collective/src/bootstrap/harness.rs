@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use ignis_os::local;
 
+use super::address::Role;
 use super::join::{Hello, places};
-use super::meeting::Role;
 use super::rendezvous::{Rendezvous, Reply};
 use super::{Card, UniqueId};
 use crate::Error;
 use crate::harness::decode;
-use crate::layout::Layout;
-use crate::net::{Answer, Channel, Greeter, Key, Listeners, Preamble, Verdict, hex, random};
+use crate::model::topology::Topology;
+use crate::net::{Acceptor, Answer, Channel, Key, Listeners, Preamble, Verdict, hex, random};
 
 /// Ids, the handshake and its framing, and the rendezvous's rounds. The first byte chooses.
 pub fn bootstrap(bytes: &[u8]) -> usize {
@@ -26,8 +26,8 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
         }
         1 => {
             let hellos: Vec<Hello> = decode(bytes).collect();
-            let islands: Vec<usize> = (0..hellos.len()).collect();
-            Layout::new(places(&hellos, &islands), false).size()
+            let domains: Vec<usize> = (0..hellos.len()).collect();
+            Topology::new(places(&hellos, &domains), false).size()
         }
         2 => decode::<(Reply, Card)>(bytes).map(|(reply, _)| drop(reply.map_err(Error::from))).count(),
         3 => decode::<(Preamble, Verdict, Answer)>(bytes).count(),
@@ -41,9 +41,9 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
         }
         5 => {
             let (listener, sender) = send(bytes);
-            let mut greeter =
-                Greeter::new(Listeners { local: Some(listener), tcp: Vec::new() }, Key::new(&[]), false);
-            assert!((0..2).all(|_| greeter.poll(Duration::ZERO).is_empty()), "a stranger was let in");
+            let mut acceptor =
+                Acceptor::new(Listeners { local: Some(listener), tcp: Vec::new() }, Key::new(&[]), false);
+            assert!((0..2).all(|_| acceptor.poll(Duration::ZERO).is_empty()), "a stranger was let in");
             drop(sender);
             0
         }

@@ -5,13 +5,13 @@ use std::str::FromStr;
 use ignis_os::local;
 use serde::{Deserialize, Serialize};
 
-use super::meeting::{Meeting, Role};
-use super::network::Binding;
+use super::address::{RendezvousAddress, Role};
 use super::rendezvous::Rendezvous;
-use crate::call::invalid;
+use crate::base::settings::Settings;
+use crate::model::call::invalid;
+use crate::net::Binding;
 use crate::net::{Address, Key, Listeners, PROTOCOL, hex, random};
-use crate::settings::Settings;
-use crate::{Builder, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const BYTES: usize = 128;
 /// `MAGIC`, the protocol, a checksum, then the contents.
@@ -32,11 +32,6 @@ struct Contents {
 }
 
 impl UniqueId {
-    /// Starts to listen for ranks: on `IGNIS_INTERFACE`, or else on every address.
-    pub fn new() -> Result<Self> {
-        Builder::default().unique_id()
-    }
-
     pub(crate) fn open(settings: &Settings, beyond_this_host: bool) -> Result<Self> {
         let mut id = Self(Contents { secret: random(), addresses: Vec::new() });
         let mut listeners =
@@ -64,9 +59,9 @@ impl UniqueId {
         format!("ignis-meet-{}", hex(&self.key().sign(&"name")[..12]))
     }
 
-    pub(crate) fn meeting(&self) -> Meeting {
+    pub(crate) fn rendezvous_address(&self) -> RendezvousAddress {
         let tcp = self.0.addresses.iter().copied().map(Address::Tcp);
-        Meeting {
+        RendezvousAddress {
             addresses: [Address::Local(self.local_name())].into_iter().chain(tcp).collect(),
             key: self.key(),
             is_open: true,

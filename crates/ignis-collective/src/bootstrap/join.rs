@@ -6,22 +6,22 @@ use std::net::IpAddr;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ignis_os::bell::{Bell, Watch};
+use ignis_os::doorbell::{Doorbell, Watch};
 use ignis_os::{local, process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::network::Binding;
 use super::rendezvous::{Reply, Request};
-use super::{Card, Meeting, Site, Stop, locality};
-use crate::call::{check_rank, invalid};
-use crate::error::name_ranks;
-use crate::health::Station;
-use crate::layout::Place;
-use crate::link::rdma::Fabric;
+use super::{Card, Doors, RendezvousAddress, Roster, Stop, locality};
+use crate::base::MOST_RANKS;
+use crate::base::error::name_ranks;
+use crate::base::settings::{Settings, unreadable};
+use crate::model::call::{check_rank, invalid};
+use crate::model::topology::Place;
+use crate::net::Binding;
 use crate::net::{Channel, Dial, Failure, Intro, Key, PROTOCOL, Reason, hex, random};
-use crate::settings::{Settings, unreadable};
-use crate::{Communicator, Error, ErrorKind, MOST_RANKS, Result, Transport};
+use crate::transport::rdma::Fabric;
+use crate::{Error, ErrorKind, Result, Transport};
 
 /// How often `Stop` is asked.
 const TICK: Duration = Duration::from_millis(50);
@@ -54,10 +54,9 @@ pub(crate) fn check_size(rank: usize, size: usize) -> Result<()> {
 }
 
 /// A communicator of one rank, which needs no socket.
-pub(crate) fn alone(settings: Settings) -> Result<Communicator> {
-    let (places, cards, timeout) =
-        (vec![Place { island: 0, host: 0, crowding: 1 }], vec![Card::default()], settings.timeout);
-    let site = Site {
+pub(crate) fn alone(settings: Settings) -> Result<(Roster, Doors)> {
+    let (places, cards) = (vec![Place { domain: 0, host: 0, oversubscription: 1 }], vec![Card::default()]);
+    let roster = Roster {
         rank: 0,
         heartbeat: settings.peer_timeout,
         settings,
@@ -67,33 +66,31 @@ pub(crate) fn alone(settings: Settings) -> Result<Communicator> {
         binding: None,
         fabric: None,
     };
-    let doors = site.open_doors()?;
-    Ok(Communicator::new(Station::open(site, doors)?, timeout))
+    let doors = roster.open_doors()?;
+    Ok((roster, doors))
 }
 
 /// If there is a `problem`, this only tells the other ranks of it.
 pub(crate) fn join(
-    meeting: &Meeting,
+    meeting: &RendezvousAddress,
     rank: usize,
     size: usize,
     settings: Settings,
     problem: Result<()>,
     stop: Stop<'_>,
-) -> Result<Communicator> {
+) -> Result<(Roster, Doors)> {
     let requested = problem.and_then(|()| settings.interface.as_deref().map(Binding::requested).transpose());
     let timeout = if requested.is_ok() { settings.timeout } else { Some(LAST_WORDS) };
-    let bell = Bell::new().map_err(|error| Error::system("make an event", error))?;
-    let waiter = Waiter { bell, begun: Instant::now(), timeout, stop };
+    let doorbell = Doorbell::new().map_err(|error| Error::system("make an event", error))?;
+    let waiter = Waiter { doorbell, begun: Instant::now(), timeout, stop };
     let channel = waiter.call(meeting, rank).map_err(|error| requested.clone().err().unwrap_or(error))?;
     let mut guest = Guest { channel, waiter, rank, size };
     let requested = guest.or_tell(requested)?;
-    let station = guest.meet(meeting.key, settings, requested)?;
-    station.wait_until_ready()?;
-    Ok(Communicator::new(station, timeout))
+    guest.meet(meeting.key, settings, requested)
 }
 
 struct Waiter<'a> {
-    bell: Bell,
+    doorbell: Doorbell,
     begun: Instant,
     timeout: Option<Duration>,
     stop: Stop<'a>,
@@ -101,11 +98,11 @@ struct Waiter<'a> {
 
 impl Waiter<'_> {
     fn sleep<'a>(&self, watches: impl IntoIterator<Item = Watch<'a>>, limit: Duration) -> Result<()> {
-        self.bell.sleep(&mut watches.into_iter().collect::<Vec<_>>(), limit.min(TICK));
+        self.doorbell.sleep(&mut watches.into_iter().collect::<Vec<_>>(), limit.min(TICK));
         (self.stop)().map_or(Ok(()), Err)
     }
 
-    fn call(&self, meeting: &Meeting, rank: usize) -> Result<Channel> {
+    fn call(&self, meeting: &RendezvousAddress, rank: usize) -> Result<Channel> {
         let intro = Intro { from: rank, to: 0, purpose: 0, process: std::process::id() };
         let deadline = self.timeout.unwrap_or(Duration::MAX);
         let mut last_tried = None;
@@ -219,7 +216,7 @@ impl Guest<'_> {
         error
     }
 
-    fn meet(mut self, key: Key, settings: Settings, requested: Option<Binding>) -> Result<Station> {
+    fn meet(mut self, key: Key, settings: Settings, requested: Option<Binding>) -> Result<(Roster, Doors)> {
         let name = random();
         let listener = locality::probe().and_then(|()| local::Listener::bind(&proof_name(name)));
         let hello = self.hello(&settings, listener.as_ref().map(|_| name).map_err(ToString::to_string));
@@ -233,23 +230,26 @@ impl Guest<'_> {
             return Err(self.tell(Error::about(ErrorKind::Mismatch, [0, odd], message)));
         }
         let key = key.derive(&hellos.iter().map(|hello| hello.nonce).collect::<Vec<_>>());
-        let islands = self.find_islands(&hellos, listener.ok(), &key, settings.transport)?;
+        let domains =
+            self.find_domains(&hellos, listener.ok(), &key, crate::transport::selected(&settings))?;
 
-        let needs_tcp = islands.iter().any(|&island| island != 0);
+        let needs_tcp = domains.iter().any(|&domain| domain != 0);
         let binding = needs_tcp.then(|| choose_binding(&hellos, self.rank, requested, &settings)).transpose();
         let heartbeat =
             hellos.iter().map(|hello| hello.peer_timeout).min().unwrap_or_default() / HEARTBEATS_PER_TIMEOUT;
-        let (rank, places, binding) = (self.rank, places(&hellos, &islands), self.or_tell(binding)?);
-        let fabric =
-            binding.as_ref().map_or(Ok(None), |it| Fabric::open(&settings, &it.advertised, self.size));
+        let (rank, places, binding) = (self.rank, places(&hellos, &domains), self.or_tell(binding)?);
+        let fabric = binding.as_ref().map_or(Ok(None), |it| {
+            Fabric::open(&crate::transport::rdma::Options::read(&settings)?, &it.advertised, self.size)
+        });
         let fabric = self.or_tell(fabric)?;
-        let mut site = Site { rank, settings, key, places, cards: Vec::new(), heartbeat, binding, fabric };
-        let doors = self.or_tell(site.open_doors())?;
-        site.cards = self.round(&doors.card)?;
+        let mut roster =
+            Roster { rank, settings, key, places, cards: Vec::new(), heartbeat, binding, fabric };
+        let doors = self.or_tell(roster.open_doors())?;
+        roster.cards = self.round(&doors.card)?;
         // The rendezvous dismisses the ranks once every one has its reply.
         drop(self.reply());
-        tracing::debug!(rank, size = self.size, place = ?site.places[rank], card = ?doors.card, "joined");
-        Station::open(site, doors)
+        tracing::debug!(rank, size = self.size, place = ?roster.places[rank], card = ?doors.card, "joined");
+        Ok((roster, doors))
     }
 
     fn hello(&self, settings: &Settings, sharing: Result<[u8; 12], String>) -> Hello {
@@ -270,8 +270,9 @@ impl Guest<'_> {
             processors,
             route: route.map(|(own, far)| (own.ip(), far.ip())).filter(|(_, far)| !far.is_loopback()),
             shared_settings: format!(
-                "IGNIS_TRANSPORT={} and IGNIS_REPRODUCIBLE={}",
-                settings.transport,
+                "IGNIS_TRANSPORT={}, IGNIS_ALGORITHM={} and IGNIS_REPRODUCIBLE={}",
+                crate::transport::selected(settings),
+                crate::algorithm::check(settings).unwrap_or("auto"),
                 u8::from(settings.reproducible)
             ),
             peer_timeout: settings.peer_timeout,
@@ -279,7 +280,7 @@ impl Guest<'_> {
     }
 
     /// For each rank, the first of those that it uses shared memory with.
-    fn find_islands(
+    fn find_domains(
         &mut self,
         hellos: &[Hello],
         listener: Option<local::Listener>,
@@ -295,7 +296,7 @@ impl Guest<'_> {
         let leader = &hellos[leaders[self.rank]];
         let offer = leader.sharing.as_ref().ok().filter(|_| leaders[self.rank] != self.rank);
         let offer = offer.map(|&name| {
-            locality::offer(&proof_name(name), leader.process, key, self.rank, &self.waiter.bell)
+            locality::offer(&proof_name(name), leader.process, key, self.rank, &self.waiter.doorbell)
         });
         let troubles =
             self.round(&offer.as_ref().and_then(|offer| offer.as_ref().err()).map(ToString::to_string))?;
@@ -304,7 +305,7 @@ impl Guest<'_> {
             .filter(|&rank| rank != self.rank && leaders[rank] == self.rank && troubles[rank].is_none())
             .collect();
         let proven = listener.map_or(Vec::new(), |listener| {
-            locality::examine(&listener, followers.len(), key, &self.waiter.bell)
+            locality::examine(&listener, followers.len(), key, &self.waiter.doorbell)
         });
         let unproven: Vec<usize> = followers.into_iter().filter(|rank| !proven.contains(rank)).collect();
         let unproven: BTreeSet<usize> = self.round(&unproven)?.into_iter().flatten().collect();
@@ -314,12 +315,12 @@ impl Guest<'_> {
                 unproven.contains(&rank).then(|| format!("rank {} cannot read its memory", leaders[rank]));
             hellos[rank].sharing.clone().err().or_else(|| troubles[rank].clone()).or(unread)
         };
-        let islands: Vec<usize> =
+        let domains: Vec<usize> =
             (0..self.size).map(|rank| if why_apart(rank).is_some() { rank } else { leaders[rank] }).collect();
         if let Some(why) = why_apart(self.rank).filter(|_| wanted) {
             tracing::warn!(rank = self.rank, "this rank cannot share memory: {why}");
         }
-        let apart: Vec<usize> = (0..self.size).filter(|&rank| islands[rank] != 0).collect();
+        let apart: Vec<usize> = (0..self.size).filter(|&rank| domains[rank] != 0).collect();
         if transport == Transport::SharedMemory && !apart.is_empty() {
             let why = (0..self.size)
                 .find_map(|rank| Some(format!("rank {rank}: {}", why_apart(rank)?)))
@@ -328,7 +329,7 @@ impl Guest<'_> {
             let message = unreadable("IGNIS_TRANSPORT", "shm", remedy).to_string();
             return Err(self.tell(Error::about(ErrorKind::InvalidSetting, apart, message)));
         }
-        Ok(islands)
+        Ok(domains)
     }
 }
 
@@ -336,7 +337,7 @@ fn proof_name(name: [u8; 12]) -> String {
     format!("ignis-proof-{}", hex(&name))
 }
 
-pub(super) fn places(hellos: &[Hello], islands: &[usize]) -> Vec<Place> {
+pub(super) fn places(hellos: &[Hello], domains: &[usize]) -> Vec<Place> {
     // For each host: its first rank, its ranks, and the processors that they have between them.
     let mut hosts: HashMap<[u8; 16], (usize, usize, Vec<u8>)> = HashMap::new();
     for (rank, hello) in hellos.iter().enumerate() {
@@ -345,12 +346,12 @@ pub(super) fn places(hellos: &[Hello], islands: &[usize]) -> Vec<Place> {
         processors.resize(processors.len().max(hello.processors.len()), 0);
         processors.iter_mut().zip(&hello.processors).for_each(|(all, own)| *all |= own);
     }
-    let place = |(hello, &island): (&Hello, &usize)| {
+    let place = |(hello, &domain): (&Hello, &usize)| {
         let (host, ranks, processors) = &hosts[&hello.host];
         let processors = processors.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
-        Place { island, host: *host, crowding: ranks.div_ceil(processors.max(1)) }
+        Place { domain, host: *host, oversubscription: ranks.div_ceil(processors.max(1)) }
     };
-    hellos.iter().zip(islands).map(place).collect()
+    hellos.iter().zip(domains).map(place).collect()
 }
 
 /// Listens beyond loopback only if some rank is on another host.
@@ -375,7 +376,7 @@ fn choose_binding(
             // host, those at which the others reached it.
             let routes =
                 hellos.iter().filter(|hello| hello.host != hellos[rank].host).filter_map(|hello| hello.route);
-            let own = super::interfaces()?;
+            let own = crate::net::interfaces()?;
             let reached = routes.map(|(_, far)| far).filter(|far| own.iter().any(|(_, ip)| ip == far));
             Binding::everywhere(&reached.chain(hellos[rank].route.map(|(own, _)| own)).collect::<Vec<_>>())
         }

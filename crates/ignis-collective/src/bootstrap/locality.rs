@@ -4,7 +4,7 @@
 use std::io::{self, IoSlice};
 use std::time::{Duration, Instant};
 
-use ignis_os::bell::{Bell, Watch};
+use ignis_os::doorbell::{Doorbell, Watch};
 use ignis_os::local::{self, Listener};
 use ignis_os::segment::{self, Mapping};
 use ignis_os::socket::Socket;
@@ -30,13 +30,13 @@ pub fn offer(
     leader_process: u32,
     key: &Key,
     rank: usize,
-    bell: &Bell,
+    doorbell: &Doorbell,
 ) -> io::Result<Socket> {
     let (socket, _) = local::connect(leader_name)?;
     let (handle, mapping) = segment::create(SEGMENT_BYTES)?;
     // SAFETY: the segment is longer than the nonce, and nobody else has it yet.
     unsafe { mapping.start().cast::<[u8; 32]>().write(nonce(key, rank)) };
-    bell.sleep(&mut [Watch::new(&socket, false, true)], PATIENCE);
+    doorbell.sleep(&mut [Watch::new(&socket, false, true)], PATIENCE);
     // Parcels are taken only from those who show that they belong to the job.
     socket.send(&[IoSlice::new(&key.sign(&"locality"))])?;
     local::send_parcel(&socket, &local::peer(&socket, leader_process)?, [rank as u64, 0], &[&handle])?;
@@ -44,12 +44,12 @@ pub fn offer(
 }
 
 /// The leader's half: the followers whose nonces it has read. `offers` have been made.
-pub fn examine(listener: &Listener, offers: usize, key: &Key, bell: &Bell) -> Vec<usize> {
+pub fn examine(listener: &Listener, offers: usize, key: &Key, doorbell: &Doorbell) -> Vec<usize> {
     let (begun, mut proven, mut judged) = (Instant::now(), Vec::new(), 0);
     let mut callers: Vec<(Socket, [u8; 32], usize)> = Vec::new();
     while let Some(left) = PATIENCE.checked_sub(begun.elapsed()).filter(|_| judged < offers) {
         let sockets = callers.iter().map(|caller| &caller.0).chain([listener.socket()]);
-        bell.sleep(&mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(), left);
+        doorbell.sleep(&mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(), left);
         callers.extend(
             std::iter::from_fn(|| listener.socket().accept().ok()?).map(|socket| (socket, [0; 32], 0)),
         );

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use ignis_os::bell::Bell;
+use ignis_os::doorbell::Doorbell;
 use serde::{Deserialize, Serialize};
 
-use super::meeting::Role;
-use crate::error::{Fault, name_ranks};
-use crate::net::{Channel, Greeter, Key, Listeners};
-use crate::{Error, ErrorKind, MOST_RANKS, Result};
+use super::address::Role;
+use crate::base::MOST_RANKS;
+use crate::base::error::{WireError, name_ranks};
+use crate::net::{Acceptor, Channel, Key, Listeners};
+use crate::{Error, ErrorKind, Result};
 
 pub const ROUNDS: usize = 4;
 /// The most that a rank says in a round.
@@ -27,19 +28,19 @@ pub enum Request {
     },
     Fail {
         size: usize,
-        fault: Fault,
+        fault: WireError,
     },
     /// The rank's timeout has passed.
     GiveUp(Duration),
 }
 
-pub type Reply = Result<Vec<Vec<u8>>, Fault>;
+pub type Reply = Result<Vec<Vec<u8>>, WireError>;
 
 /// Follows the last round. A hang-up would not do, as a child process or a proxy can hold one back.
 const DISMISSAL: Reply = Ok(Vec::new());
 
 pub struct Rendezvous {
-    greeter: Greeter,
+    acceptor: Acceptor,
     role: Role,
     clock: Instant,
     /// The first rank to speak, and the size that it gave.
@@ -50,14 +51,14 @@ pub struct Rendezvous {
     speeches: BTreeMap<usize, Vec<u8>>,
     round: usize,
     /// The cause, and when to stop waiting for more ranks to tell it to.
-    failure: Option<(Fault, Duration)>,
+    failure: Option<(WireError, Duration)>,
     departed: usize,
 }
 
 impl Rendezvous {
     pub(super) fn new(listeners: Listeners, key: Key, own_user_only: bool, role: Role) -> Self {
         Self {
-            greeter: Greeter::new(listeners, key, own_user_only),
+            acceptor: Acceptor::new(listeners, key, own_user_only),
             role,
             clock: Instant::now(),
             size: None,
@@ -73,31 +74,31 @@ impl Rendezvous {
     pub(super) fn start(listeners: Listeners, key: Key, own_user_only: bool, role: Role) -> Result<()> {
         let rendezvous = Self::new(listeners, key, own_user_only, role);
         let thread = std::thread::Builder::new().name("ignis-rendezvous".into());
-        let spawned = Bell::new().and_then(|bell| thread.spawn(move || rendezvous.serve(&bell)));
+        let spawned = Doorbell::new().and_then(|doorbell| thread.spawn(move || rendezvous.serve(&doorbell)));
         spawned.map(drop).map_err(|error| Error::system("start the rendezvous", error))
     }
 
-    fn serve(mut self, bell: &Bell) {
+    fn serve(mut self, doorbell: &Doorbell) {
         let expiry = if let Role::Independent(Some(limit)) = self.role { limit } else { Duration::MAX };
         while self.round < ROUNDS {
             let now = self.clock.elapsed();
             self.admit(now);
             self.listen(now);
-            let mut wake = self.greeter.next_wake();
+            let mut wake = self.acceptor.next_wake();
             let all_came = self.size.is_some_and(|(_, size)| self.guests.len() + self.departed >= size);
             match &self.failure {
                 Some((fault, until)) if all_came || now >= *until || !matches!(self.role, Role::RankZero) => {
                     let reply = Reply::Err(fault.clone());
                     let is_over = all_came || matches!(self.role, Role::RankZero);
                     if is_over {
-                        self.greeter.stop_listening();
+                        self.acceptor.stop_listening();
                     }
                     self.departed += self.guests.len();
                     // Rank 0 hears last, as it may be this process, and exit.
                     self.doubles.extend(std::mem::take(&mut self.guests).into_values().rev());
                     self.doubles.iter_mut().for_each(|guest| guest.send(&reply));
                     // The ranks close first: closing on a request would reset the connection and lose the reply.
-                    linger(&mut std::mem::take(&mut self.doubles), bell, |guests| guests.is_empty());
+                    linger(&mut std::mem::take(&mut self.doubles), doorbell, |guests| guests.is_empty());
                     if is_over {
                         return;
                     }
@@ -105,7 +106,7 @@ impl Rendezvous {
                 Some((_, until)) => wake = wake.min(*until),
                 None if self.size.is_some_and(|(_, size)| self.speeches.len() == size) => {
                     // Before any rank goes on, so that the same address can hold the next rendezvous.
-                    self.greeter.stop_listening();
+                    self.acceptor.stop_listening();
                     let reply = Reply::Ok(std::mem::take(&mut self.speeches).into_values().collect());
                     self.guests.values_mut().for_each(|guest| guest.send(&reply));
                     self.round += 1;
@@ -120,17 +121,17 @@ impl Rendezvous {
                 wake = wake.min(expiry);
             }
             let mut watches: Vec<_> =
-                self.greeter.watches().chain(self.guests.values().map(Channel::watch)).collect();
-            bell.sleep(&mut watches, wake.saturating_sub(now));
+                self.acceptor.watches().chain(self.guests.values().map(Channel::watch)).collect();
+            doorbell.sleep(&mut watches, wake.saturating_sub(now));
         }
         let mut guests = self.guests.into_values().collect();
         // Ranks wait for this, so the process that holds the rendezvous cannot exit with a reply unsent.
-        linger(&mut guests, bell, |guests| guests.iter_mut().all(Channel::flush));
+        linger(&mut guests, doorbell, |guests| guests.iter_mut().all(Channel::flush));
         guests.iter_mut().for_each(|guest| guest.send(&DISMISSAL));
     }
 
     fn admit(&mut self, now: Duration) {
-        for caller in self.greeter.poll(now) {
+        for caller in self.acceptor.poll(now) {
             let rank = caller.intro.from;
             if rank >= MOST_RANKS {
                 caller.deny();
@@ -199,7 +200,7 @@ impl Rendezvous {
                 let missing: Vec<usize> =
                     (0..size).filter(|rank| !self.speeches.contains_key(rank)).collect();
                 let hint = self
-                    .greeter
+                    .acceptor
                     .turned_away
                     .as_ref()
                     .map(|why| format!("; a process was turned away because {why}"));
@@ -220,7 +221,7 @@ impl Rendezvous {
 }
 
 /// Sends what is left and drops the guests that have gone, until `is_over` or for `LAST_REPLY`.
-fn linger(guests: &mut Vec<Channel>, bell: &Bell, is_over: impl Fn(&mut [Channel]) -> bool) {
+fn linger(guests: &mut Vec<Channel>, doorbell: &Doorbell, is_over: impl Fn(&mut [Channel]) -> bool) {
     let begun = Instant::now();
     while let Some(left) = LAST_REPLY.checked_sub(begun.elapsed()) {
         guests.retain_mut(|guest| {
@@ -229,6 +230,6 @@ fn linger(guests: &mut Vec<Channel>, bell: &Bell, is_over: impl Fn(&mut [Channel
         if is_over(guests) {
             return;
         }
-        bell.sleep(&mut guests.iter().map(Channel::watch).collect::<Vec<_>>(), left);
+        doorbell.sleep(&mut guests.iter().map(Channel::watch).collect::<Vec<_>>(), left);
     }
 }

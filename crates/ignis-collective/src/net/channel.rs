@@ -2,12 +2,12 @@
 
 use std::io::{self, IoSlice};
 
-use ignis_os::bell::Watch;
+use ignis_os::doorbell::Watch;
 use ignis_os::socket::Socket;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::link::garbled;
+use crate::base::error::garbled;
 
 /// The longest message from a peer that has not proved the secret.
 const STRANGER_LIMIT: usize = 256;

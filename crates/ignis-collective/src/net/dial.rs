@@ -4,7 +4,7 @@ use std::io;
 use std::task::Poll;
 use std::time::Duration;
 
-use ignis_os::bell::Watch;
+use ignis_os::doorbell::Watch;
 use ignis_os::local;
 use ignis_os::socket::Socket;
 

@@ -2,17 +2,20 @@
 //!
 //! Nothing here blocks. Time is a `Duration` on the caller's own clock.
 
+mod acceptor;
+mod binding;
 mod channel;
 mod dial;
-mod greeter;
 mod handshake;
 
 use std::fmt;
 use std::net::SocketAddr;
 
+pub(crate) use acceptor::{Acceptor, Caller, Listeners};
+pub use binding::interfaces;
+pub(crate) use binding::{Binding, parse_address};
 pub(crate) use channel::Channel;
 pub(crate) use dial::{Dial, Failure, Reason};
-pub(crate) use greeter::{Caller, Greeter, Listeners};
 #[cfg(any(test, fuzzing))]
 pub(crate) use handshake::{Answer, Preamble, Verdict};
 pub(crate) use handshake::{Intro, Key, PROTOCOL};
@@ -33,12 +36,4 @@ impl fmt::Display for Address {
     }
 }
 
-pub(crate) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the system has a source of random numbers");
-    bytes
-}
-
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
+pub(crate) use crate::base::{hex, random};

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use ignis_os::bell::Bell;
+use ignis_os::doorbell::Doorbell;
 use ignis_os::local;
 
 use super::{Errand, Knock, NAME, RankStatus, Relayed, Seats};
+use crate::base::MOST_RANKS;
 use crate::net::{Channel, PROTOCOL};
-use crate::{Error, MOST_RANKS, Result};
+use crate::{Error, Result};
 
 pub struct CommunicatorStatus {
     /// The same on all its ranks.
@@ -28,7 +29,7 @@ pub struct Findings {
 /// Finds this user's communicators that have a rank on this host, or in one of `processes` if any are given.
 /// It waits `patience` for local processes, and as long again for the ranks that they are asked to call.
 pub fn inquire(processes: &[u32], all_calls: bool, patience: Duration) -> Result<Findings> {
-    let bell = Bell::new().map_err(|error| Error::system("make an event", error))?;
+    let doorbell = Doorbell::new().map_err(|error| Error::system("make an event", error))?;
     let mut numbers = local::numbered_names(NAME).map_err(|error| Error::system("list local jobs", error))?;
     numbers.retain(|&number| processes.is_empty() || processes.contains(&process_of(number)));
     // On Windows a connection takes no bytes until it is made, so each process speaks first.
@@ -37,7 +38,7 @@ pub fn inquire(processes: &[u32], all_calls: bool, patience: Duration) -> Result
     let mut findings = Findings::default();
     let mut found: BTreeMap<String, (usize, Vec<Option<RankStatus>>)> = BTreeMap::new();
     let mut informants = Vec::new();
-    let silent = await_all(&bell, &mut asked, patience, |(process, knock), channel| {
+    let silent = await_all(&doorbell, &mut asked, patience, |(process, knock), channel| {
         if knock.is_some() {
             let Some(()) = channel.receive()? else { return Ok(false) };
             channel.send(&knock.take().expect("it was checked above"));
@@ -80,7 +81,7 @@ pub fn inquire(processes: &[u32], all_calls: bool, patience: Duration) -> Result
             errands.push(((), channel));
         }
     }
-    await_all(&bell, &mut errands, patience, |(), channel| {
+    await_all(&doorbell, &mut errands, patience, |(), channel| {
         while let Some(relayed) = channel.receive::<Relayed>()? {
             let Some((id, status)) = relayed else { return Ok(true) };
             found.get_mut(&id).into_iter().zip([status]).for_each(|((_, ranks), it)| take_seat(ranks, it));
@@ -112,7 +113,7 @@ fn take_seat(ranks: &mut [Option<RankStatus>], status: RankStatus) {
 /// Calls `read` on each channel until it returns true or fails. Leaves in `channels` those that finished,
 /// in that order, and returns those that ran out of time.
 fn await_all<T>(
-    bell: &Bell,
+    doorbell: &Doorbell,
     channels: &mut Vec<(T, Channel)>,
     patience: Duration,
     mut read: impl FnMut(&mut T, &mut Channel) -> io::Result<bool>,
@@ -130,6 +131,6 @@ fn await_all<T>(
         let Some(left) = left.filter(|_| !open.is_empty()) else {
             return open.into_iter().map(|(state, _)| state).collect();
         };
-        bell.sleep(&mut open.iter().map(|(_, channel)| channel.watch()).collect::<Vec<_>>(), left);
+        doorbell.sleep(&mut open.iter().map(|(_, channel)| channel.watch()).collect::<Vec<_>>(), left);
     }
 }

@@ -1,6 +1,6 @@
 //! What a running rank says about itself, for `ignis status` and for traces.
 //!
-//! Each process that has a communicator of several ranks holds a local name, where its health thread
+//! Each process that has a communicator of several ranks holds a local name, where its endpoint thread
 //! answers the same user. It describes its own ranks, and on request calls the ranks of other processes.
 
 #![allow(missing_docs, reason = "only the command uses these")]

@@ -58,7 +58,7 @@ mod tests {
     fn any_host_name_stays_text_and_messages_are_paired_events() {
         let mut comm = Communicator::local(1).unwrap().remove(0);
         comm.barrier().unwrap();
-        let (mut status, mut bytes) = (comm.raw().node.status(true), Vec::new());
+        let (mut status, mut bytes) = (comm.raw().state.status(true), Vec::new());
         status.host = "\"}]\\\n\u{1b}é".into();
         status.calls.push(super::CallStatus { sequence: None, ..status.calls[0].clone() });
         super::write_trace(&[("id", &status)], &mut bytes).unwrap();

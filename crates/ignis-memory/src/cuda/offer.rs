@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use ignis_os::bell::{Bell, Watch};
+use ignis_os::doorbell::{Doorbell, Watch};
 use ignis_os::fork::Generation;
 use ignis_os::local::{self, Listener};
 use ignis_os::socket::Socket;
@@ -28,7 +28,7 @@ const MOST_ASKERS: usize = 256;
 #[derive(Debug)]
 pub struct Offer {
     ticket: String,
-    stop: Arc<(AtomicBool, Bell)>,
+    stop: Arc<(AtomicBool, Doorbell)>,
     server: Option<JoinHandle<()>>,
     generation: Generation,
 }
@@ -84,7 +84,7 @@ impl MemoryHandle {
     fn start_server(self) -> io::Result<Offer> {
         let (name, secret) = (random()?, random()?);
         let listener = Listener::bind(&local_name(name))?;
-        let stop = Arc::new((AtomicBool::new(false), Bell::new()?));
+        let stop = Arc::new((AtomicBool::new(false), Doorbell::new()?));
         let server = thread::Builder::new().name("ignis-offer".into()).spawn({
             let stop = stop.clone();
             move || self.serve(&listener, secret, &stop.0, &stop.1)
@@ -93,7 +93,7 @@ impl MemoryHandle {
         Ok(Offer { ticket, stop, server: Some(server), generation: Generation::current() })
     }
 
-    fn serve(&self, listener: &Listener, secret: u128, stop: &AtomicBool, bell: &Bell) {
+    fn serve(&self, listener: &Listener, secret: u128, stop: &AtomicBool, doorbell: &Doorbell) {
         let mut askers: Vec<Asker> = Vec::new();
         while !stop.load(SeqCst) {
             if let Ok(Some(socket)) = listener.socket().accept()
@@ -109,7 +109,7 @@ impl MemoryHandle {
             askers.retain_mut(|asker| matches!(self.answer(asker, secret), Ok(false)));
             askers.drain(..askers.len().saturating_sub(MOST_ASKERS));
             let sockets = askers.iter().map(|asker| &asker.socket).chain([listener.socket()]);
-            bell.sleep(
+            doorbell.sleep(
                 &mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(),
                 PATIENCE,
             );
@@ -132,7 +132,7 @@ impl MemoryHandle {
 }
 
 fn ask(name: u128, secret: u128, timeout: Duration) -> io::Result<local::Parcel> {
-    let (begun, bell) = (Instant::now(), Bell::new()?);
+    let (begun, doorbell) = (Instant::now(), Doorbell::new()?);
     let (socket, _) = local::connect(&local_name(name))?;
     if local::is_other_user(&socket) {
         return Err(io::Error::new(ErrorKind::PermissionDenied, "the offer is another user's"));
@@ -140,7 +140,7 @@ fn ask(name: u128, secret: u128, timeout: Duration) -> io::Result<local::Parcel>
     let request = [&secret.to_le_bytes()[..], &std::process::id().to_le_bytes()].concat();
     let mut unsent = &request[..];
     loop {
-        bell.sleep(
+        doorbell.sleep(
             &mut [Watch::new(&socket, true, !unsent.is_empty())],
             timeout.saturating_sub(begun.elapsed()),
         );

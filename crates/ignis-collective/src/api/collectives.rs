@@ -1,0 +1,117 @@
+//! The collectives, blocking and non-blocking.
+
+use ignis_reduce::Op;
+
+use crate::Communicator;
+use crate::api::buffer::sealed::Sides;
+use crate::model::call::{Call, Counts};
+use crate::model::signature::Collective;
+use crate::{Buffers, Failed, OwnedBuffers, Pending, Result};
+
+/// Each collective is described once, and gets both forms. Its arguments are set on the [`Call`].
+macro_rules! collectives {
+    ($(
+        $(#[$doc:meta])*
+        $collective:ident: $blocking:ident, $starting:ident($($argument:ident: $type:ty),*) { $($field:ident: $value:expr),* }
+    )*) => {
+        impl Communicator {$(
+            $(#[$doc])*
+            #[inline]
+            pub fn $blocking(&mut self, mut buffers: impl Buffers, $($argument: $type),*) -> Result<()> {
+                let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
+                // SAFETY: the buffers are borrowed until the call has ended.
+                unsafe { self.raw().run(&call, None) }
+            }
+
+            #[doc = concat!("Starts [`", stringify!($blocking), "`](Self::", stringify!($blocking), "), and returns at once.")]
+            pub fn $starting<B: OwnedBuffers>(&mut self, mut buffers: B, $($argument: $type),*) -> Result<Pending<B>, Failed<B>> {
+                let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
+                // SAFETY: the call describes these buffers.
+                unsafe { self.start(call, buffers) }
+            }
+        )*}
+    };
+}
+
+#[inline]
+fn describe<H, B: Sides<H>>(collective: Collective, buffers: &mut B) -> Call {
+    Call::new(collective, B::DATA_TYPE, buffers.regions())
+}
+
+fn uneven(counts: &[usize], receive_counts: &[usize]) -> Option<Box<Counts>> {
+    Some(Box::new(Counts { counts: counts.to_vec(), receive_counts: receive_counts.to_vec() }))
+}
+
+collectives! {
+    /// Reduces all ranks' inputs, element by element, into every rank's output.
+    AllReduce: all_reduce, start_all_reduce(op: Op) { op: op }
+
+    /// Reduces all ranks' inputs into the root's output. The other ranks' outputs are not used.
+    Reduce: reduce, start_reduce(op: Op, root: usize) { op: op, root: root }
+
+    /// Copies the root's input to every rank's output. The other ranks' inputs are not used.
+    Broadcast: broadcast, start_broadcast(root: usize) { root: root }
+
+    /// Copies each rank's input to its block of every rank's output.
+    ///
+    /// In place, the buffer has a block for every rank, and this rank's is the input.
+    AllGather: all_gather, start_all_gather() {}
+
+    /// [`all_gather`](Self::all_gather) with `counts[r]` elements from rank `r`.
+    AllGather: all_gather_uneven, start_all_gather_uneven(counts: &[usize]) { uneven: uneven(counts, &[]) }
+
+    /// Reduces block `r` of all ranks' inputs into rank `r`'s output.
+    ///
+    /// In place, this rank's block is the output, and the others are unchanged.
+    ReduceScatter: reduce_scatter, start_reduce_scatter(op: Op) { op: op }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) with `counts[r]` elements for rank `r`.
+    ReduceScatter: reduce_scatter_uneven, start_reduce_scatter_uneven(counts: &[usize], op: Op) { uneven: uneven(counts, &[]), op: op }
+
+    /// Copies each rank's input to its block of the root's output. The other ranks' outputs are not used.
+    ///
+    /// In place, every rank's buffer has a block for every rank, and its own is the input.
+    Gather: gather, start_gather(root: usize) { root: root }
+
+    /// [`gather`](Self::gather) with `counts[r]` elements from rank `r`. Out of place, only the root need give counts.
+    Gather: gather_uneven, start_gather_uneven(counts: &[usize], root: usize) { uneven: uneven(counts, &[]), root: root }
+
+    /// Copies block `r` of the root's input to rank `r`'s output. The other ranks' inputs are not used.
+    ///
+    /// In place, every rank's buffer has a block for every rank, and its own is the output.
+    Scatter: scatter, start_scatter(root: usize) { root: root }
+
+    /// [`scatter`](Self::scatter) with `counts[r]` elements for rank `r`. Out of place, only the root need give counts.
+    Scatter: scatter_uneven, start_scatter_uneven(counts: &[usize], root: usize) { uneven: uneven(counts, &[]), root: root }
+
+    /// Copies block `r` of this rank's input to this rank's block of rank `r`'s output.
+    AllToAll: all_to_all, start_all_to_all() {}
+
+    /// [`all_to_all`](Self::all_to_all) with `send_counts[r]` elements to rank `r` and `receive_counts[r]` from it.
+    /// In place, the two must be equal.
+    AllToAll: all_to_all_uneven, start_all_to_all_uneven(send_counts: &[usize], receive_counts: &[usize]) {
+        uneven: uneven(send_counts, receive_counts)
+    }
+}
+
+impl Communicator {
+    /// Returns once every rank has called it.
+    pub fn barrier(&mut self) -> Result<()> {
+        // SAFETY: a barrier has no memory.
+        unsafe { self.raw().run(&Call::barrier(), None) }
+    }
+
+    /// Starts [`barrier`](Self::barrier), and returns at once.
+    pub fn start_barrier(&mut self) -> Result<Pending<()>, Failed<()>> {
+        // SAFETY: a barrier has no memory.
+        unsafe { self.start(Call::barrier(), ()) }
+    }
+
+    /// # Safety
+    /// `buffers` owns the call's memory, which stays put when it moves.
+    unsafe fn start<B: Send + 'static>(&mut self, call: Call, buffers: B) -> Result<Pending<B>, Failed<B>> {
+        // SAFETY: `Pending` holds the buffers until the call ends, or leaks them.
+        let started = unsafe { self.raw().queue(call) }.inspect(|_| self.raw().wake_progress_thread());
+        Pending::new(started, buffers, |buffers, _| buffers)
+    }
+}

@@ -1,0 +1,142 @@
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crate::runtime::{Executor, HostCommunicator};
+
+use crate::{Builder, CallRecord, Error, LinkKind, Result, UniqueId};
+
+/// One rank's end of a group of ranks.
+///
+/// Every rank makes the same collectives in the same order. A collective takes `&mut buffer` to work
+/// in place, or `(&input, &mut output)`. Its `start_` form takes the buffers by value, and returns a
+/// [`Pending`](crate::Pending).
+///
+/// A bad argument is refused before anything is sent. Any other error, except the timeout of a receive
+/// that nothing matched, fails the communicator on every rank; [`shrink`](Self::shrink) makes a new one.
+/// A failed call leaves its output undefined, and its input unchanged unless that is also the output.
+///
+/// Dropping it aborts calls in flight and waits for no peer. [`close`](Self::close) checks as it ends.
+pub struct Communicator {
+    pub(super) host: HostCommunicator,
+}
+
+impl Communicator {
+    pub(super) fn new(host: HostCommunicator) -> Self {
+        Self { host }
+    }
+
+    /// Joins the job that `ignis run`, torchrun, Slurm or mpirun started. With no launcher, there is one rank.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().from_env()
+    }
+
+    /// Joins as `rank` of `size` ranks that hold the same id. Returns once all have joined.
+    pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Self::builder().join(id, rank, size)
+    }
+
+    /// Makes `size` ranks, in order, for threads of this process.
+    pub fn local(size: usize) -> Result<Vec<Self>> {
+        Self::builder().local(size)
+    }
+
+    /// For setting options before any of those.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.host.rank()
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.host.size()
+    }
+
+    /// What carries data to and from a rank. `None` for this rank, and for one that does not exist.
+    pub fn link_kind(&self, peer: usize) -> Option<LinkKind> {
+        self.host.link_kind(peer)
+    }
+
+    /// How long a call may go without progress.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.raw().timeout()
+    }
+
+    /// Sets the timeout for the calls made from now on. With `None`, only a lost rank ends a wait.
+    pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) {
+        self.raw().set_timeout(timeout.into());
+    }
+
+    /// The error that failed this communicator, if one has. It is found without any call being made.
+    pub fn error(&self) -> Option<Error> {
+        self.raw().fault()
+    }
+
+    /// A handle with which any thread can end this communicator's calls.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(Arc::downgrade(self.host.executor()))
+    }
+
+    /// This rank's last calls, oldest first: about 250 collectives, and as many sends and receives.
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        self.host.recent_calls()
+    }
+
+    /// Writes [`recent_calls`](Self::recent_calls) as a JSON trace, which Perfetto opens.
+    pub fn write_trace(&self, out: impl std::io::Write) -> std::io::Result<()> {
+        let (id, status) = self.host.status();
+        crate::status::write_trace(&[(&id, &status)], out)
+    }
+
+    /// Waits for calls in flight, and ends the communicator.
+    ///
+    /// A rank whose last calls only sent, such as a broadcast's root, learns here whether they matched
+    /// its peers'. So this waits until the peers have made those calls, but not until they close.
+    pub fn close(self) -> Result<()> {
+        self.raw().finish()
+    }
+
+    /// The same calls on untyped memory, from any thread.
+    #[doc(hidden)]
+    #[inline]
+    pub fn raw(&self) -> &Arc<Executor> {
+        self.host.executor()
+    }
+}
+
+impl std::ops::Deref for Communicator {
+    type Target = HostCommunicator;
+
+    fn deref(&self) -> &HostCommunicator {
+        &self.host
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Ends a communicator's calls from any thread. See [`Communicator::abort_handle`].
+#[derive(Clone, Debug)]
+pub struct AbortHandle(Weak<Executor>);
+
+impl AbortHandle {
+    /// Fails the communicator on every rank, with no help from them. Returns at once.
+    pub fn abort(&self) {
+        if let Some(executor) = self.0.upgrade() {
+            executor.abort();
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The typed, safe Rust API.
+
+pub mod buffer;
+pub mod builder;
+mod collectives;
+pub mod communicator;
+pub mod device_buffer;
+pub mod device_communicator;
+pub mod messages;
+pub mod pending;
+pub mod reshape;

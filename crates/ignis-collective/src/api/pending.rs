@@ -1,0 +1,103 @@
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use crate::runtime::CallHandle;
+use crate::{Error, Received, Result};
+
+/// A call in flight, which owns its buffers `B` and advances without being waited for.
+///
+/// [`wait`](Self::wait) or `.await` hands back `T`: the buffers, and for a receive also what it took.
+/// Dropping it lets the call run on, and frees the buffers when it ends.
+#[must_use = "the result is in the buffers, which only `wait` hands back"]
+pub struct Pending<B: Send + 'static, T = B> {
+    started: CallHandle,
+    /// `None` once handed back.
+    buffers: Option<B>,
+    output: fn(B, Received) -> T,
+}
+
+/// An error, and the buffers of the call that it ended. `?` turns it into an [`Error`].
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// An input that is not also the output is unchanged.
+    pub buffers: B,
+}
+
+impl<B: Send + 'static, T> Pending<B, T> {
+    pub(crate) fn new(
+        started: Result<CallHandle>,
+        buffers: B,
+        output: fn(B, Received) -> T,
+    ) -> Result<Self, Failed<B>> {
+        match started {
+            Ok(started) => Ok(Self { started, buffers: Some(buffers), output }),
+            Err(error) => Err(Failed { error, buffers }),
+        }
+    }
+
+    /// Whether the call has ended, so that `wait` would return at once.
+    pub fn is_done(&self) -> bool {
+        self.started.is_done()
+    }
+
+    /// Blocks until the call ends. Calls may be waited for in any order.
+    pub fn wait(mut self) -> Result<T, Failed<B>> {
+        let outcome = self.started.wait(None);
+        self.hand_back(outcome)
+    }
+
+    fn hand_back(&mut self, outcome: Result<Received>) -> Result<T, Failed<B>> {
+        let buffers = self.buffers.take().expect("a finished future is not polled again");
+        match outcome {
+            Ok(received) => Ok((self.output)(buffers, received)),
+            Err(error) => Err(Failed { error, buffers }),
+        }
+    }
+}
+
+impl<B: Send + 'static, T> Unpin for Pending<B, T> {}
+
+impl<B: Send + 'static, T> Future for Pending<B, T> {
+    type Output = Result<T, Failed<B>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.started.poll(context).map(|outcome| self.hand_back(outcome))
+    }
+}
+
+impl<B: Send + 'static, T> Drop for Pending<B, T> {
+    fn drop(&mut self) {
+        if let Some(buffers) = self.buffers.take() {
+            self.started.keep(buffers);
+        }
+    }
+}
+
+impl<B: Send + 'static, T> fmt::Debug for Pending<B, T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Pending").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, formatter)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, formatter)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}

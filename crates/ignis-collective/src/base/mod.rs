@@ -1,0 +1,36 @@
+//! Errors, settings and logging, which every other layer uses.
+
+#![forbid(unsafe_code)]
+
+pub mod error;
+pub mod log;
+pub mod settings;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// The most ranks in one communicator.
+pub const MOST_RANKS: usize = 1 << 16;
+
+/// A callback that a wait calls every few hundredths of a second. Returning true aborts the communicator.
+pub type Interrupted<'a> = Option<&'a dyn Fn() -> bool>;
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs a user's code, such as a waker or a log subscriber, and stops any panic of its from unwinding further.
+pub fn run_user_code(code: impl FnOnce()) {
+    // The panic hook has reported the panic. Dropping its payload could panic again.
+    std::mem::forget(std::panic::catch_unwind(std::panic::AssertUnwindSafe(code)));
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the system has a source of random numbers");
+    bytes
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,186 @@
+//! Settings, from the builder or else from the environment.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::time::Duration;
+
+use super::log;
+use crate::{Error, ErrorKind, Result};
+
+/// The job's secret. It is never printed.
+#[derive(Clone)]
+pub(crate) struct Token(pub String);
+
+impl fmt::Debug for Token {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("..")
+    }
+}
+
+/// What the builder was told. The rest comes from the environment.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Choices {
+    pub interface: Option<String>,
+    pub timeout: Option<Option<Duration>>,
+    pub peer_timeout: Option<Duration>,
+    pub token: Option<Token>,
+    pub reproducible: Option<bool>,
+    pub log: Option<String>,
+    /// Settings that a higher layer reads with [`Settings::parse`], by the names of their variables.
+    pub named: BTreeMap<&'static str, OsString>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub interface: Option<String>,
+    pub timeout: Option<Duration>,
+    pub peer_timeout: Duration,
+    pub token: Option<Token>,
+    pub reproducible: bool,
+    chosen: BTreeMap<&'static str, OsString>,
+    /// The `IGNIS_` variables, as they were when the settings were resolved.
+    variables: BTreeMap<String, String>,
+}
+
+impl Settings {
+    /// What the builder was given for a setting.
+    pub fn chosen(&self, name: &str) -> Option<&OsStr> {
+        self.chosen.get(name).map(OsString::as_os_str)
+    }
+
+    /// Reads the builder's choice or else the variable. It is `None` if neither is set, or if it is `auto`.
+    pub fn parse<T, E: fmt::Display>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<Option<T>> {
+        let text = self
+            .chosen(name)
+            .map(OsStr::to_string_lossy)
+            .or_else(|| self.variables.get(name).map(Into::into));
+        let text = text.as_deref().map(str::trim).filter(|text| !text.eq_ignore_ascii_case("auto"));
+        text.map(|text| parse(text).map_err(|remedy| unreadable(name, text, remedy))).transpose()
+    }
+}
+
+/// Below this, ordinary scheduling delays would pass for lost ranks.
+const SHORTEST_PEER_TIMEOUT: Duration = Duration::from_millis(100);
+/// Longer waits are as good as endless, and could overflow a clock.
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(100 * 365 * 86400);
+
+impl Choices {
+    /// The settings, and the first that could not be read. That one has its default, so that this
+    /// rank can still reach the others and tell them.
+    pub fn resolve(&self) -> (Settings, Result<()>) {
+        let mut problem = Ok(());
+        let p = &mut problem;
+        let mut settings = Settings {
+            interface: choose(self.interface.clone(), "IGNIS_INTERFACE", |text| Ok(text.into()), p),
+            timeout: choose(self.timeout, "IGNIS_TIMEOUT", parse_timeout, p)
+                .unwrap_or(Some(Duration::from_secs(600))),
+            peer_timeout: choose(self.peer_timeout, "IGNIS_PEER_TIMEOUT", parse_duration, p)
+                .unwrap_or(Duration::from_secs(30)),
+            token: choose(self.token.clone(), "IGNIS_TOKEN", |text| Ok(Token(text.into())), p),
+            reproducible: choose(self.reproducible, "IGNIS_REPRODUCIBLE", parse_switch, p).unwrap_or(false),
+            chosen: self.named.clone(),
+            variables: std::env::vars_os()
+                .map(|(name, _)| name.to_string_lossy().to_uppercase())
+                .filter(|name| name.starts_with("IGNIS_"))
+                .filter_map(|name| variable(&name).map(|text| (name, text)))
+                .collect(),
+        };
+        if let Some(filter) = choose(self.log.clone(), "IGNIS_LOG", |text| Ok(text.into()), p) {
+            problem =
+                problem.and(log::start(&filter).map_err(|error| unreadable("IGNIS_LOG", &filter, error)));
+        }
+        if settings.peer_timeout < SHORTEST_PEER_TIMEOUT {
+            let value = settings.peer_timeout.as_secs_f64().to_string();
+            problem = problem.and(Err(unreadable("IGNIS_PEER_TIMEOUT", &value, "use at least 0.1 seconds")));
+        }
+        settings.timeout = settings.timeout.filter(|&limit| limit < LONGEST_WAIT);
+        settings.peer_timeout = settings.peer_timeout.clamp(SHORTEST_PEER_TIMEOUT, LONGEST_WAIT);
+        (settings, problem)
+    }
+}
+
+fn choose<T>(
+    chosen: Option<T>,
+    name: &str,
+    parse: impl Fn(&str) -> Result<T>,
+    problem: &mut Result<()>,
+) -> Option<T> {
+    chosen.or_else(|| {
+        let text = variable(name)?;
+        let parsed = parse(&text).map_err(|error| unreadable(name, &text, error));
+        *problem = problem.clone().and(parsed.as_ref().map(drop).map_err(Error::clone));
+        parsed.ok()
+    })
+}
+
+/// A variable without the spaces and quotes around it. An empty one counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let text = std::env::var_os(name)?.to_string_lossy().trim().trim_matches(['"', '\'']).trim().to_owned();
+    (!text.is_empty()).then_some(text)
+}
+
+pub(crate) fn unreadable(name: &str, value: &str, remedy: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidSetting, format!("cannot use {name}={value:?}: {remedy}"))
+}
+
+fn parse_duration(text: &str) -> Result<Duration> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "ms" => 0.001,
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hour" | "hours" => 3600.0,
+        _ => f64::NAN,
+    };
+    match number.trim().parse::<f64>().map(|number| number * unit) {
+        Ok(seconds) if seconds > 0.0 => Ok(Duration::from_secs_f64(seconds.min(LONGEST_WAIT.as_secs_f64()))),
+        _ => {
+            Err(Error::new(ErrorKind::InvalidSetting, "give a number of seconds above 0, such as 30 or 0.5"))
+        }
+    }
+}
+
+fn parse_timeout(text: &str) -> Result<Option<Duration>> {
+    if ["none", "off", "never", "inf"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
+        return Ok(None);
+    }
+    parse_duration(text).map(Some).map_err(|error| Error::new(error.kind(), format!("{error}, or none")))
+}
+
+fn parse_switch(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(Error::new(ErrorKind::InvalidSetting, "use 1 or 0")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        for (text, seconds) in
+            [("30", 30.0), ("0.5", 0.5), ("10 S", 10.0), ("250ms", 0.25), ("2min", 120.0), ("1e3", 1e3)]
+        {
+            assert_eq!(parse_duration(text).unwrap().as_secs_f64(), seconds, "{text}");
+        }
+        assert_eq!(parse_timeout("None").unwrap(), None);
+        assert!(parse_switch("Yes").unwrap() && !parse_switch("OFF").unwrap());
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in ["0", "-1", "nan", "soon", "5 parsecs", "é"] {
+            assert!(parse_timeout(text).is_err(), "{text}");
+        }
+        assert_eq!(parse_duration("1e300").unwrap(), LONGEST_WAIT);
+    }
+}

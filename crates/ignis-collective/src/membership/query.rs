@@ -1,0 +1,123 @@
+//! Asks every rank how far it has got with one call: to say who is late, or to check before closing.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::contacts::Contacts;
+use super::message::{Message, Report};
+use crate::base::error::{list, name_ranks};
+use crate::model::recorder::{Entry, FlightRecorder};
+use crate::model::signature::mismatch;
+use crate::{Error, ErrorKind, Result};
+
+/// How long ranks have to answer, once the time is up.
+const ANSWER_WITHIN: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// Checks a peer's calls against this rank's.
+pub fn compare(recorder: &FlightRecorder, rank: usize, peer: usize, report: &Report) -> Result<()> {
+    let own = recorder
+        .collectives
+        .entries(report.calls.last().map_or(0, |entry| entry.sequence), report.calls.len() as u64);
+    let paired = |theirs: &Entry| Some((*own.iter().find(|ours| ours.sequence == theirs.sequence)?, *theirs));
+    match report.calls.iter().filter_map(paired).find(|(ours, theirs)| ours != theirs) {
+        None => Ok(()),
+        Some((ours, theirs)) if ours.signature != theirs.signature => {
+            Err(mismatch(ours.sequence, [(rank, ours.signature), (peer, theirs.signature)]))
+        }
+        Some((ours, _)) => {
+            let message = format!(
+                "rank {peer} and rank {rank} made different calls at some point before call {}",
+                ours.sequence
+            );
+            Err(Error::about(ErrorKind::Mismatch, [peer, rank], message))
+        }
+    }
+}
+
+pub struct ProgressQuery {
+    sequence: u64,
+    /// The timeout, and when it is up. For a call that has timed out, that is the start.
+    limit: Duration,
+    due: Duration,
+    /// Whether it succeeds once every rank has completed the call.
+    pub verifies: bool,
+    begun: Duration,
+    next_query: Duration,
+    /// Each rank's completed calls, and its latest.
+    answers: BTreeMap<usize, (u64, Option<Entry>)>,
+}
+
+impl ProgressQuery {
+    pub fn new(sequence: u64, limit: Duration, verifies: bool, now: Duration) -> Self {
+        let due = if verifies { now.saturating_add(limit) } else { now };
+        Self { sequence, limit, due, verifies, begun: now, next_query: now, answers: BTreeMap::new() }
+    }
+
+    pub fn hear(&mut self, peer: usize, report: &Report) {
+        self.answers.insert(peer, (report.completed, report.latest));
+    }
+
+    pub fn next_wake(&self) -> Duration {
+        self.next_query
+    }
+
+    /// The outcome, once there is one.
+    pub fn advance(&mut self, contacts: &mut Contacts, recorder: &FlightRecorder) -> Option<Result<()>> {
+        let now = contacts.now;
+        let is_settled = |peer: &usize| {
+            // A rank that left early is found by its neighbours, which it told how far it had got.
+            let has_left = self.verifies && contacts.absence(*peer).is_some();
+            has_left || self.answers.get(peer).is_some_and(|&(completed, _)| completed >= self.sequence)
+        };
+        let unsettled: Vec<usize> = contacts.others().filter(|peer| !is_settled(peer)).collect();
+        if unsettled.is_empty() && self.verifies {
+            return Some(Ok(()));
+        }
+        let all_answered =
+            unsettled.iter().all(|peer| self.answers.contains_key(peer) || contacts.absence(*peer).is_some());
+        if now >= self.due && (all_answered || now >= self.due + ANSWER_WITHIN) {
+            return Some(Err(self.explain(&unsettled, contacts.rank, recorder)));
+        }
+        if now >= self.next_query {
+            unsettled.iter().for_each(|&peer| contacts.send(peer, Message::Query(self.sequence)));
+            self.next_query = now + (now - self.begun).clamp(Duration::from_millis(2), LONGEST_PAUSE);
+        }
+        None
+    }
+
+    fn explain(&self, unsettled: &[usize], rank: usize, recorder: &FlightRecorder) -> Error {
+        let excuse = |&peer: &usize| {
+            let excuse = match self.answers.get(&peer) {
+                None => "does not answer".to_owned(),
+                Some((_, None)) => "has not made it (nor any other)".to_owned(),
+                Some((_, Some(last))) if last.sequence >= self.sequence => return None,
+                Some((_, Some(last))) => {
+                    format!("has not made it (its last was call {}, {})", last.sequence, last.signature)
+                }
+            };
+            Some((peer, format!("rank {peer} {excuse}")))
+        };
+        let (mut late, mut excuses): (Vec<usize>, Vec<String>) = unsettled.iter().filter_map(excuse).unzip();
+        if late.is_empty() {
+            late = unsettled.to_vec();
+            excuses.push(match unsettled {
+                [] => "the others have completed it by now".to_owned(),
+                _ => format!("every rank has made it, but it is still running on {}", name_ranks(unsettled)),
+            });
+        }
+        let call = recorder
+            .collectives
+            .entries(self.sequence, 1)
+            .pop()
+            .map(|entry| format!(", {},", entry.signature));
+        let message = format!(
+            "call {}{} timed out on rank {rank} after {:?}: {}; if ranks may be this far apart, raise the timeout that the program sets, or else IGNIS_TIMEOUT",
+            self.sequence,
+            call.unwrap_or_default(),
+            self.limit,
+            list(excuses)
+        );
+        Error::about(ErrorKind::Timeout, late, message)
+    }
+}

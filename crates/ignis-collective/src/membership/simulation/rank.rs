@@ -1,0 +1,103 @@
+//! One simulated process: a real membership, under a program that makes a few calls and shrinks if one fails.
+
+use std::time::Duration;
+
+use super::work::Work;
+use super::{HEARTBEAT, PEER_TIMEOUT};
+use crate::Result;
+use crate::bootstrap::Card;
+use crate::membership::detector::{Event, Membership, Notice};
+use crate::membership::message::View;
+use crate::membership::{Stall, Terms};
+use crate::model::recorder::FlightRecorder;
+use crate::model::signature::Signature;
+
+pub const CALLS: u64 = 2;
+const BETWEEN_CALLS: Duration = Duration::from_millis(30);
+const STALLED_AFTER: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub enum Phase {
+    Joining,
+    /// Until the next call.
+    Computing(Duration),
+    /// With when it counts as stalled.
+    Calling(Duration),
+    Idle,
+    /// Until it calls shrink.
+    Failed(Duration),
+    Shrinking,
+    Done(Result<View>),
+}
+
+pub struct Rank {
+    pub membership: Membership,
+    pub recorder: FlightRecorder,
+    pub work: Work,
+    pub phase: Phase,
+    pub inbox: Vec<Event>,
+    /// How long its program takes to call shrink.
+    sloth: Duration,
+    stall: Option<Stall>,
+}
+
+impl Rank {
+    pub fn new(rank: usize, size: usize, work: Work, sloth: Duration) -> Self {
+        let membership = Membership::new(rank, size, PEER_TIMEOUT, HEARTBEAT, Duration::ZERO);
+        let (recorder, phase) = (FlightRecorder::new(), Phase::Joining);
+        Self { membership, recorder, work, phase, inbox: Vec::new(), sloth, stall: None }
+    }
+
+    /// Takes a turn, and adds the ranks that get data to `sends`. Returns when the next is due.
+    pub fn turn(&mut self, now: Duration, sends: &mut Vec<usize>) -> Duration {
+        self.run_program(now, sends);
+        self.inbox.drain(..).for_each(|event| self.membership.handle(event, now, &self.recorder));
+        let wake = self.membership.advance(now, &self.recorder);
+        for notice in std::mem::take(&mut self.membership.notices) {
+            match notice {
+                Notice::Ready if matches!(self.phase, Phase::Joining) => self.phase = Phase::Computing(now),
+                Notice::Failed(..) => self.phase = Phase::Failed(now + self.sloth),
+                Notice::Shrunk(outcome) => self.phase = Phase::Done(outcome),
+                Notice::Verdict(error) => {
+                    let size = self.membership.contacts.size;
+                    if self.stall.as_ref().is_some_and(|stall| stall.waits_for(error.ranks(), size)) {
+                        self.inbox.push(Event::Failed(error));
+                    }
+                }
+                Notice::Ready | Notice::Verified => {}
+            }
+        }
+        match self.phase {
+            _ if !self.inbox.is_empty() => now,
+            Phase::Computing(due) | Phase::Failed(due) => wake.min(due),
+            Phase::Calling(due) if due > now => wake.min(due),
+            _ => wake,
+        }
+    }
+
+    fn run_program(&mut self, now: Duration, sends: &mut Vec<usize>) {
+        if matches!(self.phase, Phase::Computing(due) if due <= now) {
+            self.recorder.collectives.enter(Signature::default());
+            self.phase = Phase::Calling(now + STALLED_AFTER);
+        }
+        let (call, mut stall) = (self.recorder.collectives.entered(), None);
+        match self.phase {
+            Phase::Calling(_) if self.work.advance(sends) => {
+                self.recorder.complete(call);
+                self.phase = if call < CALLS { Phase::Computing(now + BETWEEN_CALLS) } else { Phase::Idle };
+            }
+            Phase::Calling(due) if due <= now => {
+                stall = Some(Stall { call: Some(call), peers: self.work.awaited.clone(), ..Stall::default() })
+            }
+            Phase::Failed(due) if due <= now => {
+                self.inbox.push(Event::Shrink(Terms::default(), Card::default()));
+                self.phase = Phase::Shrinking;
+            }
+            _ => {}
+        }
+        if stall != self.stall {
+            self.stall = stall.clone();
+            self.inbox.push(Event::Stalled(stall));
+        }
+    }
+}

@@ -1,0 +1,395 @@
+//! Calls as the fronts describe them, and the checks that they pass before anything is sent.
+
+use std::time::Duration;
+
+use ignis_reduce::{DataType, Op};
+
+use crate::model::request::{Blocks, Request};
+use crate::model::signature::{Collective, Signature};
+use crate::{Error, ErrorKind, Result};
+
+/// A range of the caller's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    pub(crate) start: *mut u8,
+    pub(crate) bytes: usize,
+}
+
+// SAFETY: this is only an address. Whoever submits it promises that the memory may be used from any thread.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// For a side that this rank does not use.
+    pub const EMPTY: Self = Self { start: std::ptr::null_mut(), bytes: 0 };
+
+    /// Any alignment will do. A null pointer is refused unless `bytes` is 0.
+    #[inline]
+    pub fn new(start: *const u8, bytes: usize) -> Self {
+        Self { start: start.cast_mut(), bytes }
+    }
+
+    /// Its first byte, which may be in GPU memory.
+    pub fn address(self) -> u64 {
+        self.start as u64
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(self) -> bool {
+        self.bytes == 0
+    }
+
+    #[inline]
+    fn count(self, data_type: DataType, name: &str) -> Result<usize> {
+        let size = data_type.size();
+        if self.bytes > isize::MAX as usize / 4
+            || self.bytes & (size - 1) != 0
+            || self.start.is_null() && self.bytes > 0
+        {
+            return Err(self.fault(data_type, name));
+        }
+        Ok(self.bytes >> size.trailing_zeros())
+    }
+
+    #[cold]
+    fn fault(self, data_type: DataType, name: &str) -> Error {
+        let bytes = self.bytes;
+        invalid(match self.start.is_null() {
+            true => format!("the {name} is a null pointer, but should hold {bytes} bytes"),
+            false if bytes.is_multiple_of(data_type.size()) => {
+                format!("the {name} cannot be {bytes} bytes long")
+            }
+            false => {
+                format!("the {name} has {bytes} bytes, which is not a whole number of {data_type} elements")
+            }
+        })
+    }
+}
+
+/// Where a collective reads and writes.
+#[derive(Clone, Copy, Debug)]
+pub enum Regions {
+    /// One buffer of the larger side's size. The smaller side is this rank's block within it.
+    InPlace(Region),
+    /// The input, then the output. They may overlap only as `InPlace` would have them.
+    Apart(Region, Region),
+}
+
+/// Elements per rank, for the uneven forms. Blocks lie end to end, in rank order.
+#[derive(Clone, Debug, Default)]
+pub struct Counts {
+    /// For all-to-all, what goes to each rank. Otherwise each rank's block, which only the root
+    /// of a gather or scatter need give.
+    pub counts: Vec<usize>,
+    /// For all-to-all, what comes from each rank.
+    pub receive_counts: Vec<usize>,
+}
+
+/// A collective.
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// Which one.
+    pub collective: Collective,
+    /// The type of its elements.
+    pub data_type: DataType,
+    /// Its buffers. Their lengths give the count.
+    pub regions: Regions,
+    /// Ignored unless the collective reduces.
+    pub op: Op,
+    /// Ignored unless the collective has a root.
+    pub root: usize,
+    /// Makes it the uneven form.
+    pub uneven: Option<Box<Counts>>,
+    /// One element, at the front, by which this rank's input is multiplied before it is reduced.
+    pub factor: Option<[u8; 8]>,
+    /// Replaces the communicator's timeout. `Duration::MAX` is none.
+    pub timeout: Option<Duration>,
+}
+
+/// A collective that may run.
+pub(crate) struct Checked {
+    pub signature: Signature,
+    pub request: Request,
+    pub input: Region,
+    pub output: Region,
+    pub factor: Option<[u8; 8]>,
+    pub timeout: Option<Duration>,
+}
+
+/// How much of a collective's data one side of one rank holds.
+#[derive(Clone, Copy, PartialEq)]
+enum Share {
+    Nothing,
+    /// This rank's block. For collectives that have no blocks, all the data.
+    Own,
+    /// A block for every rank.
+    Whole,
+}
+
+impl Call {
+    /// A sum with root 0 and even counts.
+    #[inline]
+    pub fn new(collective: Collective, data_type: DataType, regions: Regions) -> Self {
+        Self {
+            collective,
+            data_type,
+            regions,
+            op: Op::Sum,
+            root: 0,
+            uneven: None,
+            factor: None,
+            timeout: None,
+        }
+    }
+
+    /// A barrier.
+    pub fn barrier() -> Self {
+        Self::new(Collective::Barrier, DataType::U8, Regions::InPlace(Region::EMPTY))
+    }
+
+    /// The input's and the output's share.
+    #[inline]
+    fn shares(&self, rank: usize) -> (Share, Share) {
+        let at_root = |share| if rank == self.root { share } else { Share::Nothing };
+        match self.collective {
+            Collective::AllReduce | Collective::Barrier => (Share::Own, Share::Own),
+            Collective::Reduce => (Share::Own, at_root(Share::Own)),
+            Collective::Broadcast => (at_root(Share::Own), Share::Own),
+            Collective::AllGather => (Share::Own, Share::Whole),
+            Collective::ReduceScatter => (Share::Whole, Share::Own),
+            Collective::Gather => (Share::Own, at_root(Share::Whole)),
+            Collective::Scatter => (at_root(Share::Whole), Share::Own),
+            Collective::AllToAll => (Share::Whole, Share::Whole),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check(self, rank: usize, size: usize) -> Result<Checked> {
+        let Self { collective, data_type, .. } = self;
+        let op = if collective.reduces() { self.op } else { Op::Sum };
+        let root = if collective.has_root() { check_rank("root", self.root, size)? } else { 0 };
+        if !op.supports(data_type) {
+            return Err(invalid(format!("{op} is for integers, not {data_type}")));
+        }
+        let shares = self.shares(rank);
+        let has_blocks = !matches!(
+            collective,
+            Collective::AllReduce | Collective::Reduce | Collective::Broadcast | Collective::Barrier
+        );
+        let (given, share, name) = match (self.regions, shares) {
+            (Regions::InPlace(buffer), _) => {
+                (buffer, if has_blocks { Share::Whole } else { Share::Own }, "buffer")
+            }
+            (Regions::Apart(input, _), (Share::Own, _) | (Share::Whole, Share::Whole)) => {
+                (input, shares.0, "input")
+            }
+            (Regions::Apart(_, output), _) => (output, shares.1, "output"),
+        };
+        let given = given.count(data_type, name)?;
+        let blocks = match self.uneven {
+            Some(counts) if has_blocks => {
+                let only_own =
+                    (share == Share::Own && collective.has_root() && rank != root).then_some(given);
+                uneven_blocks(*counts, collective, only_own, rank, size)?
+            }
+            Some(_) => return Err(invalid(format!("{collective} has no uneven form"))),
+            None if share == Share::Own => Blocks::Even(given),
+            None if given.is_multiple_of(size) => Blocks::Even(given / size),
+            None => {
+                let remedy = "pad it, or use the uneven form";
+                return Err(invalid(format!(
+                    "the {name}'s {given} elements do not divide among {size} ranks; {remedy}"
+                )));
+            }
+        };
+
+        // Each side's elements, and where they start within a buffer that serves as both.
+        let place = |share, output: bool| match share {
+            Share::Nothing => 0..0,
+            Share::Own if has_blocks => blocks.of(rank, output),
+            Share::Own => blocks.of(0, output),
+            Share::Whole => 0..blocks.of(size - 1, output).end,
+        };
+        let places = [place(shares.0, false), place(shares.1, true)];
+        let expect = |region: Region, needed: usize, name: &str| match region.count(data_type, name)? {
+            count if count == needed => Ok(region),
+            count => {
+                Err(invalid(format!("the {name} of {collective} has {count} elements, but needs {needed}")))
+            }
+        };
+        let element = data_type.size();
+        let [input, output] = match self.regions {
+            Regions::InPlace(buffer) => {
+                expect(buffer, place(share, false).len(), name)?;
+                expect(buffer, place(share, true).len(), name)?;
+                places
+                    .clone()
+                    .map(|at| Region::new(buffer.start.wrapping_add(at.start * element), at.len() * element))
+            }
+            Regions::Apart(input, output) => [
+                if shares.0 == Share::Nothing {
+                    Region::EMPTY
+                } else {
+                    expect(input, places[0].len(), "input")?
+                },
+                if shares.1 == Share::Nothing {
+                    Region::EMPTY
+                } else {
+                    expect(output, places[1].len(), "output")?
+                },
+            ],
+        };
+
+        let (from, into) = (input.start.addr(), output.start.addr());
+        let in_place =
+            from.max(into) < from.saturating_add(input.bytes).min(into.saturating_add(output.bytes));
+        if in_place
+            && from.wrapping_sub(places[0].start * element) != into.wrapping_sub(places[1].start * element)
+        {
+            return Err(invalid(format!(
+                "the input and output of {collective} overlap, but not as an in-place call needs"
+            )));
+        }
+        if in_place && matches!(&blocks, Blocks::Uneven(ends) if ends[0] != ends[1]) {
+            return Err(invalid(
+                "an in-place all_to_all must receive from each rank as much as it sends there",
+            ));
+        }
+        let count = if let Blocks::Even(count) = blocks { Some(count) } else { None };
+        Ok(Checked {
+            signature: Signature::new(collective, data_type, op, root, count),
+            request: Request { collective, data_type, op, root, blocks, in_place },
+            input,
+            output,
+            factor: self.factor.filter(|_| collective.reduces()),
+            timeout: self.timeout,
+        })
+    }
+}
+
+/// `only_own` is the block of a rank that need not know the others'.
+fn uneven_blocks(
+    mut given: Counts,
+    collective: Collective,
+    only_own: Option<usize>,
+    rank: usize,
+    size: usize,
+) -> Result<Blocks> {
+    if let Some(own) = only_own.filter(|_| given.counts.is_empty()) {
+        given.counts = (0..size).map(|other| if other == rank { own } else { 0 }).collect();
+    }
+    let received = if collective == Collective::AllToAll { &given.receive_counts } else { &given.counts };
+    let ends = |counts: &[usize]| {
+        if counts.len() != size {
+            return Err(invalid(format!(
+                "{collective} was given {} counts; it needs one for each of {size} ranks",
+                counts.len()
+            )));
+        }
+        let mut total = 0usize;
+        let mut add = |&count: &usize| {
+            total = total
+                .checked_add(count)
+                .ok_or_else(|| invalid("the counts add up to more than any buffer holds"))?;
+            Ok(total)
+        };
+        counts.iter().map(&mut add).collect::<Result<Vec<usize>>>()
+    };
+    let blocks = Blocks::Uneven(Box::new([ends(&given.counts)?, ends(received)?]));
+    match (given.counts[rank], received[rank]) {
+        (sent, expected) if sent != expected => {
+            Err(invalid(format!("rank {rank} sends itself {sent} elements, but expects {expected}")))
+        }
+        _ => Ok(blocks),
+    }
+}
+
+/// Whom to receive from. A rank converts into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// This rank only.
+    Rank(usize),
+    /// Whichever rank's message comes first.
+    Any,
+}
+
+impl From<usize> for Source {
+    fn from(rank: usize) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+/// What a receive took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// The rank that sent it.
+    pub source: usize,
+}
+
+/// Which way a [`Message`] goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// A send.
+    To(usize),
+    /// A receive.
+    From(Source),
+}
+
+/// A send or a receive.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    /// The direction and the peer.
+    pub route: Route,
+    /// Only a send and a receive with equal tags meet.
+    pub tag: u32,
+    /// The type of its elements.
+    pub data_type: DataType,
+    /// Its buffer. The two sides' lengths must be equal.
+    pub region: Region,
+    /// Replaces the communicator's timeout. `Duration::MAX` is none.
+    pub timeout: Option<Duration>,
+}
+
+impl Message {
+    pub(crate) fn peer(&self) -> Option<usize> {
+        match self.route {
+            Route::To(rank) | Route::From(Source::Rank(rank)) => Some(rank),
+            Route::From(Source::Any) => None,
+        }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.region.bytes / self.data_type.size()
+    }
+
+    pub(crate) fn signature(&self) -> Signature {
+        Signature::message(
+            matches!(self.route, Route::To(_)),
+            self.data_type,
+            self.peer(),
+            self.tag,
+            self.count(),
+        )
+    }
+
+    pub(crate) fn check(&self, size: usize) -> Result<()> {
+        self.peer().map(|peer| check_rank("peer", peer, size)).transpose()?;
+        self.region.count(self.data_type, "buffer").map(drop)
+    }
+}
+
+#[inline]
+pub(crate) fn check_rank(role: &str, rank: usize, size: usize) -> Result<usize> {
+    if rank < size {
+        Ok(rank)
+    } else {
+        Err(invalid(format!("the {role} is {rank}, but the ranks are 0 to {}", size - 1)))
+    }
+}
+
+#[cold]
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}

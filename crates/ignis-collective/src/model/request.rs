@@ -1,0 +1,41 @@
+//! A checked collective, without its memory.
+
+use std::ops::Range;
+
+use ignis_reduce::{DataType, Op};
+
+use super::signature::Collective;
+
+/// How a buffer divides among the ranks, in elements.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Blocks {
+    /// The length of each block, or of the whole for collectives that have no blocks.
+    Even(usize),
+    /// Where each block ends, in the input and in the output.
+    Uneven(Box<[Vec<usize>; 2]>),
+}
+
+impl Blocks {
+    #[inline]
+    pub fn of(&self, rank: usize, output: bool) -> Range<usize> {
+        match self {
+            Self::Even(count) => count.saturating_mul(rank)..count.saturating_mul(rank + 1),
+            Self::Uneven(ends) => {
+                let ends = &ends[usize::from(output)];
+                rank.checked_sub(1).map_or(0, |before| ends[before])..ends[rank]
+            }
+        }
+    }
+}
+
+/// All that a plan depends on, beside the topology.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Request {
+    pub collective: Collective,
+    pub data_type: DataType,
+    pub op: Op,
+    pub root: usize,
+    pub blocks: Blocks,
+    /// Differs between ranks, so it must not change which messages are sent.
+    pub in_place: bool,
+}

@@ -1,0 +1,201 @@
+//! What ranks must agree on about a call.
+
+use std::fmt;
+
+use ignis_reduce::{DataType, Op};
+
+use crate::{Error, ErrorKind};
+
+/// Which call was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Collective {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    ReduceScatter,
+    Gather,
+    Scatter,
+    AllToAll,
+    Barrier,
+}
+
+impl Collective {
+    /// In the order of their codes on the wire.
+    pub const ALL: [Self; 9] = {
+        use Collective::*;
+        [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, Gather, Scatter, AllToAll, Barrier]
+    };
+
+    /// Whether it takes an operator.
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
+    /// Whether it takes a root. The others end only once every rank has made the call.
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = [
+            "all_reduce",
+            "reduce",
+            "broadcast",
+            "all_gather",
+            "reduce_scatter",
+            "gather",
+            "scatter",
+            "all_to_all",
+            "barrier",
+        ];
+        formatter.pad(names[*self as usize])
+    }
+}
+
+const SEND: u64 = 13;
+const RECEIVE: u64 = 14;
+const REFUSED: u64 = 15;
+const UNEVEN: u64 = 1 << 12;
+/// A collective has no tag, so it uses that bit.
+const ON_DEVICE: u64 = 1 << 32;
+const RANK_SHIFT: u32 = 13;
+const ANY_RANK: usize = (1 << 19) - 1;
+
+/// A call's collective, type, operator, root and count, packed so that comparing them is two instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Signature {
+    /// From the low end: 4 bits each of call, type and operator, the uneven flag, 19 of rank and 32 of tag.
+    pub code: u64,
+    /// Elements in one rank's block. Uneven calls have none here, and send each pair's own.
+    pub count: u64,
+}
+
+impl Signature {
+    pub const REFUSED: Self = Self { code: REFUSED, count: 0 };
+
+    #[inline]
+    pub fn new(
+        collective: Collective,
+        data_type: DataType,
+        op: Op,
+        root: usize,
+        count: Option<usize>,
+    ) -> Self {
+        let uneven = if count.is_none() { UNEVEN } else { 0 };
+        let code = collective as u64
+            | (data_type as u64) << 4
+            | (op as u64) << 8
+            | uneven
+            | (root as u64) << RANK_SHIFT;
+        Self { code, count: count.unwrap_or(0) as u64 }
+    }
+
+    /// A send or a receive, for the recorder.
+    pub fn message(sends: bool, data_type: DataType, peer: Option<usize>, tag: u32, count: usize) -> Self {
+        let (call, peer) = (if sends { SEND } else { RECEIVE }, peer.unwrap_or(ANY_RANK) as u64);
+        Self {
+            code: call | (data_type as u64) << 4 | peer << RANK_SHIFT | u64::from(tag) << 32,
+            count: count as u64,
+        }
+    }
+
+    /// The same collective on GPU memory.
+    pub fn on_device(self) -> Self {
+        Self { code: self.code | ON_DEVICE, ..self }
+    }
+
+    fn is_on_device(self) -> bool {
+        self.collective().is_some() && self.code & ON_DEVICE != 0
+    }
+
+    pub fn collective(self) -> Option<Collective> {
+        Collective::ALL.get(self.code as usize & 15).copied()
+    }
+
+    #[inline]
+    pub fn is_uneven(self) -> bool {
+        self.code & UNEVEN != 0
+    }
+
+    pub fn name(self) -> String {
+        match (self.collective(), self.code & 15) {
+            (Some(collective), _) if self.is_uneven() => format!("{collective}_uneven"),
+            (Some(collective), _) => collective.to_string(),
+            (None, SEND) => "send".into(),
+            (None, RECEIVE) => "receive".into(),
+            (None, _) => "a call that was refused for its arguments".into(),
+        }
+    }
+
+    fn data_type(self) -> String {
+        DataType::ALL.get(self.code as usize >> 4 & 15).map_or("?".into(), DataType::to_string)
+    }
+
+    fn op(self) -> String {
+        Op::ALL.get(self.code as usize >> 8 & 15).map_or("?".into(), Op::to_string)
+    }
+
+    fn rank(self) -> usize {
+        (self.code >> RANK_SHIFT) as usize & ANY_RANK
+    }
+
+    /// Folds this call into the digest of all calls so far.
+    #[inline]
+    pub fn extend(self, history: u32) -> u32 {
+        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+        let mixed = (u64::from(history) ^ self.code.rotate_left(32) ^ 1).wrapping_mul(ODD);
+        ((mixed.rotate_left(29) ^ self.count).wrapping_mul(ODD) >> 32) as u32
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut arguments = Vec::new();
+        let collective = self.collective();
+        if !self.is_uneven() {
+            arguments.push(format!("count {}", self.count));
+        }
+        arguments.push(self.data_type());
+        match (collective, self.code & 15, self.rank()) {
+            (Some(Collective::Barrier), ..) | (None, REFUSED, _) => return formatter.write_str(&self.name()),
+            (Some(collective), _, root) => {
+                arguments.extend(collective.reduces().then(|| self.op()));
+                arguments.extend(collective.has_root().then(|| format!("root {root}")));
+                arguments.extend(self.is_on_device().then(|| "in GPU memory".into()));
+            }
+            (None, _, ANY_RANK) => arguments.push(format!("from any rank, tag {}", self.code >> 32)),
+            (None, SEND, peer) => arguments.push(format!("to rank {peer}, tag {}", self.code >> 32)),
+            (None, _, peer) => arguments.push(format!("from rank {peer}, tag {}", self.code >> 32)),
+        }
+        write!(formatter, "{}({})", self.name(), arguments.join(", "))
+    }
+}
+
+/// The error for two ranks whose call number `sequence` differs.
+#[cold]
+pub(crate) fn mismatch(sequence: u64, mut sides: [(usize, Signature); 2]) -> Error {
+    sides.sort_by_key(|side| side.0);
+    let [(one, first), (other, second)] = sides;
+    let field = if first.name() != second.name() {
+        "collective"
+    } else if first.data_type() != second.data_type() {
+        "type"
+    } else if first.op() != second.op() {
+        "operator"
+    } else if first.rank() != second.rank() {
+        "root"
+    } else if first.is_on_device() != second.is_on_device() {
+        "kind of memory"
+    } else {
+        "count"
+    };
+    let message = format!(
+        "ranks disagree on the {field} of call {sequence}: rank {one} made {first}, but rank {other} made {second}; \
+         every rank must make the same calls in the same order"
+    );
+    Error::about(ErrorKind::Mismatch, [one, other], message)
+}

@@ -1,0 +1,85 @@
+//! Where the ranks are. Every rank of a communicator holds the same topology.
+
+/// One rank's place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Place {
+    /// Equal for ranks that use shared memory with each other.
+    pub domain: usize,
+    /// Equal for ranks of one host, whatever they use.
+    pub host: usize,
+    /// The job's ranks for each processor that they have on that host, rounded up.
+    pub oversubscription: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Topology {
+    pub places: Vec<Place>,
+    /// Each domain's ranks, rising. Domains are in the order of their first ranks.
+    pub domains: Vec<Vec<usize>>,
+    /// For each rank, its domain and its index there.
+    pub positions: Vec<(usize, usize)>,
+    /// All ranks, domain by domain.
+    pub ring_order: Vec<usize>,
+    /// Where each domain starts in `ring_order`, and then its length.
+    pub domain_starts: Vec<usize>,
+    pub smallest_domain: usize,
+    pub largest_domain: usize,
+    pub one_host: bool,
+    /// Whether floating-point reductions must add the ranks in order.
+    pub serial: bool,
+}
+
+impl Topology {
+    pub fn new(places: Vec<Place>, reproducible: bool) -> Self {
+        let mut numbers = std::collections::HashMap::new();
+        let mut domains: Vec<Vec<usize>> = Vec::new();
+        let mut positions = Vec::with_capacity(places.len());
+        for (rank, place) in places.iter().enumerate() {
+            let domain = *numbers.entry(place.domain).or_insert(domains.len());
+            domains.resize(domains.len().max(domain + 1), Vec::new());
+            positions.push((domain, domains[domain].len()));
+            domains[domain].push(rank);
+        }
+        let mut domain_starts = vec![0];
+        for domain in &domains {
+            domain_starts.push(domain_starts[domain_starts.len() - 1] + domain.len());
+        }
+        let one_host = places.iter().all(|place| place.host == places[0].host);
+        Self {
+            ring_order: domains.concat(),
+            domain_starts,
+            smallest_domain: domains.iter().map(Vec::len).min().unwrap_or(0),
+            largest_domain: domains.iter().map(Vec::len).max().unwrap_or(0),
+            serial: reproducible || one_host,
+            one_host,
+            places,
+            domains,
+            positions,
+        }
+    }
+
+    /// `hosts` hosts with `ranks_per_host` ranks each, and processors for all.
+    pub fn uniform(hosts: usize, ranks_per_host: usize) -> Self {
+        let place =
+            |rank| Place { domain: rank / ranks_per_host, host: rank / ranks_per_host, oversubscription: 1 };
+        Self::new((0..hosts * ranks_per_host).map(place).collect(), false)
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn share_memory(&self, one: usize, other: usize) -> bool {
+        self.positions[one].0 == self.positions[other].0
+    }
+
+    /// The bytes that a shared-memory link holds in each direction. A rank's links share a fixed budget.
+    pub fn ring_bytes(&self) -> usize {
+        const BUDGET: usize = 2 << 20;
+        // A ring that outgrows a core's own cache is refilled without taking lines back from its reader.
+        // Only a pair can afford one.
+        let shares = if self.largest_domain > 2 { self.largest_domain.next_power_of_two() } else { 1 };
+        (BUDGET / shares).max(16 << 10)
+    }
+}

@@ -1,0 +1,441 @@
+//! Runs one collective's plan over the links, a step at a time.
+
+use std::collections::VecDeque;
+use std::slice;
+
+use ignis_reduce::{Fold, Kernel, Store};
+
+use super::links::Links;
+use super::scratch::Scratch;
+use crate::algorithm::{Area, Operand, Plan, Receive, Round, Schedule, Span};
+use crate::model::call::Checked;
+use crate::model::recorder::Entry;
+use crate::model::request::{Blocks, Request};
+use crate::model::signature::{Signature, mismatch};
+use crate::runtime::State;
+use crate::transport::Lane::Collectives as LANE;
+use crate::transport::{Cursor, Direction, Header};
+use crate::{Error, ErrorKind, Result};
+
+/// Local work is done in pieces of this many bytes, so that the links are served meanwhile.
+const LOCAL_STEP: usize = 128 << 10;
+const MOST_PLANS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Step {
+    Idle,
+    Moved,
+    Finished,
+}
+
+/// The memory of an [`Area`].
+#[derive(Clone, Copy, Default)]
+struct Memory {
+    start: usize,
+    /// The size of an element, as a power of two.
+    shift: u32,
+}
+
+/// A planned call. It is kept when the call ends, since the next is often the same.
+struct Planned {
+    request: Request,
+    plan: Plan,
+    kernel: Kernel,
+    /// Whether results bypass the cache.
+    streams: bool,
+    /// The segment that the schedule holds.
+    segment: usize,
+}
+
+impl Planned {
+    fn new(call: &Checked, state: &State) -> Self {
+        let request = call.request.clone();
+        let plan = state.planner.choose(&request);
+        crate::base::log::log_later!(TRACE, "{} runs as {plan:?}", call.signature);
+        // In place, the lines have just been read, so there is no fetch for streaming to save.
+        let footprint = (call.input.bytes + call.output.bytes).saturating_mul(state.topology.largest_domain);
+        let streams = !request.in_place && footprint > ignis_os::cpu::caches().shared;
+        let kernel =
+            Kernel::new(request.data_type, request.op).expect("the operator was checked against the type");
+        Self { request, plan, kernel, streams, segment: usize::MAX }
+    }
+}
+
+#[derive(Default)]
+pub struct Runner {
+    planned: Option<Planned>,
+    schedule: Schedule,
+    /// Other recent plans, the oldest first.
+    spare: VecDeque<(Planned, Schedule)>,
+    header: Header,
+    pub sequence: u64,
+    areas: [Memory; 4],
+    scratch: [Scratch; 2],
+    /// A scaled copy of the input, in words for their alignment.
+    scaled: Vec<u64>,
+
+    round: usize,
+    /// For each send, receive and operand of the schedule: its cursor, its elements, and whether its header came.
+    sent: Vec<Cursor>,
+    received: Vec<Option<usize>>,
+    greeted: Vec<bool>,
+    /// The operands of the fold being made.
+    gathered: Vec<ignis_reduce::Operand>,
+    /// A header that belongs to another history of calls. The endpoint thread finds out where they parted.
+    pub suspicion: Option<Error>,
+}
+
+// SAFETY: `gathered` holds pointers only within one call of `fold`.
+unsafe impl Send for Runner {}
+
+impl Runner {
+    /// # Safety
+    /// The call's memory stays valid, and its output unshared, until `advance` finishes or is abandoned.
+    #[inline]
+    pub unsafe fn begin(&mut self, call: &Checked, entry: Entry, links: &Links) -> Result<()> {
+        match &self.planned {
+            Some(planned) if planned.request == call.request && planned.segment == 0 => {}
+            Some(planned) if planned.request == call.request => self.write_segment(0, links),
+            _ => self.plan(call, links),
+        }
+        self.sequence = entry.sequence;
+        self.header = entry.header();
+        self.areas[Area::Input as usize].start = call.input.start.expose_provenance();
+        self.areas[Area::Output as usize].start = call.output.start.expose_provenance();
+        self.rewind();
+        // SAFETY: the caller's promise.
+        call.factor.map_or(Ok(()), |factor| unsafe { self.scale_input(call, factor, links) })
+    }
+
+    fn plan(&mut self, call: &Checked, links: &Links) {
+        let data_type = call.request.data_type;
+        let sizes = [data_type.size(), data_type.size(), data_type.partial_size(), data_type.size()];
+        self.areas.iter_mut().zip(sizes).for_each(|(memory, size)| memory.shift = size.trailing_zeros());
+        let known = self.spare.iter().position(|(planned, _)| planned.request == call.request);
+        let recycled = known
+            .or((self.spare.len() == MOST_PLANS).then_some(0))
+            .and_then(|index| self.spare.remove(index));
+        let (earlier, schedule) =
+            recycled.map_or((None, Schedule::default()), |(planned, schedule)| (Some(planned), schedule));
+        let last = (self.planned.take(), std::mem::replace(&mut self.schedule, schedule));
+        self.spare.extend(last.0.map(|planned| (planned, last.1)));
+        self.planned =
+            Some(earlier.filter(|_| known.is_some()).unwrap_or_else(|| Planned::new(call, &links.state)));
+        self.write_segment(0, links);
+    }
+
+    fn write_segment(&mut self, segment: usize, links: &Links) {
+        let Some(planned) = &mut self.planned else { return };
+        if std::mem::replace(&mut planned.segment, segment) != segment {
+            links.state.planner.write(
+                &planned.plan,
+                &planned.request,
+                links.state.rank,
+                segment,
+                &mut self.schedule,
+            );
+        }
+        for (area, scratch) in [Area::Partial, Area::Staging].into_iter().zip(&mut self.scratch) {
+            let memory = &mut self.areas[area as usize];
+            let shared = area == Area::Staging && links.state.topology.largest_domain > 2;
+            memory.start =
+                scratch.reserve(self.schedule.extent(area) << memory.shift, shared).expose_provenance();
+        }
+        self.sent.resize(self.schedule.sends.len(), Cursor::default());
+        self.received.resize(self.schedule.receives.len(), None);
+        self.greeted.resize(self.schedule.operands.len(), false);
+    }
+
+    /// Goes on from a call whose first sends have been made.
+    pub fn skip_sends(&mut self, made: usize) {
+        for index in 0..made {
+            self.sent[index] = Cursor::at(self.locate(self.schedule.sends[index].from, 0).1);
+        }
+    }
+
+    pub fn wake_peers(&self, links: &mut Links) {
+        self.schedule.rounds.first().into_iter().for_each(|round| links.wake(LANE, self.peers(round)));
+    }
+
+    /// A request's schedule and kernel, if it was the last to run and had one segment. A call that another
+    /// thread queued may have run since.
+    pub fn whole_schedule(&self, request: &Request) -> Option<(&Schedule, Kernel)> {
+        self.planned
+            .as_ref()
+            .filter(|planned| planned.plan.segments == 1 && planned.request == *request)
+            .map(|planned| (&self.schedule, planned.kernel))
+    }
+
+    #[inline]
+    fn rewind(&mut self) {
+        self.round = 0;
+        self.sent.fill(Cursor::default());
+        self.received.fill(None);
+        self.greeted.fill(false);
+    }
+
+    /// # Safety
+    /// As for `begin`.
+    #[cold]
+    unsafe fn scale_input(&mut self, call: &Checked, factor: [u8; 8], links: &Links) -> Result<()> {
+        let (words, data_type) = (call.input.bytes.div_ceil(8), call.request.data_type);
+        self.scaled.try_reserve_exact(words).map_err(|_| {
+            let (rank, bytes) = (links.state.rank, call.input.bytes);
+            Error::about(
+                ErrorKind::System,
+                [rank],
+                format!("rank {rank} cannot allocate {bytes} bytes for its scaled input"),
+            )
+        })?;
+        let into = self.scaled.as_mut_ptr().cast::<u8>();
+        // SAFETY: the input is valid, and `scaled` has room for as much.
+        unsafe {
+            ignis_reduce::scale(
+                data_type,
+                call.input.start,
+                into,
+                call.input.bytes / data_type.size(),
+                &factor,
+            )
+        };
+        self.areas[Area::Input as usize].start = into.expose_provenance();
+        Ok(())
+    }
+
+    /// The address of element `at` of a span, and the bytes from there to its end.
+    #[inline]
+    fn locate(&self, span: Span, at: usize) -> (*mut u8, usize) {
+        let Memory { start, shift } = self.areas[span.area as usize];
+        // An empty buffer may be null, which no slice may be.
+        let address = (start + ((span.start + at) << shift)).max(1);
+        (std::ptr::with_exposed_provenance_mut(address), (span.len - at) << shift)
+    }
+
+    #[inline]
+    fn header_for(&self, span: Span) -> Header {
+        let is_uneven =
+            matches!(&self.planned, Some(Planned { request: Request { blocks: Blocks::Uneven(_), .. }, .. }));
+        [self.header[0], self.header[1], if is_uneven { span.len as u64 } else { self.header[2] }]
+    }
+
+    /// Offers every transfer of the current round one step.
+    #[inline]
+    pub fn advance(&mut self, links: &mut Links) -> Result<Step> {
+        let Some(round) = self.schedule.rounds.get(self.round).cloned() else {
+            return Ok(self.next_segment(links));
+        };
+        let (mut moved, mut finished) = (false, true);
+        // The bytes of a receive that may be overwritten so far.
+        let mut limit = usize::MAX;
+        for index in round.sends.clone() {
+            let (send, before) = (self.schedule.sends[index], self.sent[index]);
+            let (start, bytes) = self.locate(send.from, 0);
+            if before.is_done(bytes) {
+                continue;
+            }
+            let header = self.header_for(send.from);
+            let cursor = &mut self.sent[index];
+            // SAFETY: plans stay inside their areas, and nothing writes this span during the call.
+            links.get(LANE, send.peer).send(
+                &header,
+                unsafe { slice::from_raw_parts(start, bytes) },
+                send.zero_copy,
+                cursor,
+            );
+            if *cursor == before {
+                links.note_blocked(LANE, send.peer, Direction::Send);
+            } else {
+                links.state.traffic[send.peer].count(Direction::Send, cursor.bytes - before.bytes);
+                moved = true;
+            }
+            if !cursor.is_done(bytes) {
+                finished = false;
+                limit = if round.overwrites { limit.min(cursor.bytes) } else { limit };
+            }
+        }
+        for index in round.receives.clone() {
+            let receive = self.schedule.receives[index].clone();
+            let (before, total) = (self.received[index], self.locate(receive.into, 0).1);
+            if before == Some(total) {
+                continue;
+            }
+            if before.is_some() || self.greet(&receive, links)? {
+                let done = before.unwrap_or(0);
+                let taken = match total.min(limit).saturating_sub(done) {
+                    0 => 0,
+                    room if receive.reduces => self.fold(&receive, done, room, links),
+                    room => self.copy(&receive, done, room, links),
+                };
+                self.received[index] = Some(done + taken);
+                moved |= self.received[index] != before;
+            }
+            finished &= self.received[index] == Some(total);
+        }
+        if moved {
+            links.wake(LANE, self.peers(&round));
+        }
+        if !finished {
+            return Ok(if moved { Step::Moved } else { Step::Idle });
+        }
+        self.round += 1;
+        Ok(if self.round < self.schedule.rounds.len() { Step::Moved } else { self.next_segment(links) })
+    }
+
+    #[inline]
+    fn next_segment(&mut self, links: &Links) -> Step {
+        match &self.planned {
+            Some(planned) if planned.segment + 1 < planned.plan.segments => {
+                self.write_segment(planned.segment + 1, links);
+                self.rewind();
+                Step::Moved
+            }
+            _ => {
+                if self.scaled.capacity() > 0 {
+                    self.scaled = Vec::new();
+                }
+                Step::Finished
+            }
+        }
+    }
+
+    #[inline]
+    fn peers(&self, round: &Round) -> impl Iterator<Item = usize> {
+        let receives = &self.schedule.receives[round.receives.clone()];
+        let operands = receives
+            .first()
+            .zip(receives.last())
+            .map_or(0..0, |(first, last)| first.operands.start..last.operands.end);
+        let senders = self.schedule.operands[operands].iter().filter_map(|operand| match *operand {
+            Operand::Peer { rank, .. } => Some(rank),
+            Operand::Own(_) => None,
+        });
+        self.schedule.sends[round.sends.clone()].iter().map(|send| send.peer).chain(senders)
+    }
+
+    /// Takes and checks the headers of a receive's messages. Returns whether all have come.
+    #[inline]
+    fn greet(&mut self, receive: &Receive, links: &mut Links) -> Result<bool> {
+        let (expected, mut all) = (self.header_for(receive.into), true);
+        for index in receive.operands.clone() {
+            let Operand::Peer { rank, .. } = self.schedule.operands[index] else { continue };
+            if !self.greeted[index] && self.suspicion.is_none() {
+                match links.get(LANE, rank).header() {
+                    Some(header) if header == expected => self.greeted[index] = true,
+                    Some(header) => self.explain(expected, header, rank, links.state.rank)?,
+                    None => links.note_blocked(LANE, rank, Direction::Receive),
+                }
+            }
+            all &= self.greeted[index];
+        }
+        Ok(all)
+    }
+
+    #[cold]
+    fn explain(&mut self, expected: Header, got: Header, peer: usize, rank: usize) -> Result<()> {
+        let [ours, theirs] = [expected, got].map(|[_, code, count]| Signature { code, count });
+        let sequence = self.sequence;
+        if expected[0] >> 32 != got[0] >> 32 || ours == theirs {
+            let message = format!(
+                "rank {peer} and rank {rank} made different calls at some point before call {sequence}"
+            );
+            self.suspicion = Some(Error::about(ErrorKind::Mismatch, [peer, rank], message));
+            return Ok(());
+        }
+        if ours.code == theirs.code && ours.is_uneven() {
+            let (name, sent, wanted) = (ours.name(), theirs.count, ours.count);
+            let message = format!(
+                "ranks disagree on a count of call {sequence}, {name}: rank {peer} sends {sent} elements, but rank {rank} expects {wanted}"
+            );
+            return Err(Error::about(ErrorKind::Mismatch, [peer, rank], message));
+        }
+        Err(mismatch(sequence, [(rank, ours), (peer, theirs)]))
+    }
+
+    /// Only a segment's last round writes results that are not read again.
+    #[inline]
+    fn streams(&self, into: Span) -> bool {
+        self.planned.as_ref().is_some_and(|planned| planned.streams)
+            && into.area == Area::Output
+            && self.round + 1 == self.schedule.rounds.len()
+    }
+
+    /// Copies up to `room` bytes, after the first `done`. Returns how many.
+    #[inline]
+    fn copy(&mut self, receive: &Receive, done: usize, room: usize, links: &mut Links) -> usize {
+        let (into, streams) = (self.locate(receive.into, 0).0.wrapping_add(done), self.streams(receive.into));
+        match self.schedule.operands[receive.operands.start] {
+            Operand::Own(from) => {
+                let bytes = room.min(LOCAL_STEP);
+                // SAFETY: plans stay inside their areas, and never copy a span onto itself.
+                unsafe { ignis_reduce::copy(self.locate(from, 0).0.add(done), into, bytes, streams) };
+                bytes
+            }
+            Operand::Peer { rank, .. } => {
+                // SAFETY: plans stay inside their areas, and no peer is reading this part.
+                let bytes = links
+                    .get(LANE, rank)
+                    .receive(unsafe { slice::from_raw_parts_mut(into.cast(), room) }, streams);
+                match bytes {
+                    0 => links.note_blocked(LANE, rank, Direction::Receive),
+                    _ => links.state.traffic[rank].count(Direction::Receive, bytes),
+                }
+                bytes
+            }
+        }
+    }
+
+    /// Reduces into up to `room` bytes, after the first `done`, straight out of the links. Returns how many.
+    #[inline]
+    fn fold(&mut self, receive: &Receive, done: usize, room: usize, links: &mut Links) -> usize {
+        let Some(Planned { kernel, streams, .. }) = self.planned else { return 0 };
+        let shift_of =
+            |partial: bool| self.areas[if partial { Area::Partial } else { Area::Input } as usize].shift;
+        let shift = shift_of(receive.into.area == Area::Partial);
+        let (at, operands) = (done >> shift, &self.schedule.operands[receive.operands.clone()]);
+        let mut count = room.min(2 * LOCAL_STEP) >> shift;
+        self.gathered.clear();
+        for operand in operands {
+            let (start, partial) = match *operand {
+                Operand::Own(span) => (self.locate(span, at).0.cast_const(), span.area == Area::Partial),
+                Operand::Peer { rank, partial } => {
+                    let lent = links
+                        .get(LANE, rank)
+                        .borrow(1 << shift_of(partial), (receive.into.len - at) << shift_of(partial));
+                    count = count.min(lent.bytes >> shift_of(partial));
+                    if lent.bytes == 0 {
+                        links.note_blocked(LANE, rank, Direction::Receive);
+                    }
+                    (lent.start, partial)
+                }
+            };
+            self.gathered.push(ignis_reduce::Operand { start, partial });
+        }
+        if count == 0 {
+            return 0;
+        }
+        let answers = receive.answers.filter(|_| count == receive.into.len);
+        let also = answers.and_then(|send| {
+            links
+                .shared(self.schedule.sends[send].peer)?
+                .answer_in_place(count << shift, &mut self.sent[send])
+        });
+        let store = match (receive.into.area, also) {
+            (Area::Partial, _) => Store::Partial,
+            (_, Some(also)) => Store::Twice { also, streamed: streams },
+            _ if self.streams(receive.into) => Store::StreamedResult,
+            _ => Store::Result,
+        };
+        let (into, ranks) = (self.locate(receive.into, at).0, links.state.topology.size() as u32);
+        // SAFETY: every operand holds `count` elements, and a plan's result is one of its operands or apart from all.
+        unsafe { kernel.run(Fold { into, operands: &self.gathered, count, ranks, store }) };
+        let mut trusted = true;
+        for operand in operands {
+            if let Operand::Peer { rank, partial } = *operand {
+                trusted &= links.get(LANE, rank).release(count << shift_of(partial));
+                links.state.traffic[rank].count(Direction::Receive, count << shift_of(partial));
+            }
+        }
+        // A link that was not to be trusted is broken now, so this receive never ends.
+        if trusted { count << shift } else { 0 }
+    }
+}

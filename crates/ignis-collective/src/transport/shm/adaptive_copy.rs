@@ -1,0 +1,60 @@
+//! Copies into a ring, through the cache or past it.
+//!
+//! Between cores that share no cache, taking lines back from the reader can cost several times as much as
+//! going through memory. Ranks move between cores, so both ways are timed again now and then.
+
+use ignis_os::cpu::settled_ticks;
+
+const SAMPLE_BYTES: usize = 4 << 10;
+const TRIAL_EVERY: usize = 512 << 10;
+/// Streaming also costs the reader a fetch from memory, so it must be this many times as fast.
+const HANDICAP: f32 = 1.25;
+/// Keeps one interrupted trial from deciding.
+const GREATEST_LEAD: f32 = 2.4;
+
+#[derive(Default)]
+pub struct AdaptiveCopy {
+    /// How many times as fast streaming has been lately.
+    lead: f32,
+    until_trial: usize,
+}
+
+impl AdaptiveCopy {
+    /// # Safety
+    /// As for `ptr::copy_nonoverlapping`.
+    #[inline]
+    pub unsafe fn copy(&mut self, from: *const u8, into: *mut u8, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if bytes < 2 * SAMPLE_BYTES {
+                into.copy_from_nonoverlapping(from, bytes);
+            } else {
+                self.copy_large(from, into, bytes);
+            }
+        }
+    }
+
+    unsafe fn copy_large(&mut self, from: *const u8, into: *mut u8, bytes: usize) {
+        let mut done = 0;
+        // SAFETY: the caller's promise. The samples and the rest together are `0..bytes`.
+        let mut copy = |part: usize, streamed: bool| unsafe {
+            let part = part.min(bytes - done);
+            ignis_reduce::copy(from.add(done), into.add(done), part, streamed);
+            done += part;
+        };
+        if self.until_trial == 0 {
+            // Fetching the source would otherwise count towards both.
+            // SAFETY: the caller's promise, and `bytes` holds both samples.
+            (0..2 * SAMPLE_BYTES).step_by(64).for_each(|at| _ = unsafe { from.add(at).read_volatile() });
+            let [cached, streamed] = [false, true].map(|streamed| {
+                let begun = settled_ticks();
+                copy(SAMPLE_BYTES, streamed);
+                settled_ticks().wrapping_sub(begun)
+            });
+            let lead = (cached as f32 / streamed.max(1) as f32).min(GREATEST_LEAD);
+            *self = Self { lead: self.lead.midpoint(lead), until_trial: TRIAL_EVERY };
+        }
+        copy(bytes, self.lead > HANDICAP);
+        self.until_trial = self.until_trial.saturating_sub(bytes);
+    }
+}

@@ -1,0 +1,60 @@
+//! Sleeping and waking, across threads and processes.
+
+#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod sys;
+
+use std::io;
+use std::time::Duration;
+
+use crate::Handle;
+use crate::socket::Socket;
+
+/// Wakes the one thread that sleeps on it. A ring is kept until that thread next sleeps.
+#[derive(Debug)]
+pub struct Doorbell(Handle);
+
+/// A socket to wake for, beside the doorbell. A failed connection always counts as ready.
+#[derive(Debug)]
+pub struct Watch<'a> {
+    socket: &'a Socket,
+    input: bool,
+    output: bool,
+    /// Set by [`Doorbell::sleep`].
+    pub ready: bool,
+}
+
+impl<'a> Watch<'a> {
+    /// Waits for bytes or a connection to arrive, for room to send, or for both.
+    pub fn new(socket: &'a Socket, input: bool, output: bool) -> Self {
+        Self { socket, input, output, ready: false }
+    }
+}
+
+impl Doorbell {
+    /// A doorbell that has not been rung.
+    pub fn new() -> io::Result<Self> {
+        crate::process::with_room_for_handles(sys::create).map(Self)
+    }
+
+    /// The doorbell behind a handle that another process passed.
+    pub fn from_handle(handle: Handle) -> Self {
+        Self(handle)
+    }
+
+    /// The handle to pass to a process that is to ring this doorbell.
+    pub fn handle(&self) -> &Handle {
+        &self.0
+    }
+
+    /// Wakes the sleeper. Never blocks.
+    pub fn ring(&self) {
+        sys::ring(&self.0);
+    }
+
+    /// Sleeps until the doorbell rings, a socket is ready or `limit` passes. May return early.
+    pub fn sleep(&self, watches: &mut [Watch<'_>], limit: Duration) {
+        const LONGEST: Duration = Duration::from_secs(3600);
+        sys::sleep(&self.0, watches, limit.min(LONGEST));
+    }
+}

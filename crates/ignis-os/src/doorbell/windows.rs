@@ -1,0 +1,82 @@
+use std::io;
+use std::os::windows::io::{AsRawHandle, AsRawSocket};
+use std::ptr::null;
+use std::time::Duration;
+
+use windows_sys::Win32::Networking::WinSock::{
+    FD_ACCEPT, FD_CLOSE, FD_CONNECT, FD_READ, FD_WRITE, POLLRDNORM, POLLWRNORM, SOCKET, WSAEnumNetworkEvents,
+    WSAEventSelect, WSANETWORKEVENTS, WSAPOLLFD, WSAPoll,
+};
+use windows_sys::Win32::System::Threading::{
+    CreateEventW, ResetEvent, SetEvent, WaitForMultipleObjects, WaitForSingleObject,
+};
+
+use super::Watch;
+use crate::{Handle, win32};
+
+pub fn create() -> io::Result<Handle> {
+    // SAFETY: an unnamed auto-reset event needs no arguments, and its handle is new.
+    unsafe { win32::own(CreateEventW(null(), 0, 0, null())) }
+}
+
+pub fn ring(doorbell: &Handle) {
+    // SAFETY: the handle is open.
+    unsafe { SetEvent(doorbell.as_raw_handle()) };
+}
+
+/// All sockets signal one event, so the limit of 64 handles in a wait does not apply.
+pub fn sleep(doorbell: &Handle, watches: &mut [Watch<'_>], limit: Duration) {
+    let milliseconds = limit.as_micros().div_ceil(1000) as u32;
+    let Some(Ok(changed)) = (!watches.is_empty()).then(create) else {
+        // Sockets that have no event to signal must be looked at again soon.
+        let milliseconds = if watches.is_empty() { milliseconds } else { milliseconds.min(1) };
+        // SAFETY: the handle is open.
+        unsafe { WaitForSingleObject(doorbell.as_raw_handle(), milliseconds) };
+        mark_ready(watches);
+        return;
+    };
+    for watch in watches.iter() {
+        let input = if watch.input { FD_READ | FD_ACCEPT } else { 0 };
+        let output = if watch.output { FD_WRITE } else { 0 };
+        select(watch, changed.as_raw_handle() as _, input | output | FD_CLOSE | FD_CONNECT);
+        forget_events(watch);
+    }
+    // Selecting reports old news, such as the connection itself. So forget that, and look at what holds now.
+    // SAFETY: the handle is open.
+    unsafe { ResetEvent(changed.as_raw_handle()) };
+    if !mark_ready(watches) {
+        let handles = [doorbell.as_raw_handle(), changed.as_raw_handle()];
+        // SAFETY: both handles are open.
+        unsafe { WaitForMultipleObjects(2, handles.as_ptr(), 0, milliseconds) };
+        mark_ready(watches);
+    }
+    for watch in watches.iter() {
+        select(watch, 0, 0);
+    }
+}
+
+fn select(watch: &Watch<'_>, event: isize, events: u32) {
+    // SAFETY: the socket is open, and `sleep` withdraws the event before its borrow ends.
+    unsafe { WSAEventSelect(watch.socket.0.as_raw_socket() as SOCKET, event, events as i32) };
+}
+
+fn forget_events(watch: &Watch<'_>) {
+    let mut events = WSANETWORKEVENTS::default();
+    // SAFETY: the socket is open, and `events` is a live local.
+    unsafe { WSAEnumNetworkEvents(watch.socket.0.as_raw_socket() as SOCKET, 0, &mut events) };
+}
+
+fn mark_ready(watches: &mut [Watch<'_>]) -> bool {
+    let describe = |watch: &Watch<'_>| WSAPOLLFD {
+        fd: watch.socket.0.as_raw_socket() as SOCKET,
+        events: if watch.input { POLLRDNORM } else { 0 } | if watch.output { POLLWRNORM } else { 0 },
+        revents: 0,
+    };
+    let mut polled: Vec<_> = watches.iter().map(describe).collect();
+    // SAFETY: the pointer and the length describe `polled`.
+    let any = !polled.is_empty() && unsafe { WSAPoll(polled.as_mut_ptr(), polled.len() as u32, 0) } > 0;
+    for (watch, result) in watches.iter_mut().zip(&polled) {
+        watch.ready = result.revents != 0;
+    }
+    any
+}
