@@ -17,3 +17,8 @@ pub use error::{Error, Result};
 pub use pinned::{PinnedMemory, Pinning};
 pub use pool::{PinnedPool, PooledMemory};
 pub use shared::SharedMemory;
+
+/// Emits a `tracing` event. A subscriber's panic must not leave a destructor or end a background thread.
+fn log(event: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(event));
+}

@@ -41,7 +41,9 @@ impl PinnedMemory {
                 Ok(block) => {
                     return Ok(Self { pages: Some(Pages::Cuda(block)), size, pinning: Pinning::Cuda });
                 }
-                Err(error) => tracing::warn!("CUDA cannot pin {size} bytes, so the OS is asked to: {error}"),
+                Err(error) => crate::log(|| {
+                    tracing::warn!("CUDA cannot pin {size} bytes, so the OS is asked to: {error}")
+                }),
             }
         }
         Self::locked(size)

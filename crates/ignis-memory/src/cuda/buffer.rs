@@ -1,6 +1,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ignis_cuda::Driver;
@@ -29,7 +30,8 @@ pub enum Allocation {
 /// [`device_ptr`](Self::device_ptr), or by other processes.
 pub struct DeviceBuffer<T: Element = u8> {
     pub(super) memory: DeviceMemory,
-    last_use: Mutex<Event>,
+    /// An event behind every use so far, and the number of those uses.
+    last_use: Mutex<(Event, u64)>,
     element: PhantomData<T>,
 }
 
@@ -63,7 +65,7 @@ impl<T: Element> DeviceBuffer<T> {
         if !memory.size().is_multiple_of(size_of::<T>()) {
             return Err(Error::PartialElement { bytes: memory.size(), element: size_of::<T>() });
         }
-        Ok(Self { last_use: Mutex::new(Event::new(memory.device())?), memory, element: PhantomData })
+        Ok(Self { last_use: Mutex::new((Event::new(memory.device())?, 0)), memory, element: PhantomData })
     }
 
     /// The number of elements.
@@ -131,7 +133,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Blocks until every use that has been queued so far has run.
     pub fn synchronize(&self) -> Result<()> {
-        self.last_use().synchronize()
+        self.last_use().0.synchronize()
     }
 
     /// Orders what `queue` puts on `stream` after the buffer's earlier uses, and before its later ones.
@@ -144,14 +146,20 @@ impl<T: Element> DeviceBuffer<T> {
         stream.check_device(self.device())?;
         stream.refuse_capture()?;
         let last_use = self.last_use();
-        stream.wait_for(&last_use)?;
-        let queued = queue();
-        if let Err(error) = last_use.record(stream) {
+        let awaited = stream.wait_for(&last_use.0).map(|()| last_use.1)?;
+        // `queue` may log, and so run a subscriber, which may use this buffer or panic.
+        drop(last_use);
+        let queued = catch_unwind(AssertUnwindSafe(queue));
+        let (event, uses) = &mut *self.last_use();
+        // The new recording must also lie behind the uses that other threads have queued meanwhile.
+        let ordered =
+            if std::mem::replace(uses, *uses + 1) == awaited { Ok(()) } else { stream.wait_for(event) };
+        if let Err(error) = ordered.and_then(|()| event.record(stream)) {
             // With no record of the work, it must be over before anything is freed.
             let _ = stream.synchronize();
             return Err(error.into());
         }
-        queued
+        queued.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     pub(super) fn queue(
@@ -170,7 +178,7 @@ impl<T: Element> DeviceBuffer<T> {
         }
     }
 
-    fn last_use(&self) -> MutexGuard<'_, Event> {
+    fn last_use(&self) -> MutexGuard<'_, (Event, u64)> {
         self.last_use.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -86,6 +86,6 @@ fn driver() -> Result<&'static Driver> {
 fn release(device: Device, call: impl FnOnce(&Driver) -> Result<(), DriverError>) {
     match device.enter().and_then(|driver| Ok(call(&driver)?)) {
         Ok(()) | Err(Error::Forked) => {}
-        Err(error) => tracing::debug!("cannot release a CUDA object: {error}"),
+        Err(error) => crate::log(|| tracing::debug!("cannot release a CUDA object: {error}")),
     }
 }

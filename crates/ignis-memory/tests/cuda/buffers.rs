@@ -1,3 +1,4 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -27,6 +28,25 @@ fn a_buffer_starts_zeroed_and_keeps_what_is_written() {
             );
         }
         assert_eq!(Device::current().unwrap(), None, "the caller's context is left alone");
+    });
+}
+
+#[test]
+fn code_that_queues_a_use_may_use_the_buffer_again_and_panic() {
+    isolated("", || {
+        let (outer, inner) = (stream_on(0), stream_on(0));
+        let source = DeviceBuffer::from_slice(&outer, &[1u8]).unwrap();
+        let mut copy = DeviceBuffer::from_slice(&outer, &[0u8]).unwrap();
+        let gate = hold_up(&inner);
+        let queue = || -> Result<(), Error> {
+            copy.copy_from(&inner, &source, 0)?;
+            panic!("as a subscriber might")
+        };
+        assert!(catch_unwind(AssertUnwindSafe(|| source.using(&outer, queue))).is_err());
+        assert!(!outer.is_idle().unwrap(), "the buffer's last use must lie behind the copy");
+        gate.open();
+        source.synchronize().unwrap();
+        assert_eq!(copy.to_vec(&outer).unwrap(), [1]);
     });
 }
 
