@@ -154,7 +154,9 @@ impl Queue {
 
     fn each_connection(&self, action: impl Fn(&Connection)) {
         let connections = lock(&self.connections).clone();
-        connections.iter().filter_map(Weak::upgrade).for_each(|connection| action(&connection));
+        for connection in connections.iter().filter_map(Weak::upgrade) {
+            action(&connection);
+        }
     }
 }
 
@@ -203,7 +205,7 @@ impl CompletionQueue {
     /// Ends pending notifications with `Cancelled`.
     pub fn cancel(&self) {
         let waiters = std::mem::take(&mut lock(&self.0.state).waiters);
-        waiters.into_iter().for_each(|(_, callback)| callback(Err(Error::Cancelled)));
+        crate::cancel_all(waiters.into_iter().map(|(_, callback)| callback));
     }
 
     /// Changes the depth. `Busy` if more completions than that are waiting.

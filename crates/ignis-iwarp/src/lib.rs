@@ -10,6 +10,7 @@
 //!
 //! A [`Callback`] runs exactly once, with no lock of this crate held. It may run on the progress
 //! thread or inside any call into this crate, including the one that was given it. It must not block.
+//! If it panics, the panic goes no further than the callback.
 
 mod completion;
 mod connection;
@@ -62,11 +63,24 @@ struct Due(Vec<Box<dyn FnOnce() + Send>>);
 
 impl Due {
     fn add<T: Send + 'static>(&mut self, callback: Callback<T>, outcome: Result<T>) {
-        self.0.push(Box::new(move || callback(outcome)));
+        self.0.push(Box::new(move || call(callback, outcome)));
     }
 
     fn run(self) {
-        self.0.into_iter().for_each(|callback| callback());
+        for callback in self.0 {
+            callback();
+        }
+    }
+}
+
+/// Runs a callback. Its panic must neither end the progress thread nor skip the callbacks behind it.
+fn call<T>(callback: Callback<T>, outcome: Result<T>) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| callback(outcome)));
+}
+
+fn cancel_all<T>(callbacks: impl IntoIterator<Item = Callback<T>>) {
+    for callback in callbacks {
+        call(callback, Err(Error::Cancelled));
     }
 }
 

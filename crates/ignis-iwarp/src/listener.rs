@@ -80,13 +80,13 @@ impl Listener {
         let mut state = lock(&self.door.state);
         let Some(request) = state.requests.pop_front() else { return state.waiters.push_back(callback) };
         drop(state);
-        callback(Ok(request));
+        crate::call(callback, Ok(request));
     }
 
     /// Ends pending callbacks with `Cancelled`.
     pub fn cancel(&self) {
         let waiters = std::mem::take(&mut lock(&self.door.state).waiters);
-        waiters.into_iter().for_each(|callback| callback(Err(Error::Cancelled)));
+        crate::cancel_all(waiters);
     }
 }
 
@@ -99,7 +99,7 @@ impl Drop for Listener {
         while socket.as_ref().is_some_and(|socket| Arc::strong_count(socket) > 1) {
             std::thread::sleep(Duration::from_micros(50));
         }
-        waiters.into_iter().for_each(|callback| callback(Err(Error::Cancelled)));
+        crate::cancel_all(waiters);
     }
 }
 
@@ -167,7 +167,7 @@ impl Task for Greeting {
         let mut state = lock(&self.door.state);
         if let Some(callback) = state.waiters.pop_front() {
             drop(state);
-            callback(Ok(request));
+            crate::call(callback, Ok(request));
         } else if state.socket.is_some() && state.requests.len() < self.door.backlog {
             state.requests.push_back(request);
         }

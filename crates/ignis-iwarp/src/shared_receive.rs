@@ -109,7 +109,7 @@ impl SharedReceiveQueue {
     /// Ends pending notifications with `Cancelled`.
     pub fn cancel(&self) {
         let waiters = std::mem::take(&mut lock(&self.pool.state).waiters);
-        waiters.into_iter().for_each(|callback| callback(Err(Error::Cancelled)));
+        crate::cancel_all(waiters);
     }
 
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {

@@ -286,6 +286,19 @@ fn a_solicited_notification_ignores_other_sends_and_an_entry_triggers_once() {
 }
 
 #[test]
+fn a_callback_that_panics_stops_neither_the_thread_nor_other_callbacks() {
+    let (here, client, there, server) = connected();
+    for _ in 0..2 {
+        let (second, called) = callback();
+        there.queue.notify(Notify::Any, Box::new(|_| panic!("this callback always panics")));
+        there.queue.notify(Notify::Any, second);
+        there.receive(&server);
+        here.send(&client, PLAIN);
+        outcome(&called).unwrap();
+    }
+}
+
+#[test]
 fn an_overrun_is_reported_and_ends_the_connection() {
     let (here, client, there, server) = connected();
     there.queue.resize(1).unwrap();

@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
+use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use ignis_os::fork::Generation;
 
 use crate::provider::Device;
-use crate::{AdapterBuilder, AdapterInfo, Capabilities, Error, ErrorKind, Provider, Result, lock};
+use crate::{AdapterBuilder, AdapterInfo, Capabilities, Error, ErrorKind, Guard, Provider, Result, lock};
 
 /// An open RDMA adapter. What it creates can be used only with what else it has created.
 ///
@@ -101,8 +101,10 @@ impl Adapter {
     /// If a provider will not let go of some memory, that memory is leaked and this reports why.
     pub fn close(&self) -> Result<()> {
         self.check_process()?;
+        // Dropping the device joins its thread, where a waker may be calling this. So it outlasts the lock.
+        let _device;
         let _one_at_a_time = lock(&self.0.closing);
-        let _device = self.0.device.write().unwrap_or_else(PoisonError::into_inner).take();
+        _device = Guard::new(self.0.device.write()).take();
         let mut children = std::mem::take(&mut *lock(&self.0.children));
         children.sort_by_key(|(stage, _)| *stage);
         let closed: Vec<_> =
@@ -126,7 +128,11 @@ impl Adapter {
 
     /// In a forked child, keeps `shared` from ever being dropped.
     pub(crate) fn leak_if_inherited<T>(&self, shared: &Arc<T>) -> bool {
-        self.0.generation.is_inherited().then(|| std::mem::forget(shared.clone())).is_some()
+        let is_inherited = self.0.generation.is_inherited();
+        if is_inherited {
+            std::mem::forget(shared.clone());
+        }
+        is_inherited
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -135,7 +141,7 @@ impl Adapter {
 
     pub(crate) fn with_device<T>(&self, action: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
         self.check_process()?;
-        let device = self.0.device.read().unwrap_or_else(PoisonError::into_inner);
+        let device = Guard::new(self.0.device.read());
         action(device.as_deref().ok_or_else(Error::closed)?)
     }
 

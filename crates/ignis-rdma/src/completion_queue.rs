@@ -11,8 +11,8 @@ use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
 use crate::ledger::Ledger;
 use crate::provider::{Outcome, Queue};
-use crate::signal::{Signal, block_on};
-use crate::{Adapter, Completion, Error, ErrorKind, Result, lock, queue_pair};
+use crate::waiters::Waiters;
+use crate::{Adapter, Completion, Error, ErrorKind, Guard, Result, lock, queue_pair};
 
 /// Places in the provider's queue beyond the user's: one, for the marker of a flush.
 pub(crate) const SPARE: usize = 1;
@@ -25,7 +25,7 @@ const SPIN: Duration = Duration::from_micros(50);
 pub struct CompletionQueue(pub(crate) Arc<Core>);
 
 pub(crate) struct Core {
-    pub signal: Arc<Signal>,
+    pub waiters: Arc<Waiters>,
     /// Held by whoever uses the spare place.
     pub spare: Mutex<()>,
     state: Mutex<State>,
@@ -47,21 +47,21 @@ impl Adapter {
     pub fn create_completion_queue(&self, depth: usize) -> Result<CompletionQueue> {
         let created = self.adopt(Stage::CompletionQueue, |device| {
             check_limit("the depth", depth, 1, self.capabilities().max_completion_depth)?;
-            let signal = Arc::<Signal>::default();
+            let waiters = Arc::<Waiters>::default();
             let state = Mutex::new(State {
-                queue: Some(device.create_queue(depth + SPARE, signal.clone())?),
+                queue: Some(device.create_queue(depth + SPARE, waiters.clone())?),
                 ledger: Ledger::new(depth),
                 pairs: BTreeMap::new(),
                 outcomes: Vec::with_capacity(depth + SPARE),
             });
-            Ok(Arc::new(Core { adapter: self.clone(), signal, spare: Mutex::default(), state, depth }))
+            Ok(Arc::new(Core { adapter: self.clone(), waiters, spare: Mutex::default(), state, depth }))
         });
         created.map(CompletionQueue).map_err(|error| error.context("cannot create a completion queue"))
     }
 }
 
 impl Core {
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> Guard<MutexGuard<'_, State>> {
         lock(&self.state)
     }
 }
@@ -81,14 +81,16 @@ impl State {
 
 /// Some providers leave a failed connection standing, and the peer would wait for ever.
 pub(crate) fn hang_up(failed: Vec<Weak<queue_pair::Core>>) {
-    failed.iter().filter_map(Weak::upgrade).for_each(|pair| pair.hang_up());
+    for pair in failed.iter().filter_map(Weak::upgrade) {
+        pair.hang_up();
+    }
 }
 
 impl Child for Core {
     fn close(&self) -> Result<()> {
         let queue = self.state().queue.take();
         drop(queue);
-        self.signal.raise();
+        self.waiters.wake_all();
         Ok(())
     }
 }
@@ -131,14 +133,12 @@ impl CompletionQueue {
                 break;
             }
         }
-        let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-        let slept = (left != Some(Duration::ZERO)).then(|| block_on(left, |context| self.poll_next(context)));
-        slept.flatten().unwrap_or_else(|| {
-            Err(Error::new(
-                ErrorKind::TimedOut,
-                format!("nothing completed in {:?}", timeout.unwrap_or_default()),
-            ))
-        })
+        let found = match timeout.map(|timeout| timeout.saturating_sub(start.elapsed())) {
+            Some(Duration::ZERO) => None,
+            left => self.0.waiters.wait_for(left, || self.poll_or_arm().transpose()),
+        };
+        let timed_out = || format!("nothing completed in {:?}", timeout.unwrap_or_default());
+        found.unwrap_or_else(|| Err(Error::new(ErrorKind::TimedOut, timed_out())))
     }
 
     /// The next completion, on any executor. Dropping the future loses nothing.
@@ -151,11 +151,19 @@ impl CompletionQueue {
         if let Some(completion) = self.poll()? {
             return Poll::Ready(Ok(completion));
         }
-        self.0.signal.subscribe(context.waker());
+        self.0.waiters.register(context.waker());
+        self.poll_or_arm().transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Takes the next completion, or else has the provider wake the waiters when one comes.
+    fn poll_or_arm(&self) -> Result<Option<Completion>> {
+        if let Some(completion) = self.poll()? {
+            return Ok(Some(completion));
+        }
         let queue = self.0.state().queue.clone();
         queue.map_or(Ok(()), |queue| queue.arm())?;
-        // One that came before the arming would wake nobody.
-        self.poll().transpose().map_or(Poll::Pending, Poll::Ready)
+        // A completion that came just before the arming would wake nobody.
+        self.poll()
     }
 }
 

@@ -5,13 +5,13 @@ use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::Poll;
 use std::time::Duration;
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
 use crate::provider::{Caller, Door};
-use crate::signal::{Signal, block_on};
+use crate::waiters::Waiters;
 use crate::{Adapter, Error, ErrorKind, QueuePair, Result, lock};
 
 const DEFAULT_TIMEOUT: Option<Duration> = Some(Duration::from_secs(30));
@@ -32,7 +32,7 @@ pub struct Listener {
 
 struct Core {
     door: Mutex<Option<Box<dyn Door>>>,
-    closed: Signal,
+    waiters: Arc<Waiters>,
 }
 
 /// A peer that wants to connect. Dropping it rejects the peer.
@@ -52,9 +52,10 @@ impl Adapter {
     pub fn listen(&self, port: u16) -> Result<Listener> {
         let mut address = SocketAddr::new(self.address(), port);
         let created = self.adopt(Stage::Listener, |device| {
-            let door = device.listen(port)?;
+            let waiters = Arc::<Waiters>::default();
+            let door = device.listen(port, waiters.clone())?;
             address = door.local_addr();
-            Ok(Arc::new(Core { door: Mutex::new(Some(door)), closed: Signal::default() }))
+            Ok(Arc::new(Core { door: Mutex::new(Some(door)), waiters }))
         });
         let core = created.map_err(|error| error.context(format_args!("cannot listen on {address}")))?;
         Ok(Listener { core, adapter: self.clone(), address })
@@ -93,7 +94,7 @@ impl Child for Core {
     fn close(&self) -> Result<()> {
         let door = lock(&self.door).take();
         drop(door);
-        self.closed.raise();
+        self.waiters.wake_all();
         Ok(())
     }
 }
@@ -106,25 +107,29 @@ impl Listener {
 
     /// Blocks for the next peer. `None` waits without a limit.
     pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnectionRequest> {
-        block_on(timeout.into(), |context| self.poll_request(context)).unwrap_or_else(|| {
+        self.adapter.check_process()?;
+        self.core.waiters.wait_for(timeout.into(), || self.take_request().transpose()).unwrap_or_else(|| {
             Err(Error::new(ErrorKind::TimedOut, format!("nobody connected to {}", self.address)))
         })
     }
 
     /// The next peer, on any executor. Dropping the future loses nothing.
     pub async fn next(&self) -> Result<ConnectionRequest> {
-        poll_fn(|context| self.poll_request(context)).await
+        let next = poll_fn(|context| {
+            self.adapter.check_process()?;
+            self.core.waiters.register(context.waker());
+            self.take_request().transpose().map_or(Poll::Pending, Poll::Ready)
+        });
+        next.await
     }
 
-    fn poll_request(&self, context: &mut Context) -> Poll<Result<ConnectionRequest>> {
-        self.adapter.check_process()?;
-        self.core.closed.subscribe(context.waker());
-        let polled = lock(&self.core.door).as_ref().ok_or_else(Error::closed)?.poll_caller(context);
-        polled.map_ok(|caller| ConnectionRequest {
+    fn take_request(&self) -> Result<Option<ConnectionRequest>> {
+        let caller = lock(&self.core.door).as_ref().ok_or_else(Error::closed)?.take_request()?;
+        Ok(caller.map(|caller| ConnectionRequest {
             caller,
             adapter: self.adapter.clone(),
             timeout: DEFAULT_TIMEOUT,
-        })
+        }))
     }
 }
 

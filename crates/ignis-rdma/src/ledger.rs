@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::provider::Outcome;
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{Buffers, Completion, Error, ErrorKind, Operation, Result, Status};
 
 /// Leaves the top bit of a tag clear, for a provider's own use.
@@ -23,13 +23,13 @@ pub(crate) struct Liveness {
     ended: AtomicBool,
     /// The end has a cause that the user knows: their own call, or a failed request.
     explained: AtomicBool,
-    pub signal: Signal,
+    pub waiters: Waiters,
 }
 
 impl Liveness {
     pub fn end(&self) {
         self.ended.store(true, SeqCst);
-        self.signal.raise();
+        self.waiters.wake_all();
     }
 
     pub fn has_ended(&self) -> bool {

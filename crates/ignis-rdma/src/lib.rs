@@ -42,12 +42,13 @@ mod connect;
 mod discovery;
 mod error;
 mod ledger;
+mod locks;
 mod memory;
 mod options;
 mod provider;
 mod queue_pair;
 mod request;
-mod signal;
+mod waiters;
 
 pub use adapter::Adapter;
 pub use completion::{Completion, Operation, Status};
@@ -65,7 +66,4 @@ pub use provider::networkdirect::admin as nd;
 pub use queue_pair::QueuePair;
 pub use request::Request;
 
-/// Teardown must still reach the state after a panic, or a device could be left running.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use locks::{Guard, lock, run_unlocked};

@@ -1,17 +1,16 @@
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
-use std::task::{Context, Poll};
+use std::sync::{Arc, Mutex, RwLock};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
 use crate::ledger::{Liveness, Posted};
 use crate::provider::{MAX_SGE, Pair, Sge, Verb, Work};
-use crate::signal::block_on;
 use crate::{
-    Adapter, Buffers, CompletionQueue, Error, ErrorKind, Operation, QueuePairOptions, Refused, RemoteRegion,
-    Request, Result, completion_queue, lock,
+    Adapter, Buffers, CompletionQueue, Error, ErrorKind, Guard, Operation, QueuePairOptions, Refused,
+    RemoteRegion, Request, Result, completion_queue, lock, run_unlocked,
 };
 
 /// How long a flush waits for the provider's completions before it destroys the queue pair anyway.
@@ -174,18 +173,18 @@ impl QueuePair {
     /// Blocks until the connection has ended, by either side or by a failure. `None` waits without a limit.
     pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         self.0.adapter.check_process()?;
-        block_on(timeout.into(), |context| self.poll_disconnected(context))
-            .ok_or_else(|| Error::new(ErrorKind::TimedOut, "the connection has not ended"))
+        let ended =
+            self.0.liveness.waiters.wait_for(timeout.into(), || self.0.liveness.has_ended().then_some(()));
+        ended.ok_or_else(|| Error::new(ErrorKind::TimedOut, "the connection has not ended"))
     }
 
     /// [`wait_disconnected`](Self::wait_disconnected), on any executor.
     pub async fn disconnected(&self) {
-        poll_fn(|context| self.poll_disconnected(context)).await;
-    }
-
-    fn poll_disconnected(&self, context: &mut Context) -> Poll<()> {
-        self.0.liveness.signal.subscribe(context.waker());
-        if self.0.liveness.has_ended() { Poll::Ready(()) } else { Poll::Pending }
+        let ended = poll_fn(|context| {
+            self.0.liveness.waiters.register(context.waker());
+            if self.0.liveness.has_ended() { Poll::Ready(()) } else { Poll::Pending }
+        });
+        ended.await;
     }
 }
 
@@ -203,7 +202,7 @@ impl Core {
         if !adapter.is(&self.adapter) {
             return Err(Error::invalid("the queue pair belongs to another adapter"));
         }
-        let pair = self.pair.read().unwrap_or_else(PoisonError::into_inner);
+        let pair = Guard::new(self.pair.read());
         let pair = pair.as_deref().filter(|_| !self.liveness.has_ended()).ok_or_else(|| self.ended())?;
         match &mut *lock(&self.phase) {
             phase @ Phase::New => *phase = Phase::Connecting,
@@ -224,7 +223,7 @@ impl Core {
         if let Err(error) = self.adapter.check_process() {
             return Err(Refused { error, value: request.buffers });
         }
-        let pair = self.pair.read().unwrap_or_else(PoisonError::into_inner);
+        let pair = Guard::new(self.pair.read());
         let phase = lock(&self.phase);
         let Some(pair) = pair.as_deref().filter(|_| !self.liveness.has_ended()) else {
             return Err(Refused { error: self.ended(), value: request.buffers });
@@ -263,8 +262,10 @@ impl Core {
     pub fn hang_up(&self) {
         self.liveness.end();
         // Whoever is destroying the pair has disconnected it already.
-        if let Ok(pair) = self.pair.try_read() {
-            pair.as_deref().inspect(|pair| pair.disconnect());
+        if let Ok(slot) = self.pair.try_read()
+            && let Some(pair) = Guard::new(Ok(slot)).as_deref()
+        {
+            pair.disconnect();
         }
     }
 
@@ -309,7 +310,7 @@ impl Child for Core {
         self.liveness.explain();
         // This also ends a connect that holds the lock.
         self.hang_up();
-        let mut slot = self.pair.write().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = Guard::new(self.pair.write());
         let Some(pair) = slot.take() else { return Ok(()) };
         pair.disconnect();
         let drained = self.drain(&*pair);
@@ -318,8 +319,8 @@ impl Child for Core {
             lane.queue.state().ledger.write_off(lane.id, destroyed.is_ok());
         }
         drop(slot);
-        self.send.queue.signal.raise();
-        self.receive.queue.signal.raise();
+        self.send.queue.waiters.wake_all();
+        self.receive.queue.waiters.wake_all();
         destroyed.map_err(|error| error.context("leaking the buffers of a queue pair that would not stop"))
     }
 }
@@ -329,7 +330,7 @@ impl Drop for QueuePair {
         if !self.0.adapter.leak_if_inherited(&self.0)
             && let Err(error) = self.0.close()
         {
-            tracing::error!("{error}");
+            run_unlocked(move || tracing::error!("{error}"));
         }
     }
 }

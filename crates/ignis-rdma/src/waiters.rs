@@ -1,57 +1,56 @@
-//! Waiting, for futures and for threads alike.
+//! The threads and tasks that wait for something to happen.
+
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::sync::Mutex;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use crate::lock;
+use event_listener::{Event, Listener};
 
-/// Wakes whoever has subscribed since it was last raised.
+use crate::locks::{lock, run_unlocked};
+
 #[derive(Default)]
-pub(crate) struct Signal(Mutex<Vec<Waker>>);
+pub(crate) struct Waiters {
+    threads: Event,
+    /// Users' wakers stay out of `threads`, which would call them under its own lock.
+    tasks: Mutex<Vec<Waker>>,
+}
 
-impl Signal {
-    pub fn subscribe(&self, waker: &Waker) {
-        let mut wakers = lock(&self.0);
-        if !wakers.iter().any(|known| known.will_wake(waker)) {
-            wakers.push(waker.clone());
+impl Waiters {
+    /// Has the next `wake_all` wake a task. This clones the user's waker, so no lock may be held.
+    pub fn register(&self, waker: &Waker) {
+        if !lock(&self.tasks).iter().any(|known| known.will_wake(waker)) {
+            let waker = waker.clone();
+            lock(&self.tasks).push(waker);
         }
     }
 
-    pub fn raise(&self) {
-        let wakers = std::mem::take(&mut *lock(&self.0));
-        wakers.into_iter().for_each(Waker::wake);
+    pub fn wake_all(&self) {
+        self.threads.notify(usize::MAX);
+        let wakers = std::mem::take(&mut *lock(&self.tasks));
+        for waker in wakers {
+            run_unlocked(|| waker.wake());
+        }
+    }
+
+    /// Blocks until `check` gives a value, trying it after each wake-up. Returns `None` at the timeout.
+    pub fn wait_for<T>(&self, timeout: Option<Duration>, mut check: impl FnMut() -> Option<T>) -> Option<T> {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        loop {
+            let listener = self.threads.listen();
+            match (check(), deadline) {
+                (Some(value), _) => return Some(value),
+                (None, None) => listener.wait(),
+                (None, Some(end)) => _ = listener.wait_timeout(end.checked_duration_since(Instant::now())?),
+            }
+        }
     }
 }
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-/// Polls until ready, sleeping in between. `None` if `timeout` passes first.
-pub(crate) fn block_on<T>(
-    timeout: Option<Duration>,
-    mut poll: impl FnMut(&mut Context) -> Poll<T>,
-) -> Option<T> {
-    fn new_waker() -> Waker {
-        Arc::new(Unpark(thread::current())).into()
-    }
-    thread_local!(static WAKER: Waker = new_waker());
-    let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| new_waker());
-    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-    loop {
-        if let Poll::Ready(value) = poll(&mut Context::from_waker(&waker)) {
-            return Some(value);
-        }
-        match deadline {
-            Some(deadline) => thread::park_timeout(deadline.checked_duration_since(Instant::now())?),
-            None => thread::park(),
-        }
+impl Drop for Waiters {
+    /// Dropping a waker runs the user's code too, so the wakers go the same way as when they are woken.
+    fn drop(&mut self) {
+        self.wake_all();
     }
 }

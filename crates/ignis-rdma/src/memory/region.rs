@@ -14,7 +14,7 @@ use super::{Access, Buffer, Memory, RemoteRegion, Span, resolve};
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
 use crate::provider::{Device, Keys};
-use crate::{Adapter, Error, ErrorKind, Refused, Result, lock};
+use crate::{Adapter, Error, ErrorKind, Refused, Result, lock, run_unlocked};
 
 /// Registered memory. It owns that memory until [`deregister`](Self::deregister) hands it back.
 ///
@@ -119,15 +119,12 @@ impl Hold {
                 "the region still has buffers or spans; drop them, or wait for their completions",
             )
         };
-        let memory = Arc::get_mut(this).ok_or_else(in_use)?.release()?;
+        let this = Arc::get_mut(this).ok_or_else(in_use)?;
+        this.adapter.check_process()?;
+        this.registration.close()?;
+        // SAFETY: the pointer came from `Box::into_raw`, and neither a part nor the device can reach it now.
+        let memory = this.memory.take().map(|memory| unsafe { Box::from_raw(memory) });
         Ok(*memory.and_then(|it| it.downcast().ok()).expect("the region holds an `M`"))
-    }
-
-    fn release(&mut self) -> Result<Option<Box<dyn Any + Send>>> {
-        self.adapter.check_process()?;
-        self.registration.close()?;
-        // SAFETY: it came from `Box::into_raw`, and neither a part nor the device can reach it now.
-        Ok(self.memory.take().map(|memory| unsafe { Box::from_raw(memory) }))
     }
 
     /// # Safety
@@ -149,12 +146,20 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if !self.adapter.leak_if_inherited(&self.registration)
-            && let Err(error) = self.release()
-        {
-            tracing::error!("leaking {} bytes that {} may still use: {error}", self.size, self.adapter);
-            std::mem::forget(self.registration.clone());
+        if self.adapter.leak_if_inherited(&self.registration) {
+            return;
         }
+        let Self { size, memory: Some(memory), .. } = *self else { return };
+        let (registration, adapter) = (self.registration.clone(), self.adapter.clone());
+        // A completion may drop a region's last part under its queue's lock.
+        run_unlocked(move || match registration.close() {
+            // SAFETY: the pointer came from `Box::into_raw`, and neither a part nor the device can reach it now.
+            Ok(()) => drop(unsafe { Box::from_raw(memory) }),
+            Err(error) => {
+                std::mem::forget(registration);
+                tracing::error!("leaking {size} bytes that {adapter} may still use: {error}");
+            }
+        });
     }
 }
 

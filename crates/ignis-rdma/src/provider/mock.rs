@@ -8,7 +8,7 @@ use ignis_memory::cuda::{self, Allocation, DeviceBuffer, Stream};
 
 use super::{Caller, Device, Door, Keys, Outcome, Pair, Queue, Sge, Work};
 use crate::ledger::Liveness;
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{
     Access, Adapter, CompletionQueue, Error, ErrorKind, MemoryRegion, Provider, QueuePair, QueuePairOptions,
     Result, Status, lock,
@@ -51,7 +51,7 @@ impl Device for Logged {
         Ok(Box::new(Logged(self.0.clone(), "region")))
     }
 
-    fn create_queue(&self, _: usize, _: Arc<Signal>) -> Result<Arc<dyn Queue>> {
+    fn create_queue(&self, _: usize, _: Arc<Waiters>) -> Result<Arc<dyn Queue>> {
         Ok(Arc::new(Logged(self.0.clone(), "queue")))
     }
 
@@ -65,7 +65,7 @@ impl Device for Logged {
         Ok(Box::new(Logged(self.0.clone(), "pair")))
     }
 
-    fn listen(&self, _: u16) -> Result<Box<dyn Door>> {
+    fn listen(&self, _: u16, _: Arc<Waiters>) -> Result<Box<dyn Door>> {
         Err(Error::closed())
     }
 }
@@ -101,15 +101,16 @@ impl Queue for Logged {
 
 impl Pair for Logged {
     fn connect(&self, _: SocketAddr, _: &[u8], _: Option<Duration>) -> Result<Vec<u8>> {
-        Err(Error::closed())
+        Ok(Vec::new())
     }
 
     fn accept(&self, _: Box<dyn Caller>, _: &[u8], _: Option<Duration>) -> Result<()> {
         Err(Error::closed())
     }
 
-    unsafe fn post(&self, _: &Work) -> Result<()> {
-        Err(Error::closed())
+    unsafe fn post(&self, work: &Work) -> Result<()> {
+        lock(&self.0.0).completed.push(Outcome::bare(work.tag, Status::Success, 0));
+        Ok(())
     }
 
     unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
@@ -212,6 +213,29 @@ fn a_device_that_will_not_stop_keeps_the_memory() {
     drop((qp, region, adapter));
     mock.complete();
     assert!(cq.poll().unwrap().is_none());
+}
+
+#[test]
+fn a_subscriber_may_poll_and_panic_while_a_completion_releases_memory() {
+    let (mock, adapter, cq, qp, _region) = Mock::start();
+    adapter.create_connector().unwrap().connect(&qp, ([127, 0, 0, 1], 1).into(), &[]).unwrap();
+    let span = adapter.register_memory(vec![0u8; 8], Access::REMOTE_READ).unwrap().span(..).unwrap();
+    qp.post(crate::Request::send(span).unsignalled()).unwrap();
+    // The completion drops the region's last span, and the failure to deregister it is logged.
+    lock(&mock.0).stuck = true;
+    let (cq, (sender, polls)) = (Arc::new(cq), std::sync::mpsc::channel());
+    let (polled_by_subscriber, sent_by_subscriber) = (cq.clone(), sender.clone());
+    let subscriber = tracing_subscriber::fmt().with_writer(move || -> std::io::Sink {
+        sent_by_subscriber.send(polled_by_subscriber.poll().is_ok()).unwrap();
+        panic!("this subscriber always panics")
+    });
+    // In a deadlock, dropping the queue pair would hang the test.
+    std::mem::forget(qp);
+    std::thread::spawn(move || {
+        sender.send(tracing::subscriber::with_default(subscriber.finish(), || cq.poll().is_ok()))
+    });
+    assert_eq!([(); 2].map(|()| polls.recv_timeout(Duration::from_secs(20))), [Ok(true); 2]);
+    assert!(mock.log().is_empty(), "a registration that the device still has was dropped");
 }
 
 #[test]

@@ -14,13 +14,12 @@ mod verbs;
 use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ignis_memory::cuda::DeviceMemory;
 
 use crate::ledger::Liveness;
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{Access, AdapterInfo, NativeCode, Provider, QueuePairOptions, Result, Status};
 
 /// The longest scatter/gather list that reaches a provider.
@@ -91,7 +90,7 @@ pub(crate) trait Device: Send + Sync {
     }
 
     /// `signal` is to be raised after [`Queue::arm`].
-    fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>>;
+    fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>>;
 
     /// The queues are this device's. When the connection ends by any cause, the provider flushes
     /// the pair and calls [`Liveness::end`].
@@ -103,7 +102,8 @@ pub(crate) trait Device: Send + Sync {
         liveness: Arc<Liveness>,
     ) -> Result<Box<dyn Pair>>;
 
-    fn listen(&self, port: u16) -> Result<Box<dyn Door>>;
+    /// The provider wakes `waiters` when a request arrives after [`Door::take_request`] has found none.
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>>;
 }
 
 /// A registration.
@@ -212,7 +212,7 @@ pub(crate) trait Pair: Send + Sync {
 /// A listener. Dropping it frees the port.
 pub(crate) trait Door: Send + Sync {
     fn local_addr(&self) -> SocketAddr;
-    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>>;
+    fn take_request(&self) -> Result<Option<Box<dyn Caller>>>;
 }
 
 /// A peer that waits to be accepted. Dropping it rejects the peer.

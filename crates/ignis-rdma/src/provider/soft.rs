@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ignis_iwarp as iwarp;
@@ -12,7 +11,7 @@ use ignis_memory::cuda::DeviceMemory;
 
 use super::{Caller, Device, Door, Driver, Keys, MAX_SGE, Outcome, Pair, Queue, Sge, Target, Verb, Work};
 use crate::ledger::Liveness;
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{
     Access, AdapterInfo, Capabilities, Error, ErrorKind, Provider, QueuePairOptions, Result, Status, lock,
 };
@@ -101,9 +100,9 @@ impl Device for SoftDevice {
         Err(Error::new(ErrorKind::Unsupported, why))
     }
 
-    fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>> {
+    fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>> {
         let queue = self.device.create_completion_queue(depth).map_err(convert)?;
-        Ok(Arc::new(SoftQueue { queue, signal, armed: Arc::default() }))
+        Ok(Arc::new(SoftQueue { queue, waiters, armed: Arc::default() }))
     }
 
     fn create_pair(
@@ -128,10 +127,10 @@ impl Device for SoftDevice {
         Ok(Box::new(SoftPair { pair, address: self.address, options: *options }))
     }
 
-    fn listen(&self, port: u16) -> Result<Box<dyn Door>> {
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>> {
         let port = iwarp::Port::bind((self.address, port).into()).map_err(convert)?;
         let listener = self.device.listen(port, BACKLOG).map_err(convert)?;
-        Ok(Box::new(SoftDoor { listener, hall: Arc::default() }))
+        Ok(Box::new(SoftDoor { listener, hall: Arc::new(Hall { waiters, ..Hall::default() }) }))
     }
 }
 
@@ -155,7 +154,7 @@ impl Keys for iwarp::Region {
 
 struct SoftQueue {
     queue: iwarp::CompletionQueue,
-    signal: Arc<Signal>,
+    waiters: Arc<Waiters>,
     armed: Arc<AtomicBool>,
 }
 
@@ -182,10 +181,10 @@ impl Queue for SoftQueue {
 
     fn arm(&self) -> Result<()> {
         if !self.armed.swap(true, SeqCst) {
-            let (armed, signal) = (self.armed.clone(), self.signal.clone());
+            let (armed, waiters) = (self.armed.clone(), self.waiters.clone());
             let fire = move |_| {
                 armed.store(false, SeqCst);
-                signal.raise();
+                waiters.wake_all();
             };
             self.queue.notify(iwarp::Notify::Any, Box::new(fire));
         }
@@ -283,7 +282,7 @@ struct SoftDoor {
 struct Hall {
     requests: Mutex<VecDeque<iwarp::ConnectionRequest>>,
     asked: AtomicBool,
-    signal: Signal,
+    waiters: Arc<Waiters>,
 }
 
 impl Door for SoftDoor {
@@ -291,19 +290,16 @@ impl Door for SoftDoor {
         self.listener.local_addr()
     }
 
-    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>> {
-        self.hall.signal.subscribe(context.waker());
+    fn take_request(&self) -> Result<Option<Box<dyn Caller>>> {
         if lock(&self.hall.requests).is_empty() && !self.hall.asked.swap(true, SeqCst) {
             let hall = self.hall.clone();
             self.listener.next_request(Box::new(move |request| {
                 lock(&hall.requests).extend(request);
                 hall.asked.store(false, SeqCst);
-                hall.signal.raise();
+                hall.waiters.wake_all();
             }));
         }
-        lock(&self.hall.requests)
-            .pop_front()
-            .map_or(Poll::Pending, |request| Poll::Ready(Ok(Box::new(request))))
+        Ok(lock(&self.hall.requests).pop_front().map(|request| Box::new(request) as _))
     }
 }
 

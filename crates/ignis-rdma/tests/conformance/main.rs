@@ -9,6 +9,7 @@ mod gpu;
 mod objects;
 mod support;
 mod transfers;
+mod wakers;
 
 macro_rules! suite {
     ($($file:ident { $($case:ident)* })*) => {
@@ -80,5 +81,11 @@ suite! {
         both_ends_may_flood_each_other
         write_with_immediate_works_or_is_refused
         atomics_work_or_are_refused
+    }
+    wakers {
+        a_waker_that_panics_stops_neither_the_adapter_nor_other_wakers
+        a_waker_may_call_the_objects_that_woke_it
+        a_waker_may_drop_the_objects_that_woke_it
+        cloning_a_waker_may_close_the_adapter
     }
 }

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
 use std::time::Duration;
 
 use ignis_nd_sys::{IND2Connector, IND2QueuePair, OVERLAPPED, Sockaddr, Status};
@@ -13,7 +12,6 @@ use super::listener::{NdCaller, private_data_of};
 use super::reactor::{Call, GRACE, never_completed};
 use super::status::check;
 use crate::ledger::Liveness;
-use crate::signal::block_on;
 use crate::{Error, ErrorKind, Result, lock};
 
 pub struct Connection {
@@ -124,7 +122,11 @@ impl Connection {
             connector,
             // SAFETY: the reactor keeps the `OVERLAPPED`.
             |overlapped| unsafe { connector.NotifyDisconnect(overlapped) },
-            move |_| connection.upgrade().map_or((), |connection| connection.end()),
+            move || {
+                if let Some(connection) = connection.upgrade() {
+                    connection.end();
+                }
+            },
         );
         state.notice.insert(notice).status().is_none() && !state.has_ended
     }
@@ -141,16 +143,12 @@ impl Connection {
         if state.has_ended {
             return Ok(Status::CANCELED);
         }
-        let call = self.device.reactor.start(state.connector.insert(connector.clone()), begin, drop);
+        let liveness = self.liveness.clone();
+        let wake = move || liveness.waiters.wake_all();
+        let call = self.device.reactor.start(state.connector.insert(connector.clone()), begin, wake);
         drop(state);
-        let ended = block_on(timeout, |context| {
-            self.liveness.signal.subscribe(context.waker());
-            if call.poll(context).is_ready() || self.liveness.has_ended() {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        });
+        let is_over = || (call.status().is_some() || self.liveness.has_ended()).then_some(());
+        let ended = self.liveness.waiters.wait_for(timeout, is_over);
         match call.cancel(connector) {
             Some(Status::CANCELED) if ended.is_none() => {
                 Err(Error::new(ErrorKind::TimedOut, "the peer did not answer in time"))
@@ -171,15 +169,13 @@ impl Connection {
             state.connector.as_ref().filter(|_| state.is_connected && state.farewell.is_none())
         {
             // SAFETY: the reactor keeps the `OVERLAPPED`.
-            let farewell = self.device.reactor.start(
-                connector,
-                |overlapped| unsafe { connector.Disconnect(overlapped) },
-                drop,
-            );
-            state.farewell = Some(farewell);
+            let begin = |overlapped| unsafe { connector.Disconnect(overlapped) };
+            state.farewell = Some(self.device.reactor.start(connector, begin, || ()));
         }
-        // SAFETY: it takes no arguments.
-        state.pair.as_ref().map(|pair| unsafe { pair.Flush() });
+        if let Some(pair) = &state.pair {
+            // SAFETY: the queue pair is live, and the call takes no arguments.
+            unsafe { pair.Flush() };
+        }
         drop(state);
         self.liveness.end();
     }
@@ -189,9 +185,12 @@ impl Connection {
         let ended = State { has_ended: true, ..State::default() };
         let State { connector, notice, farewell, .. } = std::mem::replace(&mut *lock(&self.state), ended);
         // The peer should hear of the disconnect before it is cancelled.
-        farewell.as_ref().and_then(|farewell| farewell.wait(GRACE));
+        if let Some(farewell) = &farewell {
+            farewell.wait(GRACE);
+        }
+        let Some(connector) = connector else { return };
         for call in [notice, farewell].iter().flatten() {
-            connector.as_ref().and_then(|connector| call.cancel(connector));
+            call.cancel(&connector);
         }
     }
 }

@@ -14,7 +14,7 @@ use super::reactor::Reactor;
 use super::status::token_to_number;
 use crate::ledger::Liveness;
 use crate::provider::{Device, Door, Keys, Pair, Queue, own_queue};
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
 
 #[derive(Clone)]
@@ -72,8 +72,8 @@ impl Device for NdDevice {
         }
     }
 
-    fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(NdQueue::new(self.reactor.clone(), depth, signal)?))
+    fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(NdQueue::new(self.reactor.clone(), depth, waiters)?))
     }
 
     fn create_pair(
@@ -86,8 +86,8 @@ impl Device for NdDevice {
         Ok(Box::new(NdPair::new(self.clone(), own_queue(send), own_queue(receive), options, liveness)?))
     }
 
-    fn listen(&self, port: u16) -> Result<Box<dyn Door>> {
-        Ok(Box::new(NdDoor::new(self.clone(), port)?))
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>> {
+        Ok(Box::new(NdDoor::new(self.clone(), port, waiters)?))
     }
 }
 

@@ -1,8 +1,7 @@
 //! A listener, and the peers that wait to be accepted.
 
 use std::net::SocketAddr;
-use std::sync::Mutex;
-use std::task::{Context, Poll, ready};
+use std::sync::{Arc, Mutex};
 
 use ignis_nd_sys::{IND2Connector, IND2Listener, Sockaddr, Status};
 use windows_core::Interface;
@@ -12,6 +11,7 @@ use super::loader::create;
 use super::reactor::Call;
 use super::status::check;
 use crate::provider::{Caller, Door};
+use crate::waiters::Waiters;
 use crate::{Error, ErrorKind, Result, lock};
 
 pub struct NdDoor {
@@ -19,6 +19,7 @@ pub struct NdDoor {
     next: Mutex<Option<(Call, IND2Connector)>>,
     listener: IND2Listener,
     address: SocketAddr,
+    waiters: Arc<Waiters>,
     device: NdDevice,
 }
 
@@ -54,7 +55,7 @@ pub fn private_data_of(connector: &IND2Connector) -> Result<Vec<u8>> {
 }
 
 impl NdDoor {
-    pub fn new(device: NdDevice, port: u16) -> Result<Self> {
+    pub fn new(device: NdDevice, port: u16, waiters: Arc<Waiters>) -> Result<Self> {
         let (reactor, address) = (&device.reactor, Sockaddr::from(device.at(port)));
         // SAFETY: every pointer is to a live value of the stated size.
         unsafe {
@@ -65,7 +66,7 @@ impl NdDoor {
             // No limit on the backlog.
             check("Listen", listener.Listen(0))?;
             let address = address_from("GetLocalAddress", |out, size| listener.GetLocalAddress(out, size))?;
-            Ok(Self { next: Mutex::default(), listener, address, device })
+            Ok(Self { next: Mutex::default(), listener, address, waiters, device })
         }
     }
 
@@ -74,7 +75,8 @@ impl NdDoor {
         // SAFETY: the reactor keeps the `OVERLAPPED`, and the connector is kept until the call ends.
         let begin =
             |overlapped| unsafe { self.listener.GetConnectionRequest(connector.as_raw(), overlapped) };
-        Ok((self.device.reactor.start(&self.listener, begin, drop), connector))
+        let waiters = self.waiters.clone();
+        Ok((self.device.reactor.start(&self.listener, begin, move || waiters.wake_all()), connector))
     }
 
     fn greet(&self, connector: IND2Connector) -> Result<NdCaller> {
@@ -91,20 +93,20 @@ impl Door for NdDoor {
         self.address
     }
 
-    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>> {
+    fn take_request(&self) -> Result<Option<Box<dyn Caller>>> {
         let mut next = lock(&self.next);
         loop {
             let (call, connector) = match &*next {
                 Some(asked) => asked.clone(),
                 None => next.insert(self.ask()?).clone(),
             };
-            let status = ready!(call.poll(context));
+            let Some(status) = call.status() else { return Ok(None) };
             *next = None;
             check("GetConnectionRequest", status)?;
             match self.greet(connector) {
                 // This caller has given up already.
                 Err(error) if error.kind() == ErrorKind::Disconnected => {}
-                greeted => return Poll::Ready(greeted.map(|caller| Box::new(caller) as _)),
+                request => return Ok(Some(Box::new(request?))),
             }
         }
     }

@@ -8,7 +8,7 @@ use super::loader::create;
 use super::reactor::{Call, Reactor};
 use super::status::{check, outcome};
 use crate::provider::{Outcome, Queue};
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{Result, lock};
 
 const BATCH: usize = 32;
@@ -16,17 +16,17 @@ const BATCH: usize = 32;
 pub struct NdQueue {
     pub queue: IND2CompletionQueue,
     notice: Mutex<Option<Call>>,
-    signal: Arc<Signal>,
+    waiters: Arc<Waiters>,
     reactor: Arc<Reactor>,
 }
 
 impl NdQueue {
-    pub fn new(reactor: Arc<Reactor>, depth: usize, signal: Arc<Signal>) -> Result<Self> {
+    pub fn new(reactor: Arc<Reactor>, depth: usize, waiters: Arc<Waiters>) -> Result<Self> {
         // SAFETY: `create` passes valid pointers. An affinity of 0 leaves the choice to the provider.
         let queue = create("CreateCompletionQueue", |iid, out| unsafe {
             reactor.adapter().CreateCompletionQueue(iid, reactor.file(), depth as u32, 0, 0, out)
         })?;
-        Ok(Self { queue, notice: Mutex::default(), signal, reactor })
+        Ok(Self { queue, notice: Mutex::default(), waiters, reactor })
     }
 }
 
@@ -47,13 +47,14 @@ impl Queue for NdQueue {
             Some(Some(status)) => check("Notify", status)?,
             None => {}
         }
-        let signal = self.signal.clone();
+        let waiters = self.waiters.clone();
         // SAFETY: the reactor keeps the `OVERLAPPED`.
         let begin = |overlapped| unsafe { self.queue.Notify(ND_CQ_NOTIFY_ANY, overlapped) };
-        let ended = notice.insert(self.reactor.start(&self.queue, begin, move |_| signal.raise())).status();
+        let ended =
+            notice.insert(self.reactor.start(&self.queue, begin, move || waiters.wake_all())).status();
         drop(notice);
         if ended.is_some() {
-            self.signal.raise();
+            self.waiters.wake_all();
         }
         Ok(())
     }
@@ -61,6 +62,8 @@ impl Queue for NdQueue {
 
 impl Drop for NdQueue {
     fn drop(&mut self) {
-        lock(&self.notice).take().and_then(|notice| notice.cancel(&self.queue));
+        if let Some(notice) = lock(&self.notice).take() {
+            notice.cancel(&self.queue);
+        }
     }
 }

@@ -3,14 +3,14 @@
 //! A provider may write to an `OVERLAPPED` until it has completed the call, cancelled or not. So the
 //! reactor owns each one, with a reference to its object, and leaks those that never complete.
 
-use std::cell::UnsafeCell;
+use std::cell::{RefCell, UnsafeCell};
 use std::collections::HashMap;
 use std::os::windows::io::{AsRawHandle, OwnedHandle};
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ignis_nd_sys::{HANDLE, IND2Adapter, IND2Overlapped, OVERLAPPED, Status};
 use ignis_os::win32::own;
@@ -20,13 +20,16 @@ use windows_sys::Win32::System::IO::{
 use windows_sys::Win32::System::Threading::INFINITE;
 
 use super::status::check;
-use crate::signal::{Signal, block_on};
-use crate::{Error, ErrorKind, Result, lock};
+use crate::waiters::Waiters;
+use crate::{Error, ErrorKind, Result, lock, run_unlocked};
 
 /// How long a call that needs no peer may take. Locking many gigabytes takes seconds.
 pub const PATIENCE: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 60_000 });
 /// How long a cancelled call may take to end.
 pub const GRACE: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 5_000 });
+
+// The reactor whose thread this is, if any.
+thread_local!(static SERVED: RefCell<Weak<Shared>> = const { RefCell::new(Weak::new()) });
 
 pub struct Reactor {
     shared: Arc<Shared>,
@@ -39,12 +42,13 @@ struct Shared {
     port: OwnedHandle,
     file: OwnedHandle,
     adapter: IND2Adapter,
+    stopped: AtomicBool,
 }
 
 struct Entry {
     call: Call,
     object: IND2Overlapped,
-    then: Box<dyn FnOnce(Status) + Send>,
+    then: Box<dyn FnOnce() + Send>,
 }
 
 /// An overlapped call. Dropping it changes nothing.
@@ -55,7 +59,7 @@ pub struct Call(Arc<Progress>);
 struct Progress {
     overlapped: UnsafeCell<OVERLAPPED>,
     status: OnceLock<Status>,
-    signal: Signal,
+    waiters: Waiters,
 }
 
 // SAFETY: only the provider and Windows touch `overlapped`.
@@ -74,7 +78,7 @@ impl Reactor {
                 own(CreateIoCompletionPort(file, null_mut(), 0, 1)).map_err(Error::os)?,
             )
         };
-        let shared = Arc::new(Shared { calls: Mutex::default(), port, file, adapter });
+        let shared = Arc::new(Shared { calls: Mutex::default(), port, file, adapter, stopped: false.into() });
         let served = shared.clone();
         let thread = thread::Builder::new().name("ignis-nd".into()).spawn(move || served.run());
         Ok(Self { shared, thread: Some(thread.map_err(Error::os)?) })
@@ -95,7 +99,7 @@ impl Reactor {
         &self,
         object: &IND2Overlapped,
         begin: impl FnOnce(*mut OVERLAPPED) -> Status,
-        then: impl FnOnce(Status) + Send + 'static,
+        then: impl FnOnce() + Send + 'static,
     ) -> Call {
         let overlapped =
             UnsafeCell::new(OVERLAPPED { Internal: Status::PENDING.0 as usize, ..Default::default() });
@@ -118,7 +122,7 @@ impl Reactor {
         object: &IND2Overlapped,
         begin: impl FnOnce(*mut OVERLAPPED) -> Status,
     ) -> Result<()> {
-        let call = self.start(object, begin, drop);
+        let call = self.start(object, begin, || ());
         let status = call.wait(PATIENCE).or_else(|| call.cancel(object).filter(|&it| it != Status::CANCELED));
         check(name, status.ok_or_else(|| never_completed(name))?)
     }
@@ -132,40 +136,38 @@ pub fn never_completed(name: &str) -> Error {
 }
 
 impl Shared {
-    fn run(&self) {
-        loop {
-            let mut overlapped = null_mut();
-            // SAFETY: the port is open, and the pointers are to live values.
-            unsafe {
-                GetQueuedCompletionStatus(
-                    self.port.as_raw_handle(),
-                    &mut 0,
-                    &mut 0,
-                    &mut overlapped,
-                    INFINITE,
-                )
-            };
-            if overlapped.is_null() {
-                return;
-            }
-            // A call that ended at once with a warning may send a packet all the same.
-            let Some(object) =
-                lock(&self.calls).get(&overlapped.addr()).map(|it| (it.object.clone(), it.call.clone()))
-            else {
-                continue;
-            };
-            // SAFETY: the `OVERLAPPED` is alive, and is that of a call on this object.
-            let status = unsafe { object.0.GetOverlappedResult(overlapped, 0) };
+    fn run(self: Arc<Self>) {
+        SERVED.set(Arc::downgrade(&self));
+        while !self.stopped.load(SeqCst) {
+            self.collect(INFINITE);
+        }
+    }
+
+    /// Handles the port's next packet, waiting up to `milliseconds` for it.
+    fn collect(&self, milliseconds: u32) {
+        let (port, mut overlapped) = (self.port.as_raw_handle(), null_mut());
+        // SAFETY: the port is open, and the pointers are to live values.
+        let succeeded =
+            unsafe { GetQueuedCompletionStatus(port, &mut 0, &mut 0, &mut overlapped, milliseconds) };
+        if overlapped.is_null() && (succeeded != 0 || milliseconds == INFINITE) {
+            self.stopped.store(true, SeqCst);
+        }
+        // A call that ended at once with a warning may send a packet all the same.
+        let pending =
+            lock(&self.calls).get(&overlapped.addr()).map(|it| (it.object.clone(), it.call.clone()));
+        let Some((object, _call)) = pending else { return };
+        // SAFETY: `_call` keeps the `OVERLAPPED` alive, and it is that of a call on this object.
+        let status = unsafe { object.GetOverlappedResult(overlapped, 0) };
+        drop(object);
+        // A call that has several stages is still pending after each but the last.
+        let entry =
+            if status == Status::PENDING { None } else { lock(&self.calls).remove(&overlapped.addr()) };
+        if let Some(Entry { call, object, then }) = entry {
+            // The object is released first, so that whoever sees the call's end holds the last reference.
             drop(object);
-            // A call may have several stages.
-            let entry = (status != Status::PENDING).then(|| lock(&self.calls).remove(&overlapped.addr()));
-            if let Some(Entry { call, object, then }) = entry.flatten() {
-                // First, so that whoever has seen the end holds the last reference.
-                drop(object);
-                let _ = call.0.status.set(status);
-                call.0.signal.raise();
-                then(status);
-            }
+            let _ = call.0.status.set(status);
+            call.0.waiters.wake_all();
+            then();
         }
     }
 }
@@ -188,8 +190,9 @@ impl Drop for Shared {
     fn drop(&mut self) {
         let calls = std::mem::take(&mut *lock(&self.calls));
         if !calls.is_empty() {
-            tracing::warn!("leaking {} calls that the NetworkDirect provider never completed", calls.len());
+            let count = calls.len();
             std::mem::forget((calls, self.adapter.clone()));
+            run_unlocked(move || tracing::warn!("leaking {count} calls that the provider never completed"));
         }
     }
 }
@@ -199,13 +202,16 @@ impl Call {
         self.0.status.get().copied()
     }
 
-    pub fn poll(&self, context: &mut Context) -> Poll<Status> {
-        self.0.signal.subscribe(context.waker());
-        self.status().map_or(Poll::Pending, Poll::Ready)
-    }
-
     pub fn wait(&self, timeout: Duration) -> Option<Status> {
-        self.status().or_else(|| block_on(Some(timeout), |context| self.poll(context)))
+        let Some(shared) = SERVED.try_with(|served| served.borrow().upgrade()).ok().flatten() else {
+            return self.0.waiters.wait_for(Some(timeout), || self.status());
+        };
+        // A waker is dropping an object on the reactor's own thread, so no other thread reads the port.
+        let start = Instant::now();
+        while self.status().is_none() && start.elapsed() < timeout {
+            shared.collect(1);
+        }
+        self.status()
     }
 
     /// Cancels all of `object`'s calls unless this one has ended, and waits a while for its end.

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::abi::{self, ConnParam, Qp, QpAttr};
@@ -13,7 +12,6 @@ use super::events::{Event, Events, Route};
 use super::library::{Library, Owned, check};
 use super::listener::VerbsCaller;
 use crate::ledger::Liveness;
-use crate::signal::block_on;
 use crate::{Error, ErrorKind, NativeCode, Result, lock};
 
 /// How long the kernel may take to resolve an address or a route, in milliseconds.
@@ -123,7 +121,7 @@ impl Connection {
                 _ if lock(&connection.id).is_some() => connection.end(),
                 _ => {
                     lock(&inbox).push_back(event);
-                    connection.liveness.signal.raise();
+                    connection.liveness.waiters.wake_all();
                 }
             }
         });
@@ -149,11 +147,10 @@ impl Attempt<'_> {
     fn expect(&self, kinds: &[u32]) -> Result<Event> {
         let liveness = &self.connection.liveness;
         let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let event = block_on(left, |context| {
-            liveness.signal.subscribe(context.waker());
+        let event = liveness.waiters.wait_for(left, || {
             let ended = liveness.has_ended();
             let event = lock(&self.events).pop_front();
-            if ended || event.is_some() { Poll::Ready(event) } else { Poll::Pending }
+            (ended || event.is_some()).then_some(event)
         });
         match event {
             None => Err(Error::new(ErrorKind::TimedOut, "the peer did not answer in time")),
@@ -215,5 +212,5 @@ fn failure(event: Event) -> Error {
     };
     let error = Error::new(kind, format!("{message}, status {}", event.status));
     let error = error.with_native(Some(NativeCode { name, value: event.kind }));
-    cause.into_iter().fold(error, Error::with_source)
+    if let Some(cause) = cause { error.with_source(cause) } else { error }
 }

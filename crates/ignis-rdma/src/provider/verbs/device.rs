@@ -15,7 +15,7 @@ use super::library::{Library, Owned, locked, made};
 use super::{listener::VerbsDoor, pair::VerbsPair, queue::VerbsQueue};
 use crate::ledger::Liveness;
 use crate::provider::{Device, Door, Keys, Pair, Queue, own_queue};
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
 
 pub struct VerbsDevice(Arc<Domain>);
@@ -115,8 +115,8 @@ impl Device for VerbsDevice {
         }
     }
 
-    fn create_queue(&self, depth: usize, signal: Arc<Signal>) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(VerbsQueue::new(self.0.clone(), depth, signal)?))
+    fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(VerbsQueue::new(self.0.clone(), depth, waiters)?))
     }
 
     fn create_pair(
@@ -129,8 +129,8 @@ impl Device for VerbsDevice {
         Ok(Box::new(VerbsPair::new(self.0.clone(), [send, receive].map(own_queue), options, liveness)?))
     }
 
-    fn listen(&self, port: u16) -> Result<Box<dyn Door>> {
-        Ok(Box::new(VerbsDoor::new(self.0.clone(), port)?))
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>> {
+        Ok(Box::new(VerbsDoor::new(self.0.clone(), port, waiters)?))
     }
 }
 

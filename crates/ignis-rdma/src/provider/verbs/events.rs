@@ -93,7 +93,9 @@ impl Events {
             let completion = watches[1].is_ready().then(|| self.completion_event()).flatten();
             for (key, event) in connection.into_iter().chain(completion) {
                 let handler = lock(&self.handlers).get(&key).cloned();
-                handler.inspect(|handler| handler(event));
+                if let Some(handler) = handler {
+                    handler(event);
+                }
             }
         }
     }
@@ -102,8 +104,10 @@ impl Events {
         let (lib, mut cq, mut key) = (self.channel.lib, null_mut(), 0);
         // SAFETY: the channel is open, and the queue cannot be destroyed before the acknowledgement.
         unsafe {
-            ((lib.ibv_get_cq_event)(self.completions.get(), &mut cq, &mut key) == 0)
-                .then(|| (lib.ibv_ack_cq_events)(cq, 1))?;
+            if (lib.ibv_get_cq_event)(self.completions.get(), &mut cq, &mut key) != 0 {
+                return None;
+            }
+            (lib.ibv_ack_cq_events)(cq, 1);
         }
         Some((key, Event::default()))
     }

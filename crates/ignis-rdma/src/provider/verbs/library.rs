@@ -147,7 +147,7 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         if let Err(error) = self.release("cannot release a verbs object") {
-            tracing::error!("{error}");
+            crate::run_unlocked(move || tracing::error!("{error}"));
         }
     }
 }

@@ -3,14 +3,13 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
 
 use super::cm::Id;
 use super::device::Domain;
 use super::events::Route;
 use super::library::check;
 use crate::provider::{Caller, Door};
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{Result, lock};
 
 const BACKLOG: usize = 1024;
@@ -18,7 +17,7 @@ const BACKLOG: usize = 1024;
 pub struct VerbsDoor {
     id: Id,
     _route: Route,
-    hall: Arc<(Mutex<VecDeque<VerbsCaller>>, Signal)>,
+    backlog: Arc<Mutex<VecDeque<VerbsCaller>>>,
     _domain: Arc<Domain>,
 }
 
@@ -31,23 +30,23 @@ pub struct VerbsCaller {
 }
 
 impl VerbsDoor {
-    pub fn new(domain: Arc<Domain>, port: u16) -> Result<Self> {
-        let (route, hall) = (domain.events.route(), Arc::<(Mutex<VecDeque<_>>, Signal)>::default());
-        let shared = hall.clone();
+    pub fn new(domain: Arc<Domain>, port: u16, waiters: Arc<Waiters>) -> Result<Self> {
+        let (route, backlog) = (domain.events.route(), Arc::<Mutex<VecDeque<_>>>::default());
+        let shared = backlog.clone();
         route.handle(move |event| {
             let Some(id) = event.caller else { return };
             let peer = id.0.peer_addr();
             let caller =
                 VerbsCaller { id: Some(id), reads: event.reads, peer, private_data: event.private_data };
-            if lock(&shared.0).len() < BACKLOG {
-                lock(&shared.0).push_back(caller);
-                shared.1.raise();
+            if lock(&shared).len() < BACKLOG {
+                lock(&shared).push_back(caller);
+                waiters.wake_all();
             }
         });
         let id = domain.events.channel.bind((domain.anchor.local_addr().ip(), port).into(), route.key)?;
         // SAFETY: the identifier is live.
         check("rdma_listen", unsafe { (domain.lib.rdma_listen)(id.raw(), BACKLOG as i32) })?;
-        Ok(Self { id, _route: route, hall, _domain: domain })
+        Ok(Self { id, _route: route, backlog, _domain: domain })
     }
 }
 
@@ -56,9 +55,8 @@ impl Door for VerbsDoor {
         self.id.local_addr()
     }
 
-    fn poll_caller(&self, context: &mut Context) -> Poll<Result<Box<dyn Caller>>> {
-        self.hall.1.subscribe(context.waker());
-        lock(&self.hall.0).pop_front().map_or(Poll::Pending, |caller| Poll::Ready(Ok(Box::new(caller))))
+    fn take_request(&self) -> Result<Option<Box<dyn Caller>>> {
+        Ok(lock(&self.backlog).pop_front().map(|caller| Box::new(caller) as _))
     }
 }
 

@@ -8,7 +8,7 @@ use super::device::Domain;
 use super::events::Route;
 use super::library::{Owned, check, locked};
 use crate::provider::{Outcome, Queue};
-use crate::signal::Signal;
+use crate::waiters::Waiters;
 use crate::{Error, ErrorKind, NativeCode, Result, Status};
 
 /// `enum ibv_wc_status`, in order.
@@ -47,9 +47,9 @@ pub struct VerbsQueue {
 }
 
 impl VerbsQueue {
-    pub fn new(domain: Arc<Domain>, depth: usize, signal: Arc<Signal>) -> Result<Self> {
+    pub fn new(domain: Arc<Domain>, depth: usize, waiters: Arc<Waiters>) -> Result<Self> {
         let (lib, route) = (domain.lib, domain.events.route());
-        route.handle(move |_| signal.raise());
+        route.handle(move |_| waiters.wake_all());
         let (context, channel) = (domain.anchor.context(), domain.events.completions.get());
         // SAFETY: `domain` keeps the context and the channel open for longer than the queue.
         let cq = unsafe {
