@@ -1,5 +1,7 @@
 //! Copies of memory that a device, a peer or another thread may be writing.
 
+use std::sync::atomic::{AtomicU8, Ordering};
+
 /// Copies `len` bytes as if each were a relaxed atomic, so a race mixes old and new bytes and is
 /// not undefined.
 ///
@@ -20,34 +22,48 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
     for index in 0..len {
-        use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
         // SAFETY: the caller's promise. A relaxed load is also allowed on read-only memory.
         unsafe {
-            let byte = AtomicU8::from_ptr(from.add(index).cast_mut()).load(Relaxed);
-            AtomicU8::from_ptr(to.add(index)).store(byte, Relaxed);
+            let byte = AtomicU8::from_ptr(from.add(index).cast_mut()).load(Ordering::Relaxed);
+            AtomicU8::from_ptr(to.add(index)).store(byte, Ordering::Relaxed);
         }
     }
 }
 
-/// Like [`copy`], but whoever sees a new byte also sees all those before it.
+/// Like [`copy`], but a reader that sees a new byte also sees all the bytes before it.
 ///
 /// # Safety
-/// As for `copy`, and nobody else writes to `from`.
+/// Both ranges are valid and do not overlap. Nothing writes to `from` meanwhile, and any concurrent
+/// access to `to` is made by this module, the kernel or a device.
 pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, len: usize) {
-    use std::sync::atomic::Ordering::Release;
-    use std::sync::atomic::{AtomicU8, AtomicU64};
     let mut at = 0;
     while at < len {
-        // SAFETY: the caller's promise. A word is stored only where it is aligned and fits.
+        // SAFETY: both ranges hold `len` bytes, and every access to `to` acts as atomics of one byte.
         unsafe {
             let (from, to) = (from.add(at), to.add(at));
-            if len - at >= 8 && to.addr() % 8 == 0 {
-                AtomicU64::from_ptr(to.cast()).store(from.cast::<u64>().read_unaligned(), Release);
+            // Rust forbids racing atomics of different sizes, so a word cannot be an `AtomicU64`.
+            // On x86-64, an aligned word's store is one way in which eight stores of a byte may appear.
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            if len - at >= 8 && to.addr().is_multiple_of(8) {
+                let word = from.cast::<u64>().read_unaligned();
+                std::arch::asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags));
                 at += 8;
-            } else {
-                AtomicU8::from_ptr(to).store(*from, Release);
-                at += 1;
+                continue;
             }
+            AtomicU8::from_ptr(to).store(*from, Ordering::Release);
+            at += 1;
         }
+    }
+}
+
+#[test]
+fn an_ordered_copy_fills_exactly_its_range_at_any_alignment() {
+    let source: Vec<u8> = (1..=27).collect();
+    for (offset, len) in (0..8).flat_map(|offset| (0..=source.len()).map(move |len| (offset, len))) {
+        let (mut got, mut expected) = ([0; 40], [0; 40]);
+        expected[offset..][..len].copy_from_slice(&source[..len]);
+        // SAFETY: both ranges lie inside their arrays, which no other thread has.
+        unsafe { copy_in_order(source.as_ptr(), got[offset..].as_mut_ptr(), len) };
+        assert_eq!(got, expected);
     }
 }
