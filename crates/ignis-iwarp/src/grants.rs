@@ -1,7 +1,6 @@
 //! The table that says which memory each token reaches.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::BitOr;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::Result;
@@ -9,31 +8,16 @@ use crate::Result;
 /// How many withdrawn tokens are remembered, to keep them from reuse and to explain a late access.
 const REMEMBERED: usize = 1024;
 
-/// What a token allows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Access(u8);
-
-impl Access {
-    /// The memory may only be sent or written from.
-    pub const NONE: Self = Self(0);
-    /// Receives and Reads may land in it.
-    pub const LOCAL_WRITE: Self = Self(1);
-    /// A peer may read it.
-    pub const REMOTE_READ: Self = Self(2);
-    /// A peer may write it.
-    pub const REMOTE_WRITE: Self = Self(4);
-
-    /// Whether all of `other` is allowed.
-    pub fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-}
-
-impl BitOr for Access {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+bitflags::bitflags! {
+    /// What a token allows. With no flag, the memory may only be the source of a Send or a Write.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u8 {
+        /// Receives and Reads may land in the memory.
+        const LOCAL_WRITE = 1;
+        /// A peer may read the memory.
+        const REMOTE_READ = 2;
+        /// A peer may write the memory.
+        const REMOTE_WRITE = 4;
     }
 }
 

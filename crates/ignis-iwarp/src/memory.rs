@@ -111,7 +111,7 @@ impl Window {
         if binding.bound && table.window_pair(binding.token).is_some() {
             return Err(Status::InvalidRequest);
         }
-        let need = if access.contains(Access::REMOTE_WRITE) { Access::LOCAL_WRITE } else { Access::NONE };
+        let need = if access.contains(Access::REMOTE_WRITE) { Access::LOCAL_WRITE } else { Access::empty() };
         if !Arc::ptr_eq(&self.grants, &region.grants) || !table.allows_locally(region.local, start, len, need)
         {
             return Err(Status::LocalAccess);

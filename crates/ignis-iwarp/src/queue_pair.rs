@@ -279,7 +279,7 @@ impl QueuePair {
             // SAFETY: the caller's promise.
             (unsafe { Data::inline(sges, self.max_inline) }?, true)
         } else {
-            let need = if kind == Kind::Read { Access::LOCAL_WRITE } else { Access::NONE };
+            let need = if kind == Kind::Read { Access::LOCAL_WRITE } else { Access::empty() };
             Data::list(sges, self.send_sge, self.device.grants(), need)?
         };
         self.post(context, kind, flags, data, |_| {

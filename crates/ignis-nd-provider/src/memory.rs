@@ -46,10 +46,10 @@ fn access(flags: u32) -> Result<Access> {
         (ND_MR_FLAG_ALLOW_REMOTE_READ, Access::REMOTE_READ),
         (ND_MR_FLAG_ALLOW_REMOTE_WRITE, Access::REMOTE_WRITE),
         (ND_MR_FLAG_RDMA_READ_SINK, Access::LOCAL_WRITE),
-        (ND_MR_FLAG_DO_NOT_SECURE_VM, Access::NONE),
+        (ND_MR_FLAG_DO_NOT_SECURE_VM, Access::empty()),
     ];
     let set = meanings.into_iter().filter(|(flag, _)| flags & flag == *flag);
-    let (known, access) = set.fold((0, Access::NONE), |all, one| (all.0 | one.0, all.1 | one.1));
+    let (known, access) = set.fold((0, Access::empty()), |all, one| (all.0 | one.0, all.1 | one.1));
     require(known == flags, Status::INVALID_PARAMETER_3).map(|()| access)
 }
 

@@ -2,9 +2,6 @@
 
 use ignis_nd_sys::{IND2Provider, IND2Provider_Impl, Object, SOCKET_ADDRESS_LIST, Sockaddr, Status};
 use windows_core::{GUID, implement};
-use windows_sys::Win32::System::LibraryLoader::{
-    GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, GET_MODULE_HANDLE_EX_FLAG_PIN, GetModuleHandleExW,
-};
 
 use crate::adapter::{Adapter, INFO};
 use crate::arguments::{create, put};
@@ -34,17 +31,11 @@ impl IND2Provider_Impl for Provider_Impl {
     unsafe fn OpenAdapter(&self, iid: *const GUID, adapter_id: u64, out: *mut Object) -> Status {
         let open = || {
             require(adapter_id == INFO.adapter_id, Status::INVALID_PARAMETER)?;
-            stay_loaded();
+            // The adapter's thread may still be exiting after the last `Release`, and needs its code.
+            ignis_os::library::keep_loaded();
             Adapter::open()
         };
         // SAFETY: the SPI's contract.
         unsafe { create(iid, out, open) }
     }
-}
-
-/// An adapter's thread may still be on its way out after the last `Release`, so its code must stay.
-fn stay_loaded() {
-    let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;
-    // SAFETY: with these flags the name is any address inside the module.
-    unsafe { GetModuleHandleExW(flags, stay_loaded as *const u16, &mut std::ptr::null_mut()) };
 }

@@ -73,7 +73,7 @@ impl IND2QueuePair_Impl for QueuePair_Impl {
             let region = region.filter(|it| it.domain.is(&self.domain)).ok_or(Status::INVALID_PARAMETER_2)?;
             let window = window.filter(|it| it.domain.is(&self.domain)).ok_or(Status::INVALID_PARAMETER_3)?;
             let range = start.addr()..start.addr().checked_add(size).ok_or(Status::INVALID_PARAMETER_5)?;
-            let right = |flag, access| if flags & flag != 0 { access } else { Access::NONE };
+            let right = |flag, access| if flags & flag != 0 { access } else { Access::empty() };
             let access = right(ND_OP_FLAG_ALLOW_READ, Access::REMOTE_READ)
                 | right(ND_OP_FLAG_ALLOW_WRITE, Access::REMOTE_WRITE);
             let need = right(ND_OP_FLAG_ALLOW_WRITE, Access::LOCAL_WRITE);

@@ -35,7 +35,7 @@ impl InstructionSet {
             use std::arch::is_x86_feature_detected as has;
             let avx2 = has!("avx2") && has!("f16c");
             let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
-            [true, avx2, avx512][self as usize]
+            self == Self::Baseline || if self == Self::Avx2 { avx2 } else { avx512 }
         }
         #[cfg(not(target_arch = "x86_64"))]
         matches!(self, Self::Baseline)

@@ -1,9 +1,11 @@
-use std::fmt;
+#![forbid(unsafe_code)]
 
 use half::{bf16, f16};
+use strum::{Display, VariantArray};
 
 /// The type of a buffer's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum DataType {
@@ -24,10 +26,7 @@ pub enum DataType {
 impl DataType {
     /// Every type, in the order of its code on the wire.
     #[doc(hidden)]
-    pub const ALL: [Self; 12] = {
-        use DataType::*;
-        [I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64]
-    };
+    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
 
     /// The size of one element in bytes.
     #[inline]
@@ -54,15 +53,9 @@ impl DataType {
     }
 }
 
-impl fmt::Display for DataType {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"];
-        formatter.pad(names[*self as usize])
-    }
-}
-
 /// How a reduction combines elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Op {
     /// The sum. Integers wrap.
@@ -86,8 +79,7 @@ pub enum Op {
 impl Op {
     /// Every operator, in the order of its code on the wire.
     #[doc(hidden)]
-    pub const ALL: [Self; 8] =
-        [Self::Sum, Self::Product, Self::Min, Self::Max, Self::Avg, Self::And, Self::Or, Self::Xor];
+    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
 
     /// Whether the operator is defined for a type.
     #[inline]
@@ -99,12 +91,6 @@ impl Op {
     #[doc(hidden)]
     pub const fn depends_on_order(self, data_type: DataType) -> bool {
         data_type.is_float() && matches!(self, Self::Sum | Self::Product | Self::Avg)
-    }
-}
-
-impl fmt::Display for Op {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(["sum", "product", "min", "max", "avg", "and", "or", "xor"][*self as usize])
     }
 }
 

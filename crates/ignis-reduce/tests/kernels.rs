@@ -162,3 +162,11 @@ fn scaling_and_streamed_copies_cover_every_element() {
     assert!(scaled.iter().zip(&input).all(|(after, before)| *after == before * 3));
     assert_eq!(copied, input);
 }
+
+#[test]
+fn names_and_wire_codes_are_those_that_were_released() {
+    let types = ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"];
+    assert_eq!(DataType::ALL.map(|it| it.to_string()), types);
+    assert_eq!(Op::ALL.map(|it| it.to_string()), ["sum", "product", "min", "max", "avg", "and", "or", "xor"]);
+    assert_eq!(format!("{:>5}|{:<5}|", DataType::Bf16, Op::Or), " bf16|or   |");
+}

@@ -86,7 +86,7 @@ impl Device for SoftDevice {
     }
 
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>> {
-        let right = |ours, theirs| if access.contains(ours) { theirs } else { iwarp::Access::NONE };
+        let right = |ours, theirs| if access.contains(ours) { theirs } else { iwarp::Access::empty() };
         let access = iwarp::Access::LOCAL_WRITE
             | right(Access::REMOTE_READ, iwarp::Access::REMOTE_READ)
             | right(Access::REMOTE_WRITE, iwarp::Access::REMOTE_WRITE);
