@@ -8,7 +8,7 @@ use ignis_cuda::sys::*;
 use crate::audit::Table;
 use crate::machine::MACHINE;
 use crate::physical::Physical;
-use crate::stream::{Stream, flush, spare_captures, wait_until};
+use crate::stream::{Stream, flush, refuse_during_capture, wait_until};
 use crate::{Out, device, lock, require, valid};
 
 pub static EVENTS: Table<Arc<Event>> = Table::new("event");
@@ -61,7 +61,7 @@ exports! {
     }
 
     fn cuEventQuery(event: u64) {
-        spare_captures("cuEventQuery")?;
+        refuse_during_capture("cuEventQuery")?;
         flush();
         let event = EVENTS.get(event)?;
         device::healthy(event.device)?;

@@ -56,7 +56,7 @@ impl Progress {
 }
 
 /// For a call that would ruin a capture, on whichever thread, unless this thread has said that it is harmless.
-pub fn spare_captures(call: &str) -> Outcome {
+pub fn refuse_during_capture(call: &str) -> Outcome {
     if CAPTURES.load(SeqCst) == 0 || CAPTURE_MODE.get() == CU_STREAM_CAPTURE_MODE_RELAXED {
         return Ok(());
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use crate::connection::Connection;
 use crate::error::require;
 use crate::request::Occupancy;
-use crate::{Callback, Device, Due, Error, MAX_COMPLETION_DEPTH, Result, lock};
+use crate::{Callback, Device, Error, MAX_COMPLETION_DEPTH, ReadyCallbacks, Result, lock};
 
 /// The kind of request that completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,13 +101,13 @@ impl State {
         self.waiters.iter().any(|(wanted, _)| *wanted == kind)
     }
 
-    fn trigger(&mut self, due: &mut Due) {
+    fn trigger(&mut self, callbacks: &mut ReadyCallbacks) {
         let any = self.fresh && self.wants(Notify::Any);
         if self.overrun || any || self.fresh_solicited && self.wants(Notify::Solicited) {
             (self.fresh, self.fresh_solicited) = (false, false);
             let overrun = self.overrun;
             for (_, callback) in self.waiters.extract_if(.., |(kind, _)| overrun || *kind != Notify::Errors) {
-                due.add(callback, if overrun { Err(Error::Overrun) } else { Ok(()) });
+                callbacks.add(callback, if overrun { Err(Error::Overrun) } else { Ok(()) });
             }
         }
     }
@@ -132,7 +132,7 @@ impl Queue {
         completion: Completion,
         solicited: bool,
         occupancy: &Occupancy,
-        due: &mut Due,
+        callbacks: &mut ReadyCallbacks,
     ) -> bool {
         let mut state = lock(&self.state);
         state.overrun |= state.entries.len() == state.depth;
@@ -141,7 +141,7 @@ impl Queue {
             state.fresh = true;
             state.fresh_solicited |= solicited || completion.status != Status::Success;
         }
-        state.trigger(due);
+        state.trigger(callbacks);
         !state.overrun
     }
 
@@ -181,7 +181,7 @@ impl CompletionQueue {
         let mut state = lock(&self.0.state);
         if state.entries.is_empty() && !state.wants(Notify::Any) && !state.wants(Notify::Solicited) {
             drop(state);
-            self.0.each_connection(Connection::attend);
+            self.0.each_connection(Connection::serve_by_polling);
             state = lock(&self.0.state);
         }
         state.take(max, &mut each)
@@ -190,16 +190,16 @@ impl CompletionQueue {
     /// Calls back once, for an entry that has not triggered a notification before; it may be waiting
     /// already. One trigger serves every waiter.
     pub fn notify(&self, kind: Notify, callback: Callback) {
-        let mut due = Due::default();
+        let mut callbacks = ReadyCallbacks::default();
         let mut state = lock(&self.0.state);
         state.waiters.push((kind, callback));
-        state.trigger(&mut due);
+        state.trigger(&mut callbacks);
         let waiting = kind != Notify::Errors && state.wants(kind);
         drop(state);
         if waiting {
             self.0.each_connection(Connection::hand_over);
         }
-        due.run();
+        callbacks.run();
     }
 
     /// Ends pending notifications with `Cancelled`.

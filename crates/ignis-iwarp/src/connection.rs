@@ -9,35 +9,35 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use ignis_os::raw_socket::{self, Piece, Socket, Watch};
+use ignis_os::raw_socket::{self, IoVec, Socket, Watch};
 
 use crate::progress::{Interest, Progress, Task};
-use crate::protocol::{Endpoint, Pipe, Terms};
+use crate::protocol::{ByteStream, Negotiated, Protocol};
 use crate::wire::{Role, Setup};
-use crate::{Callback, Error, Offer, Result, handshake, lock};
+use crate::{Callback, Error, PeerParams, Result, handshake, lock};
 
 /// How often the progress thread looks in.
-const LOOK_IN: Duration = Duration::from_millis(1);
+const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 /// How long an ended connection waits for the peer to read its last frames and hang up.
 const LINGER: Duration = Duration::from_secs(5);
 
 /// Who serves the socket. The progress thread does:
-const WATCHED: u8 = 0;
+const BY_THREAD: u8 = 0;
 /// The application has polled since the progress thread last looked.
-const ATTENDED: u8 = 1;
+const BY_POLLING: u8 = 1;
 /// It has not, so the thread takes over when it next looks.
-const LAPSING: u8 = 2;
+const POLLING_IDLE: u8 = 2;
 
 pub(crate) struct Connection {
     state: Mutex<State>,
-    service: AtomicU8,
+    served_by: AtomicU8,
     /// Until when the progress thread stays away.
-    look_in: Mutex<Instant>,
+    next_check: Mutex<Instant>,
     pub progress: Arc<Progress>,
 }
 
 pub(crate) struct State {
-    pub endpoint: Endpoint,
+    pub protocol: Protocol,
     pub phase: Phase,
     pub socket: Option<Arc<Socket>>,
     pub deadline: Option<Instant>,
@@ -49,105 +49,105 @@ pub(crate) struct State {
 pub(crate) enum Phase {
     Idle,
     /// `reply` is `None` until TCP has connected and `request` has gone out.
-    Dialling {
+    Connecting {
         request: Setup,
         reply: Option<Vec<u8>>,
-        done: Callback<Offer>,
+        done: Callback<PeerParams>,
     },
     /// The peer has accepted, and waits for `complete_connect`.
-    Answered(Terms),
+    Answered(Negotiated),
     /// We have accepted, and wait for the peer's first frame.
     Accepting(Callback),
     Open,
     /// Closing with unread bytes would reset the connection and could destroy our last frames.
     /// So they are sent, and the socket is then drained until the peer hangs up.
     Closing {
-        said_all: bool,
+        sent_all: bool,
     },
     Closed,
 }
 
-impl Pipe for &Socket {
-    unsafe fn send(&mut self, pieces: &[Piece]) -> io::Result<usize> {
+impl ByteStream for &Socket {
+    unsafe fn send(&mut self, io_vecs: &[IoVec]) -> io::Result<usize> {
         // SAFETY: the caller's promise.
-        unsafe { raw_socket::send(&***self, pieces) }
+        unsafe { raw_socket::send(&***self, io_vecs) }
     }
 
-    unsafe fn receive(&mut self, pieces: &[Piece]) -> io::Result<usize> {
+    unsafe fn receive(&mut self, io_vecs: &[IoVec]) -> io::Result<usize> {
         // SAFETY: the caller's promise.
-        unsafe { raw_socket::receive(&***self, pieces) }
+        unsafe { raw_socket::receive(&***self, io_vecs) }
     }
 }
 
 impl Connection {
-    pub fn new(endpoint: Endpoint, progress: Arc<Progress>) -> Self {
+    pub fn new(protocol: Protocol, progress: Arc<Progress>) -> Self {
         let (phase, on_disconnect) = (Phase::Idle, Vec::new());
-        let state = State { endpoint, phase, socket: None, deadline: None, on_disconnect, is_task: false };
-        let look_in = Mutex::new(Instant::now());
-        Self { state: Mutex::new(state), service: AtomicU8::new(WATCHED), look_in, progress }
+        let state = State { protocol, phase, socket: None, deadline: None, on_disconnect, is_task: false };
+        let next_check = Mutex::new(Instant::now());
+        Self { state: Mutex::new(state), served_by: AtomicU8::new(BY_THREAD), next_check, progress }
     }
 
     /// Changes the state from the application's thread.
     pub fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = lock(&self.state);
         let result = change(&mut state);
-        self.leave(state, true);
+        self.unlock(state, true);
         result
     }
 
     /// Follows up on a change, unlocks, and runs the callbacks that became due.
-    fn leave(&self, mut state: MutexGuard<State>, by_application: bool) {
-        let moved_on = state.settle();
+    fn unlock(&self, mut state: MutexGuard<State>, by_application: bool) {
+        let moved_on = state.update_phase();
         let unsent =
-            || self.service.load(SeqCst) == WATCHED && state.is_open() && state.endpoint.has_output();
+            || self.served_by.load(SeqCst) == BY_THREAD && state.is_open() && state.protocol.has_output();
         if by_application && (moved_on || unsent()) {
             self.hand_over_now();
         }
-        let due = std::mem::take(&mut state.endpoint.due);
+        let callbacks = std::mem::take(&mut state.protocol.callbacks);
         drop(state);
-        due.run();
+        callbacks.run();
     }
 
     /// Serves the socket from a polling thread.
-    pub fn attend(&self) {
+    pub fn serve_by_polling(&self) {
         let mut state = lock(&self.state);
         if !matches!(state.phase, Phase::Open) {
             return;
         }
-        if self.service.swap(ATTENDED, SeqCst) == WATCHED {
+        if self.served_by.swap(BY_POLLING, SeqCst) == BY_THREAD {
             self.progress.wake();
         }
         // A receipt can wait for the next post or poll, and so share a reply's system call.
         state.exchange(true);
-        self.leave(state, true);
+        self.unlock(state, true);
     }
 
     /// The application is going to sleep.
     pub fn hand_over(&self) {
-        if self.service.load(SeqCst) != WATCHED {
+        if self.served_by.load(SeqCst) != BY_THREAD {
             self.hand_over_now();
         }
     }
 
     pub fn hand_over_now(&self) {
-        self.service.store(WATCHED, SeqCst);
+        self.served_by.store(BY_THREAD, SeqCst);
         self.progress.wake();
     }
 
     /// When to look in again, or `None` if the socket is the progress thread's to serve.
-    fn stay_away_until(&self, now: Instant) -> Option<Instant> {
-        let mut look_in = lock(&self.look_in);
-        let step = |from, to| self.service.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
-        if now >= *look_in && !step(LAPSING, WATCHED) && step(ATTENDED, LAPSING) {
-            *look_in = now + LOOK_IN;
+    fn next_poller_check(&self, now: Instant) -> Option<Instant> {
+        let mut next_check = lock(&self.next_check);
+        let step = |from, to| self.served_by.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
+        if now >= *next_check && !step(POLLING_IDLE, BY_THREAD) && step(BY_POLLING, POLLING_IDLE) {
+            *next_check = now + CHECK_INTERVAL;
         }
-        (self.service.load(SeqCst) != WATCHED).then_some(*look_in)
+        (self.served_by.load(SeqCst) != BY_THREAD).then_some(*next_check)
     }
 }
 
 impl Task for Connection {
     fn interest(&self, now: Instant) -> Option<Interest> {
-        if let Some(deadline) = self.stay_away_until(now) {
+        if let Some(deadline) = self.next_poller_check(now) {
             return Some(Interest { deadline: Some(deadline), ..Interest::default() });
         }
         let mut state = lock(&self.state);
@@ -157,34 +157,34 @@ impl Task for Connection {
                 state.is_task = false;
                 return None;
             }
-            Phase::Dialling { reply, .. } => (reply.is_some(), reply.is_none()),
+            Phase::Connecting { reply, .. } => (reply.is_some(), reply.is_none()),
             Phase::Answered(_) => (false, false),
             Phase::Accepting(_) | Phase::Open => {
-                let stall = state.endpoint.stall();
+                let stall = state.protocol.stall();
                 deadline = if stall == Some(true) { Some(now) } else { deadline };
-                (stall.is_none(), state.endpoint.has_output())
+                (stall.is_none(), state.protocol.has_output())
             }
-            Phase::Closing { said_all } => (true, !said_all),
+            Phase::Closing { sent_all } => (true, !sent_all),
         };
         Some(Interest { socket: state.socket.clone(), read, write, deadline })
     }
 
     fn run(&self, now: Instant) {
-        if self.service.load(SeqCst) != WATCHED {
+        if self.served_by.load(SeqCst) != BY_THREAD {
             return;
         }
         let mut state = lock(&self.state);
         match state.phase {
-            Phase::Dialling { .. } => state.dial(),
+            Phase::Connecting { .. } => state.advance_connect(),
             Phase::Accepting(_) | Phase::Open => state.exchange(false),
             Phase::Closing { .. } => state.linger(),
             _ => {}
         }
-        state.settle();
+        state.update_phase();
         if state.deadline.is_some_and(|deadline| deadline <= now) {
             state.give_up(Error::TimedOut);
         }
-        self.leave(state, false);
+        self.unlock(state, false);
     }
 }
 
@@ -194,41 +194,41 @@ impl State {
     }
 
     pub fn transmit(&mut self) {
-        if let Some(mut socket) = self.socket.as_deref().filter(|_| self.endpoint.has_output()) {
-            self.endpoint.transmit(&mut socket);
+        if let Some(mut socket) = self.socket.as_deref().filter(|_| self.protocol.has_output()) {
+            self.protocol.transmit(&mut socket);
         }
     }
 
-    fn exchange(&mut self, hold_receipt: bool) {
+    fn exchange(&mut self, delay_ack: bool) {
         self.transmit();
         let Some(mut socket) = self.socket.as_deref() else { return };
-        self.endpoint.receive(&mut socket);
-        if !hold_receipt || self.endpoint.has_more_than_a_receipt() {
+        self.protocol.receive(&mut socket);
+        if !delay_ack || self.protocol.has_more_than_an_ack() {
             self.transmit();
         }
     }
 
     /// Moves to the phase that the endpoint's state calls for. Returns whether it did.
-    fn settle(&mut self) -> bool {
-        let ended = self.endpoint.has_ended();
+    fn update_phase(&mut self) -> bool {
+        let ended = self.protocol.has_ended();
         let next = match self.phase {
             Phase::Closing { .. } | Phase::Closed => return false,
-            Phase::Accepting(_) | Phase::Open if ended => Phase::Closing { said_all: false },
+            Phase::Accepting(_) | Phase::Open if ended => Phase::Closing { sent_all: false },
             _ if ended => Phase::Closed,
-            Phase::Accepting(_) if self.endpoint.has_heard_peer() => Phase::Open,
+            Phase::Accepting(_) if self.protocol.has_first_frame() => Phase::Open,
             _ => return false,
         };
-        let heard = self.endpoint.has_heard_peer();
+        let has_first_frame = self.protocol.has_first_frame();
         self.deadline = None;
         match std::mem::replace(&mut self.phase, next) {
             Phase::Accepting(done) => {
-                self.endpoint.due.add(done, if heard { Ok(()) } else { Err(Error::Aborted) })
+                self.protocol.callbacks.add(done, if has_first_frame { Ok(()) } else { Err(Error::Aborted) })
             }
-            Phase::Dialling { done, .. } => self.endpoint.due.add(done, Err(Error::Cancelled)),
+            Phase::Connecting { done, .. } => self.protocol.callbacks.add(done, Err(Error::Cancelled)),
             _ => {}
         }
         if ended {
-            self.on_disconnect.drain(..).for_each(|callback| self.endpoint.due.add(callback, Ok(())));
+            self.on_disconnect.drain(..).for_each(|callback| self.protocol.callbacks.add(callback, Ok(())));
         }
         match self.phase {
             Phase::Closing { .. } => {
@@ -243,11 +243,11 @@ impl State {
 
     fn linger(&mut self) {
         self.transmit();
-        let (Some(socket), Phase::Closing { said_all }) = (self.socket.as_deref(), &mut self.phase) else {
+        let (Some(socket), Phase::Closing { sent_all }) = (self.socket.as_deref(), &mut self.phase) else {
             return;
         };
-        if !*said_all && !self.endpoint.has_output() {
-            *said_all = true;
+        if !*sent_all && !self.protocol.has_output() {
+            *sent_all = true;
             let _ = socket.shutdown(Shutdown::Write);
         }
         match (&**socket).read(&mut [0; 16 << 10]) {
@@ -260,14 +260,14 @@ impl State {
     /// Abandons setup or lingering. A queue pair that was dialling may dial again.
     pub fn give_up(&mut self, error: Error) {
         match std::mem::replace(&mut self.phase, Phase::Closed) {
-            Phase::Dialling { done, .. } => {
+            Phase::Connecting { done, .. } => {
                 self.phase = Phase::Idle;
-                self.endpoint.due.add(done, Err(error));
+                self.protocol.callbacks.add(done, Err(error));
             }
             Phase::Accepting(done) => {
                 self.phase = Phase::Open;
-                self.endpoint.close();
-                return self.endpoint.due.add(done, Err(error));
+                self.protocol.close();
+                return self.protocol.callbacks.add(done, Err(error));
             }
             Phase::Closing { .. } => {}
             other => return self.phase = other,
@@ -275,23 +275,23 @@ impl State {
         (self.socket, self.deadline) = (None, None);
     }
 
-    fn dial(&mut self) {
+    fn advance_connect(&mut self) {
         match self.await_reply() {
             Ok(None) => {}
-            Ok(Some((terms, offer))) => {
+            Ok(Some((negotiated, peer_params))) => {
                 self.deadline = None;
-                if let Phase::Dialling { done, .. } =
-                    std::mem::replace(&mut self.phase, Phase::Answered(terms))
+                if let Phase::Connecting { done, .. } =
+                    std::mem::replace(&mut self.phase, Phase::Answered(negotiated))
                 {
-                    self.endpoint.due.add(done, Ok(offer));
+                    self.protocol.callbacks.add(done, Ok(peer_params));
                 }
             }
             Err(error) => self.give_up(error),
         }
     }
 
-    fn await_reply(&mut self) -> Result<Option<(Terms, Offer)>> {
-        let (Some(socket), Phase::Dialling { request, reply, .. }) =
+    fn await_reply(&mut self) -> Result<Option<(Negotiated, PeerParams)>> {
+        let (Some(socket), Phase::Connecting { request, reply, .. }) =
             (self.socket.as_deref(), &mut self.phase)
         else {
             return Ok(None);
@@ -309,7 +309,7 @@ impl State {
             return Ok(None);
         };
         let Some(frame) = handshake::receive_frame(socket, bytes, Role::Reply)? else { return Ok(None) };
-        let terms = handshake::conclude(request, &frame)?;
-        Ok(Some((terms, Offer::new(socket, &frame, Some(terms.limits))?)))
+        let negotiated = handshake::conclude(request, &frame)?;
+        Ok(Some((negotiated, PeerParams::new(socket, &frame, Some(negotiated.limits))?)))
     }
 }

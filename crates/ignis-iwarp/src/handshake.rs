@@ -7,13 +7,13 @@ use std::time::Duration;
 use ignis_os::raw_socket;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
-use crate::protocol::{Opening, Terms};
-use crate::request::piece_of;
+use crate::protocol::{FirstMessage, Negotiated};
+use crate::request::io_vec;
 use crate::wire::{Enhanced, Role, Setup};
 use crate::{Error, MAX_PRIVATE_DATA, MAX_READS, Result};
 
 /// How long a host may be unreachable before its connections count as lost.
-const SILENCE: Duration = Duration::from_secs(60);
+const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How many Reads may be under way at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,7 +53,7 @@ pub struct Params<'a> {
 
 /// What the peer said during setup.
 #[derive(Clone, Debug)]
-pub struct Offer {
+pub struct PeerParams {
     /// From the peer's application.
     pub private_data: Vec<u8>,
     /// The most that this end can have.
@@ -64,7 +64,7 @@ pub struct Offer {
     pub peer: SocketAddr,
 }
 
-impl Offer {
+impl PeerParams {
     pub(crate) fn new(socket: &Socket, frame: &Setup, limits: Option<ReadLimits>) -> Result<Self> {
         Ok(Self {
             private_data: frame.private_data.clone(),
@@ -104,15 +104,17 @@ fn ip(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> {
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // Where these are missing, a dead host only takes longer to notice.
-    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(SILENCE / 2).with_interval(SILENCE / 20));
-    let _ = raw_socket::give_up_after(socket, SILENCE);
+    let _ = socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(UNREACHABLE_TIMEOUT / 2).with_interval(UNREACHABLE_TIMEOUT / 20),
+    );
+    let _ = raw_socket::give_up_after(socket, UNREACHABLE_TIMEOUT);
     Ok(())
 }
 
 pub(crate) fn send_frame(socket: &Socket, frame: &Setup, role: Role) -> Result<()> {
     let bytes = frame.encode(role);
     // SAFETY: the piece is `bytes`.
-    match unsafe { raw_socket::send(socket, &[piece_of(&bytes)]) } {
+    match unsafe { raw_socket::send(socket, &[io_vec(&bytes)]) } {
         // A new socket has room for these few bytes.
         Ok(sent) if sent == bytes.len() => Ok(()),
         _ => Err(Error::Aborted),
@@ -156,26 +158,26 @@ pub(crate) fn request(params: &Params) -> Result<Setup> {
 }
 
 /// What the dialler goes by once `reply` has answered `request`.
-pub(crate) fn conclude(request: &Setup, reply: &Setup) -> Result<Terms> {
+pub(crate) fn conclude(request: &Setup, reply: &Setup) -> Result<Negotiated> {
     if reply.reject {
         return Err(Error::Rejected(reply.private_data.clone()));
     }
-    let opening = match reply.enhanced.filter(|it| it.peer_to_peer) {
-        None => Opening::Speak,
-        Some(it) if it.ready_by_read => Opening::Probe,
-        Some(it) if it.ready_by_write => Opening::EmptyWrite,
+    let first_message = match reply.enhanced.filter(|it| it.peer_to_peer) {
+        None => FirstMessage::Any,
+        Some(it) if it.ready_by_read => FirstMessage::Probe,
+        Some(it) if it.ready_by_write => FirstMessage::EmptyWrite,
         Some(_) => return Err(Error::Protocol("it picked a first message that was not offered")),
     };
     let Enhanced { inbound, outbound, .. } = request.enhanced.unwrap_or_default();
-    Ok(Terms {
+    Ok(Negotiated {
         crc: request.crc || reply.crc,
         limits: ReadLimits { inbound, outbound }.within(reply),
-        opening,
+        first_message,
     })
 }
 
 /// The listener's frame, and what it then goes by.
-pub(crate) fn reply(request: &Setup, params: &Params) -> Result<(Setup, Terms)> {
+pub(crate) fn reply(request: &Setup, params: &Params) -> Result<(Setup, Negotiated)> {
     let limits = params.read_limits.within(request);
     let enhanced = request.enhanced.map(|offered| {
         let peer_to_peer = offered.peer_to_peer;
@@ -187,5 +189,5 @@ pub(crate) fn reply(request: &Setup, params: &Params) -> Result<(Setup, Terms)> 
     });
     let crc = params.crc || request.crc;
     let frame = Setup { crc, reject: false, enhanced, private_data: private_data(params.private_data)? };
-    Ok((frame, Terms { crc, limits, opening: Opening::Listen }))
+    Ok((frame, Negotiated { crc, limits, first_message: FirstMessage::AwaitPeer }))
 }

@@ -31,7 +31,7 @@ pub use completion::{Completion, CompletionQueue, Kind, Notify, Status};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use grants::Access;
-pub use handshake::{Offer, Params, Port, ReadLimits};
+pub use handshake::{Params, PeerParams, Port, ReadLimits};
 pub use listener::{ConnectionRequest, Listener};
 pub use memory::{Region, Window};
 pub use protocol::harness;
@@ -59,9 +59,9 @@ pub type Callback<T = ()> = Box<dyn FnOnce(Result<T>) + Send>;
 
 /// Callbacks that are due, to be run once no lock is held.
 #[derive(Default)]
-struct Due(Vec<Box<dyn FnOnce() + Send>>);
+struct ReadyCallbacks(Vec<Box<dyn FnOnce() + Send>>);
 
-impl Due {
+impl ReadyCallbacks {
     fn add<T: Send + 'static>(&mut self, callback: Callback<T>, outcome: Result<T>) {
         self.0.push(Box::new(move || call(callback, outcome)));
     }

@@ -10,23 +10,23 @@ use ignis_os::raw_socket::Socket;
 
 use crate::progress::{Interest, Progress, Task};
 use crate::wire::{Role, Setup};
-use crate::{Callback, Device, Error, Offer, Port, Result, handshake, lock};
+use crate::{Callback, Device, Error, PeerParams, Port, Result, handshake, lock};
 
 /// How long a caller may take to send its request.
-const GREETING_TIME: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many callers may be silent at once. One more pushes out the oldest.
-const MAX_GREETINGS: usize = 256;
+const MAX_INCOMPLETE: usize = 256;
 /// The pause after a failed `accept`, which would otherwise spin while descriptors are short.
 const BACK_OFF: Duration = Duration::from_millis(50);
 
 /// Collects connection requests. Dropping it frees the port and refuses those not yet taken.
 pub struct Listener {
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     address: SocketAddr,
     _device: Device,
 }
 
-struct Door {
+struct Acceptor {
     state: Mutex<State>,
     backlog: usize,
     progress: Arc<Progress>,
@@ -36,13 +36,13 @@ struct Door {
 struct State {
     socket: Option<Arc<Socket>>,
     paused_until: Option<Instant>,
-    callers: VecDeque<Arc<Mutex<Option<Caller>>>>,
+    incomplete: VecDeque<Arc<Mutex<Option<Incoming>>>>,
     requests: VecDeque<ConnectionRequest>,
     waiters: VecDeque<Callback<ConnectionRequest>>,
 }
 
 /// A TCP connection whose MPA request has not all arrived.
-struct Caller {
+struct Incoming {
     socket: Arc<Socket>,
     bytes: Vec<u8>,
     deadline: Instant,
@@ -52,7 +52,7 @@ struct Caller {
 pub struct ConnectionRequest {
     pub(crate) socket: Option<Arc<Socket>>,
     pub(crate) frame: Setup,
-    offer: Offer,
+    peer_params: PeerParams,
 }
 
 impl Device {
@@ -63,9 +63,9 @@ impl Device {
         port.socket.set_reuse_address(cfg!(unix))?;
         port.socket.listen(1024)?;
         let state = Mutex::new(State { socket: Some(Arc::new(port.socket)), ..State::default() });
-        let door = Arc::new(Door { state, backlog, progress: self.progress().clone() });
-        self.progress().add(Arc::new(door.clone()));
-        Ok(Listener { door, address, _device: self.clone() })
+        let acceptor = Arc::new(Acceptor { state, backlog, progress: self.progress().clone() });
+        self.progress().add(Arc::new(acceptor.clone()));
+        Ok(Listener { acceptor, address, _device: self.clone() })
     }
 }
 
@@ -77,7 +77,7 @@ impl Listener {
 
     /// Calls back with the next request. Several callbacks are served in order.
     pub fn next_request(&self, callback: Callback<ConnectionRequest>) {
-        let mut state = lock(&self.door.state);
+        let mut state = lock(&self.acceptor.state);
         let Some(request) = state.requests.pop_front() else { return state.waiters.push_back(callback) };
         drop(state);
         crate::call(callback, Ok(request));
@@ -85,16 +85,16 @@ impl Listener {
 
     /// Ends pending callbacks with `Cancelled`.
     pub fn cancel(&self) {
-        let waiters = std::mem::take(&mut lock(&self.door.state).waiters);
+        let waiters = std::mem::take(&mut lock(&self.acceptor.state).waiters);
         crate::cancel_all(waiters);
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let State { socket, callers, waiters, .. } = std::mem::take(&mut *lock(&self.door.state));
-        callers.iter().for_each(|caller| *lock(caller) = None);
-        self.door.progress.wake();
+        let State { socket, incomplete, waiters, .. } = std::mem::take(&mut *lock(&self.acceptor.state));
+        incomplete.iter().for_each(|incoming| *lock(incoming) = None);
+        self.acceptor.progress.wake();
         // The port must be free on return. The progress thread lets go of it on waking.
         while socket.as_ref().is_some_and(|socket| Arc::strong_count(socket) > 1) {
             std::thread::sleep(Duration::from_micros(50));
@@ -103,7 +103,7 @@ impl Drop for Listener {
     }
 }
 
-impl Task for Arc<Door> {
+impl Task for Arc<Acceptor> {
     fn interest(&self, _: Instant) -> Option<Interest> {
         let state = lock(&self.state);
         let deadline = state.paused_until;
@@ -125,50 +125,51 @@ impl Task for Arc<Door> {
             }
             _ => return,
         };
-        state.callers.retain(|caller| lock(caller).is_some());
-        if state.callers.len() == MAX_GREETINGS {
-            state.callers.pop_front().inspect(|oldest| *lock(oldest) = None);
+        state.incomplete.retain(|incoming| lock(incoming).is_some());
+        if state.incomplete.len() == MAX_INCOMPLETE {
+            state.incomplete.pop_front().inspect(|oldest| *lock(oldest) = None);
         }
-        let caller = Caller { socket, bytes: Vec::new(), deadline: now + GREETING_TIME };
-        let caller = Arc::new(Mutex::new(Some(caller)));
-        state.callers.push_back(caller.clone());
-        self.progress.add(Arc::new(Greeting { door: self.clone(), caller }));
+        let incoming = Incoming { socket, bytes: Vec::new(), deadline: now + REQUEST_TIMEOUT };
+        let incoming = Arc::new(Mutex::new(Some(incoming)));
+        state.incomplete.push_back(incoming.clone());
+        self.progress.add(Arc::new(RequestReader { acceptor: self.clone(), incoming }));
     }
 }
 
-struct Greeting {
-    door: Arc<Door>,
-    caller: Arc<Mutex<Option<Caller>>>,
+struct RequestReader {
+    acceptor: Arc<Acceptor>,
+    incoming: Arc<Mutex<Option<Incoming>>>,
 }
 
-impl Greeting {
+impl RequestReader {
     fn read(&self, now: Instant) -> Option<ConnectionRequest> {
-        let mut slot = lock(&self.caller);
-        let mut caller = slot.take()?;
-        let Some(frame) = handshake::receive_frame(&caller.socket, &mut caller.bytes, Role::Request).ok()?
+        let mut slot = lock(&self.incoming);
+        let mut incoming = slot.take()?;
+        let Some(frame) =
+            handshake::receive_frame(&incoming.socket, &mut incoming.bytes, Role::Request).ok()?
         else {
-            *slot = (now < caller.deadline).then_some(caller);
+            *slot = (now < incoming.deadline).then_some(incoming);
             return None;
         };
-        let offer = Offer::new(&caller.socket, &frame, None).ok()?;
-        Some(ConnectionRequest { socket: Some(caller.socket), frame, offer })
+        let peer_params = PeerParams::new(&incoming.socket, &frame, None).ok()?;
+        Some(ConnectionRequest { socket: Some(incoming.socket), frame, peer_params })
     }
 }
 
-impl Task for Greeting {
+impl Task for RequestReader {
     fn interest(&self, _: Instant) -> Option<Interest> {
-        let caller = lock(&self.caller);
-        let Caller { socket, deadline, .. } = caller.as_ref()?;
+        let incoming = lock(&self.incoming);
+        let Incoming { socket, deadline, .. } = incoming.as_ref()?;
         Some(Interest { socket: Some(socket.clone()), read: true, write: false, deadline: Some(*deadline) })
     }
 
     fn run(&self, now: Instant) {
         let Some(request) = self.read(now) else { return };
-        let mut state = lock(&self.door.state);
+        let mut state = lock(&self.acceptor.state);
         if let Some(callback) = state.waiters.pop_front() {
             drop(state);
             crate::call(callback, Ok(request));
-        } else if state.socket.is_some() && state.requests.len() < self.door.backlog {
+        } else if state.socket.is_some() && state.requests.len() < self.acceptor.backlog {
             state.requests.push_back(request);
         }
     }
@@ -176,8 +177,8 @@ impl Task for Greeting {
 
 impl ConnectionRequest {
     /// What the peer said.
-    pub fn offer(&self) -> &Offer {
-        &self.offer
+    pub fn peer_params(&self) -> &PeerParams {
+        &self.peer_params
     }
 
     /// Refuses the peer. If `private_data` is too long, the request stays open.

@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use ignis_os::raw_socket::{self, Bell, Socket, Watch};
+use ignis_os::raw_socket::{self, PollWaker, Socket, Watch};
 
 use crate::lock;
 
 /// How long closing connections may hold up the end of a device.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What a task waits for. It runs when its socket is ready or its deadline has passed.
 #[derive(Default)]
@@ -27,28 +27,28 @@ pub(crate) trait Task: Send + Sync {
 }
 
 pub(crate) struct Progress {
-    bell: Bell,
-    arrivals: Mutex<Vec<Arc<dyn Task>>>,
+    waker: PollWaker,
+    new_tasks: Mutex<Vec<Arc<dyn Task>>>,
     stop_by: OnceLock<Instant>,
 }
 
 impl Progress {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { bell: Bell::new()?, arrivals: Mutex::default(), stop_by: OnceLock::new() })
+        Ok(Self { waker: PollWaker::new()?, new_tasks: Mutex::default(), stop_by: OnceLock::new() })
     }
 
     pub fn add(&self, task: Arc<dyn Task>) {
-        lock(&self.arrivals).push(task);
+        lock(&self.new_tasks).push(task);
         self.wake();
     }
 
     /// Makes the thread ask every task for its interest again.
     pub fn wake(&self) {
-        self.bell.ring();
+        self.waker.wake();
     }
 
     pub fn stop(&self) {
-        self.stop_by.get_or_init(|| Instant::now() + LAST_WORDS);
+        self.stop_by.get_or_init(|| Instant::now() + SHUTDOWN_TIMEOUT);
         self.wake();
     }
 
@@ -57,10 +57,10 @@ impl Progress {
         let (mut sockets, mut watches, mut triggers) = (Vec::new(), Vec::new(), Vec::new());
         loop {
             let stop_by = self.stop_by.get().copied();
-            tasks.append(&mut lock(&self.arrivals));
+            tasks.append(&mut lock(&self.new_tasks));
             let now = Instant::now();
             watches.clear();
-            watches.push(self.bell.watch());
+            watches.push(self.waker.watch());
             tasks.retain(|task| {
                 let Some(interest) = task.interest(now) else { return false };
                 let watch = interest.socket.filter(|_| interest.read || interest.write).map(|socket| {
@@ -79,7 +79,7 @@ impl Progress {
             raw_socket::wait(&mut watches, deadline.map(|deadline| deadline.saturating_duration_since(now)));
             sockets.clear();
             if watches[0].is_ready() {
-                self.bell.silence();
+                self.waker.reset();
             }
 
             let now = Instant::now();

@@ -9,12 +9,12 @@ use ignis_os::raw_socket;
 
 use crate::connection::{Connection, Phase, State};
 use crate::error::require;
-use crate::protocol::Endpoint;
+use crate::protocol::Protocol;
 use crate::request::{Action, Data, Receive};
 use crate::wire::Role;
 use crate::{
     Access, Callback, CompletionQueue, ConnectionRequest, Device, Error, Flags, Kind, MAX_INLINE,
-    MAX_QUEUE_DEPTH, MAX_SGE, Offer, Params, Port, ReadLimits, Region, Remote, Result, Sge,
+    MAX_QUEUE_DEPTH, MAX_SGE, Params, PeerParams, Port, ReadLimits, Region, Remote, Result, Sge,
     SharedReceiveQueue, Status, Window, handshake,
 };
 
@@ -74,8 +74,8 @@ impl Device {
         require(send_depth.max(receive_depth) <= MAX_QUEUE_DEPTH, "queue depth")?;
         require(send_sge.max(receive_sge) <= MAX_SGE, "number of scatter/gather entries")?;
         require(max_inline <= MAX_INLINE, "inline size")?;
-        let endpoint = Endpoint::new(NEXT_ID.fetch_add(1, Relaxed), self.grants().clone(), config);
-        let connection = Arc::new(Connection::new(endpoint, self.progress().clone()));
+        let protocol = Protocol::new(NEXT_ID.fetch_add(1, Relaxed), self.grants().clone(), config);
+        let connection = Arc::new(Connection::new(protocol, self.progress().clone()));
         config.send_queue.0.attach(&connection);
         config.receive_queue.0.attach(&connection);
         Ok(QueuePair { connection, send_sge, receive_sge, max_inline, device: self.clone() })
@@ -92,7 +92,7 @@ impl QueuePair {
         port: Port,
         peer: SocketAddr,
         params: &Params,
-        done: Callback<Offer>,
+        done: Callback<PeerParams>,
     ) -> Result<()> {
         let request = handshake::request(params)?;
         let mut done = Some(done);
@@ -102,7 +102,7 @@ impl QueuePair {
                 Err(error) if !raw_socket::is_connecting(&error) => return Err(error.into()),
                 _ => state.socket = Some(Arc::new(port.socket)),
             }
-            state.phase = Phase::Dialling { request, reply: None, done: done.take().expect("taken once") };
+            state.phase = Phase::Connecting { request, reply: None, done: done.take().expect("taken once") };
             Ok(())
         })
     }
@@ -110,9 +110,9 @@ impl QueuePair {
     /// Tells the peer that this end is ready, which finishes its accept.
     pub fn complete_connect(&self) -> Result<()> {
         self.connection.with(|state| {
-            let Phase::Answered(terms) = state.phase else { return Err(Error::NotConnected) };
+            let Phase::Answered(negotiated) = state.phase else { return Err(Error::NotConnected) };
             state.phase = Phase::Open;
-            state.endpoint.start(terms);
+            state.protocol.start(negotiated);
             state.transmit();
             self.connection.hand_over_now();
             Ok(())
@@ -122,18 +122,18 @@ impl QueuePair {
     /// Accepts `request`. `done` succeeds once the peer has completed its connect, or at once if the
     /// peer will not say. If this call fails, `done` is dropped uncalled and the request stays open.
     pub fn accept(&self, request: &mut ConnectionRequest, params: &Params, done: Callback) -> Result<()> {
-        let (reply, terms) = handshake::reply(&request.frame, params)?;
+        let (reply, negotiated) = handshake::reply(&request.frame, params)?;
         let mut done = Some(done);
         self.set_up(params, |state| {
             let socket = request.socket.as_ref().ok_or(Error::Invalid("connection request"))?;
             handshake::send_frame(socket, &reply, Role::Reply)?;
             state.socket = request.socket.take();
-            state.endpoint.start(terms);
+            state.protocol.start(negotiated);
             let done = done.take().expect("taken once");
             state.phase = if reply.enhanced.is_some_and(|it| it.peer_to_peer) {
                 Phase::Accepting(done)
             } else {
-                state.endpoint.due.add(done, Ok(()));
+                state.protocol.callbacks.add(done, Ok(()));
                 Phase::Open
             };
             Ok(())
@@ -160,7 +160,7 @@ impl QueuePair {
     pub fn cancel(&self) {
         self.connection.with(|state| {
             for callback in state.on_disconnect.drain(..) {
-                state.endpoint.due.add(callback, Err(Error::Cancelled));
+                state.protocol.callbacks.add(callback, Err(Error::Cancelled));
             }
             if !matches!(state.phase, Phase::Closing { .. }) {
                 state.give_up(Error::Cancelled);
@@ -172,18 +172,18 @@ impl QueuePair {
     /// Has incoming bytes land in the order of their addresses, at the cost of a copy. A program may
     /// then watch a buffer's last byte to learn that all of it has come.
     pub fn place_in_order(&self) {
-        self.connection.with(|state| state.endpoint.place_in_order());
+        self.connection.with(|state| state.protocol.place_in_order());
     }
 
     /// The limits that were agreed. Zero before the connection is open.
     pub fn read_limits(&self) -> ReadLimits {
-        self.connection.with(|state| state.endpoint.limits())
+        self.connection.with(|state| state.protocol.limits())
     }
 
     /// Calls back once the connection has ended, for whatever reason, and its requests are flushed.
     pub fn on_disconnect(&self, callback: Callback) {
-        self.connection.with(|state| match state.endpoint.has_ended() {
-            true => state.endpoint.due.add(callback, Ok(())),
+        self.connection.with(|state| match state.protocol.has_ended() {
+            true => state.protocol.callbacks.add(callback, Ok(())),
             false => state.on_disconnect.push(callback),
         });
     }
@@ -191,8 +191,8 @@ impl QueuePair {
     /// Ends the connection and flushes every request. None of their memory is touched afterwards.
     pub fn disconnect(&self) {
         self.connection.with(|state| {
-            if !state.endpoint.has_ended() {
-                state.endpoint.close();
+            if !state.protocol.has_ended() {
+                state.protocol.close();
             }
         });
     }
@@ -204,7 +204,7 @@ impl QueuePair {
     /// the queue pair has been disconnected.
     pub unsafe fn receive(&self, context: u64, sges: &[Sge]) -> Result<()> {
         let (data, allowed) = Data::list(sges, self.receive_sge, self.device.grants(), Access::LOCAL_WRITE)?;
-        self.connection.with(|state| state.endpoint.post_receive(Receive { context, data, allowed }))
+        self.connection.with(|state| state.protocol.post_receive(Receive { context, data, allowed }))
     }
 
     /// Posts a Send.
@@ -296,10 +296,10 @@ impl QueuePair {
         prepare: impl FnOnce(u64) -> Action,
     ) -> Result<()> {
         self.connection.with(|state| {
-            if !state.is_open() && !state.endpoint.has_ended() {
+            if !state.is_open() && !state.protocol.has_ended() {
                 return Err(Error::NotConnected);
             }
-            state.endpoint.post(context, kind, flags, data, prepare)?;
+            state.protocol.post(context, kind, flags, data, prepare)?;
             state.transmit();
             Ok(())
         })

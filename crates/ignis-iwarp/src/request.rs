@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use ignis_os::racy;
-use ignis_os::raw_socket::Piece;
+use ignis_os::atomic_copy;
+use ignis_os::raw_socket::IoVec;
 
 use crate::grants::Grants;
 use crate::{Access, Error, Kind, MAX_INLINE, MAX_SGE, MAX_TRANSFER, Result, Status};
@@ -50,7 +50,7 @@ pub(crate) struct Data {
 }
 
 enum Store {
-    List([Piece; MAX_SGE]),
+    List([IoVec; MAX_SGE]),
     Inline([u8; MAX_INLINE]),
 }
 
@@ -66,10 +66,10 @@ impl Data {
             return Err(Error::TooManySges);
         }
         let len = total(sges, MAX_TRANSFER)?;
-        let mut list = [Piece::new(std::ptr::null_mut(), 0); MAX_SGE];
+        let mut list = [IoVec::new(std::ptr::null_mut(), 0); MAX_SGE];
         let (table, mut allowed) = (grants.read(), true);
-        for (piece, sge) in list.iter_mut().zip(sges.iter().filter(|sge| sge.len > 0)) {
-            *piece = Piece::new(sge.start, sge.len);
+        for (entry, sge) in list.iter_mut().zip(sges.iter().filter(|sge| sge.len > 0)) {
+            *entry = IoVec::new(sge.start, sge.len);
             allowed &= table.allows_locally(sge.token, sge.start.addr() as u64, sge.len as usize, need);
         }
         Ok((Self { len, store: Store::List(list) }, allowed))
@@ -83,17 +83,17 @@ impl Data {
         for sge in sges.iter().filter(|sge| sge.len > 0) {
             let place = &mut bytes[at..at + sge.len as usize];
             // SAFETY: the caller's promise, and `place` is as long as the entry.
-            unsafe { racy::copy(sge.start, place.as_mut_ptr(), place.len()) };
+            unsafe { atomic_copy::copy(sge.start, place.as_mut_ptr(), place.len()) };
             at += place.len();
         }
         Ok(Self { len, store: Store::Inline(bytes) })
     }
 
     /// Adds the pieces that make up `len` bytes from `offset`. Inline ones last until `self` moves.
-    pub fn pieces(&self, offset: usize, len: usize, out: &mut Vec<Piece>) {
+    pub fn io_vecs(&self, offset: usize, len: usize, out: &mut Vec<IoVec>) {
         match &self.store {
             Store::List(list) => out.extend(cut(list, offset, len)),
-            Store::Inline(bytes) => out.push(piece_of(&bytes[offset..offset + len])),
+            Store::Inline(bytes) => out.push(io_vec(&bytes[offset..offset + len])),
         }
     }
 }
@@ -104,21 +104,21 @@ fn total(sges: &[Sge], limit: usize) -> Result<usize> {
 }
 
 /// A piece that must only be read.
-pub(crate) fn piece_of(bytes: &[u8]) -> Piece {
-    Piece::new(bytes.as_ptr().cast_mut(), bytes.len() as u32)
+pub(crate) fn io_vec(bytes: &[u8]) -> IoVec {
+    IoVec::new(bytes.as_ptr().cast_mut(), bytes.len() as u32)
 }
 
 /// The `len` bytes from `offset` of a list of pieces.
-pub(crate) fn cut(pieces: &[Piece], mut offset: usize, mut len: usize) -> impl Iterator<Item = Piece> {
-    let cut_one = move |piece: &Piece| {
-        let (start, size) = piece.parts();
+pub(crate) fn cut(io_vecs: &[IoVec], mut offset: usize, mut len: usize) -> impl Iterator<Item = IoVec> {
+    let cut_one = move |entry: &IoVec| {
+        let (start, size) = entry.parts();
         let skipped = offset.min(size);
         let taken = len.min(size - skipped);
         let more = len > 0;
         (offset, len) = (offset - skipped, len - taken);
-        more.then(|| Piece::new(start.wrapping_add(skipped), taken as u32))
+        more.then(|| IoVec::new(start.wrapping_add(skipped), taken as u32))
     };
-    pieces.iter().map_while(cut_one).filter(|piece| piece.parts().1 > 0)
+    io_vecs.iter().map_while(cut_one).filter(|entry| entry.parts().1 > 0)
 }
 
 #[derive(Clone, Copy)]

@@ -5,18 +5,18 @@ use std::sync::{Arc, Mutex};
 
 use crate::error::require;
 use crate::request::{Data, Occupancy, Receive};
-use crate::{Access, Callback, Device, Due, Error, MAX_QUEUE_DEPTH, MAX_SGE, Result, Sge, lock};
+use crate::{Access, Callback, Device, Error, MAX_QUEUE_DEPTH, MAX_SGE, ReadyCallbacks, Result, Sge, lock};
 
 /// While it is empty, a connection with a Send to deliver waits instead of failing.
 /// Dropping it cancels its notifications; its queue pairs go on using what was posted.
 pub struct SharedReceiveQueue {
-    pub(crate) pool: Arc<Pool>,
+    pub(crate) shared: Arc<SharedReceives>,
     device: Device,
     max_sge: usize,
 }
 
 #[derive(Default)]
-pub(crate) struct Pool {
+pub(crate) struct SharedReceives {
     state: Mutex<State>,
     pub occupancy: Occupancy,
 }
@@ -32,19 +32,19 @@ struct State {
 }
 
 impl State {
-    fn trigger(&mut self, due: &mut Due) {
+    fn trigger(&mut self, callbacks: &mut ReadyCallbacks) {
         if self.receives.len() < self.threshold {
-            self.waiters.drain(..).for_each(|callback| due.add(callback, Ok(())));
+            self.waiters.drain(..).for_each(|callback| callbacks.add(callback, Ok(())));
         }
     }
 }
 
-impl Pool {
-    pub fn take(&self, due: &mut Due) -> Option<Receive> {
+impl SharedReceives {
+    pub fn take(&self, callbacks: &mut ReadyCallbacks) -> Option<Receive> {
         let mut state = lock(&self.state);
         let receive = state.receives.pop_front();
         state.missed |= receive.is_none();
-        state.trigger(due);
+        state.trigger(callbacks);
         receive
     }
 
@@ -65,7 +65,7 @@ impl Device {
         threshold: usize,
     ) -> Result<SharedReceiveQueue> {
         require(max_sge <= MAX_SGE, "number of scatter/gather entries")?;
-        let queue = SharedReceiveQueue { pool: Arc::default(), device: self.clone(), max_sge };
+        let queue = SharedReceiveQueue { shared: Arc::default(), device: self.clone(), max_sge };
         queue.modify(Some(depth), Some(threshold))?;
         Ok(queue)
     }
@@ -79,8 +79,8 @@ impl SharedReceiveQueue {
     /// every queue pair that uses this queue has ended.
     pub unsafe fn receive(&self, context: u64, sges: &[Sge]) -> Result<()> {
         let (data, allowed) = Data::list(sges, self.max_sge, self.device.grants(), Access::LOCAL_WRITE)?;
-        let mut state = lock(&self.pool.state);
-        self.pool.occupancy.take(state.depth)?;
+        let mut state = lock(&self.shared.state);
+        self.shared.occupancy.take(state.depth)?;
         state.receives.push_back(Receive { context, data, allowed });
         if std::mem::take(&mut state.missed) {
             self.device.progress().wake();
@@ -93,7 +93,7 @@ impl SharedReceiveQueue {
         self.update(|state| {
             let depth = depth.unwrap_or(state.depth);
             require((1..=MAX_QUEUE_DEPTH).contains(&depth), "shared receive queue depth")?;
-            if depth < self.pool.occupancy.get() {
+            if depth < self.shared.occupancy.get() {
                 return Err(Error::Busy);
             }
             (state.depth, state.threshold) = (depth, threshold.unwrap_or(state.threshold));
@@ -108,17 +108,17 @@ impl SharedReceiveQueue {
 
     /// Ends pending notifications with `Cancelled`.
     pub fn cancel(&self) {
-        let waiters = std::mem::take(&mut lock(&self.pool.state).waiters);
+        let waiters = std::mem::take(&mut lock(&self.shared.state).waiters);
         crate::cancel_all(waiters);
     }
 
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        let mut due = Due::default();
-        let mut state = lock(&self.pool.state);
+        let mut callbacks = ReadyCallbacks::default();
+        let mut state = lock(&self.shared.state);
         let result = change(&mut state);
-        state.trigger(&mut due);
+        state.trigger(&mut callbacks);
         drop(state);
-        due.run();
+        callbacks.run();
         result
     }
 }

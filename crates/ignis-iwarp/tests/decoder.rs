@@ -21,7 +21,7 @@ fn send(number: u32, offset: u32, last: bool) -> Header {
 
 fn conditions() -> impl Strategy<Value = Conditions> {
     (prop_oneof![1..40usize, 1000..70_000usize], any::<bool>(), any::<bool>())
-        .prop_map(|(chunk, crc, dialled)| Conditions { chunk, crc, dialled })
+        .prop_map(|(chunk, crc, is_active)| Conditions { chunk, crc, is_active })
 }
 
 fn header() -> impl Strategy<Value = Header> {
@@ -113,7 +113,7 @@ proptest! {
         let header = Header::Write { token: WRITABLE, address: arena.address(WRITABLE), last: true };
         let mut bytes = frame(header, &[1; 100], true);
         bytes[bit / 8] ^= 1 << (bit % 8);
-        arena.feed(&bytes, Conditions { chunk, crc: true, dialled: false });
+        arena.feed(&bytes, Conditions { chunk, crc: true, is_active: false });
         prop_assert!(!arena.area(0).contains(&1));
     }
 
@@ -165,9 +165,9 @@ fn a_receipt_for_more_than_was_sent_confirms_nothing() {
         frame(Header::ReadResponse { token: 1, address: 0, last: true }, &[], false),
         frame(Header::ReadResponse { token: 0x100, address: 0, last: true }, &[0; AREA], false),
     ];
-    for (receipt, write) in [(b"Igns\0\0\0\x01", Status::Success), (b"Igns\0\0\0\x02", Status::Flushed)] {
-        let stream = [hello.clone(), answers.concat(), empty_write(2, receipt)].concat();
-        let statuses = Arena::default().feed(&stream, Conditions { chunk: 20, crc: false, dialled: true });
+    for (acked, write) in [(b"Igns\0\0\0\x01", Status::Success), (b"Igns\0\0\0\x02", Status::Flushed)] {
+        let stream = [hello.clone(), answers.concat(), empty_write(2, acked)].concat();
+        let statuses = Arena::default().feed(&stream, Conditions { chunk: 20, crc: false, is_active: true });
         assert_eq!(statuses[2..], [Status::Success, write]);
     }
 }

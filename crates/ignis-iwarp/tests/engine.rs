@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ignis_iwarp::*;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const MOMENT: Duration = Duration::from_millis(30);
 const PARAMS: Params = Params {
     private_data: &[],
@@ -23,7 +23,7 @@ fn callback<T: Send + 'static>() -> (Callback<T>, Receiver<Result<T>>) {
 }
 
 fn outcome<T>(receiver: &Receiver<Result<T>>) -> Result<T> {
-    receiver.recv_timeout(PATIENCE).unwrap()
+    receiver.recv_timeout(TIMEOUT).unwrap()
 }
 
 fn any_port() -> Port {
@@ -31,14 +31,14 @@ fn any_port() -> Port {
 }
 
 /// A device with one completion queue and 64 registered bytes, which are never freed.
-struct Host {
+struct Side {
     device: Device,
     queue: CompletionQueue,
     memory: *mut u8,
     region: Region,
 }
 
-impl Host {
+impl Side {
     fn new() -> Self {
         let (device, memory) = (Device::open().unwrap(), vec![0u8; 64].leak().as_mut_ptr());
         // SAFETY: the memory is leaked, and reached only through this pointer.
@@ -71,7 +71,7 @@ impl Host {
     fn next(&self) -> Completion {
         let (start, mut found) = (Instant::now(), None);
         while self.queue.poll(1, |done| found = Some(done)) == 0 {
-            assert!(start.elapsed() < PATIENCE);
+            assert!(start.elapsed() < TIMEOUT);
             std::thread::sleep(Duration::from_micros(200));
         }
         found.unwrap()
@@ -104,17 +104,17 @@ impl Host {
     /// Goes as far as the client's answer, and returns the pending accept.
     fn answer(&self, client: &QueuePair, server: &QueuePair, params: &Params) -> Receiver<Result<()>> {
         let listener = self.device.listen(any_port(), 1).unwrap();
-        let ((connected, offer), (arrived, request), (accepted, accept)) =
+        let ((connected, peer_params), (arrived, request), (accepted, accept)) =
             (callback(), callback(), callback());
         listener.next_request(arrived);
         client.connect(any_port(), listener.local_addr(), &PARAMS, connected).unwrap();
         server.accept(&mut outcome(&request).unwrap(), params, accepted).unwrap();
-        outcome(&offer).unwrap();
+        outcome(&peer_params).unwrap();
         accept
     }
 
     /// Connects a new queue pair of `self` to `server`.
-    fn dial(&self, server: &QueuePair) -> QueuePair {
+    fn connect(&self, server: &QueuePair) -> QueuePair {
         let client = self.pair();
         let accept = self.answer(&client, server, &PARAMS);
         client.complete_connect().unwrap();
@@ -123,18 +123,18 @@ impl Host {
     }
 }
 
-fn connected() -> (Host, QueuePair, Host, QueuePair) {
-    let (here, there) = (Host::new(), Host::new());
+fn connected() -> (Side, QueuePair, Side, QueuePair) {
+    let (here, there) = (Side::new(), Side::new());
     let server = there.pair();
-    let client = here.dial(&server);
+    let client = here.connect(&server);
     (here, client, there, server)
 }
 
 #[test]
 fn accept_finishes_only_with_complete_connect_and_limits_meet() {
-    let host = Host::new();
-    let (client, server) = (host.pair(), host.pair());
-    let accept = host.answer(
+    let side = Side::new();
+    let (client, server) = (side.pair(), side.pair());
+    let accept = side.answer(
         &client,
         &server,
         &Params { read_limits: ReadLimits { inbound: 0, outbound: 9 }, ..PARAMS },
@@ -145,40 +145,40 @@ fn accept_finishes_only_with_complete_connect_and_limits_meet() {
     assert_eq!(client.read_limits(), ReadLimits { inbound: 4, outbound: 0 });
     assert_eq!(server.read_limits(), ReadLimits { inbound: 0, outbound: 4 });
     // SAFETY: the memory is leaked.
-    unsafe { client.read(0, &host.sge(), Remote { address: 0, token: 0 }, PLAIN) }.unwrap();
-    assert_eq!(host.next().status, Status::InvalidRequest);
+    unsafe { client.read(0, &side.sge(), Remote { address: 0, token: 0 }, PLAIN) }.unwrap();
+    assert_eq!(side.next().status, Status::InvalidRequest);
 }
 
 #[test]
 fn an_accept_ends_when_the_peer_leaves_or_stalls_or_it_is_cancelled() {
-    let host = Host::new();
-    let server = host.pair();
-    let accept = host.answer(&host.pair(), &server, &PARAMS);
+    let side = Side::new();
+    let server = side.pair();
+    let accept = side.answer(&side.pair(), &server, &PARAMS);
     assert!(matches!(outcome(&accept), Err(Error::Aborted)));
-    let (client, server) = (host.pair(), host.pair());
-    let accept = host.answer(&client, &server, &Params { timeout: Some(MOMENT), ..PARAMS });
+    let (client, server) = (side.pair(), side.pair());
+    let accept = side.answer(&client, &server, &Params { timeout: Some(MOMENT), ..PARAMS });
     assert!(matches!(outcome(&accept), Err(Error::TimedOut)));
-    let (client, server) = (host.pair(), host.pair());
-    let accept = host.answer(&client, &server, &PARAMS);
+    let (client, server) = (side.pair(), side.pair());
+    let accept = side.answer(&client, &server, &PARAMS);
     server.cancel();
     assert!(matches!(outcome(&accept), Err(Error::Cancelled)));
 }
 
 #[test]
 fn junk_and_silence_at_a_listener_hold_up_nobody() {
-    let host = Host::new();
-    let listener = host.device.listen(any_port(), 1).unwrap();
+    let side = Side::new();
+    let listener = side.device.listen(any_port(), 1).unwrap();
     let _silent = TcpStream::connect(listener.local_addr()).unwrap();
     let mut junk = TcpStream::connect(listener.local_addr()).unwrap();
     junk.write_all(b"GET /").unwrap();
     assert!(!matches!(junk.read(&mut [0]), Ok(1)));
 
-    let (client, (arrived, request)) = (host.pair(), callback());
+    let (client, (arrived, request)) = (side.pair(), callback());
     client
         .connect(any_port(), listener.local_addr(), &Params { private_data: b"real", ..PARAMS }, callback().0)
         .unwrap();
     listener.next_request(arrived);
-    assert_eq!(outcome(&request).unwrap().offer().private_data, b"real");
+    assert_eq!(outcome(&request).unwrap().peer_params().private_data, b"real");
 }
 
 #[test]
@@ -202,7 +202,7 @@ fn a_window_grants_its_range_to_one_peer_until_it_is_invalidated() {
             ));
             assert_ne!(there.bind(&server, &window).token, remote.token);
         }
-        let client = if other_peer { here.dial(&other_server) } else { client };
+        let client = if other_peer { here.connect(&other_server) } else { client };
         assert_eq!(here.write(&client, Remote { address: remote.address + shift, ..remote }), expected);
         drop(window);
         there.region.deregister().unwrap();
@@ -224,10 +224,10 @@ fn local_tokens_are_checked_and_are_no_use_to_a_peer() {
 
 #[test]
 fn an_empty_shared_receive_queue_delays_a_send() {
-    let (here, there) = (Host::new(), Host::new());
+    let (here, there) = (Side::new(), Side::new());
     let shared = there.device.create_shared_receive_queue(2, 1, 1).unwrap();
     let servers = [1, 2].map(|context| there.pair_with(Receives::Shared(&shared), context));
-    let clients = servers.each_ref().map(|server| here.dial(server));
+    let clients = servers.each_ref().map(|server| here.connect(server));
     // SAFETY: the memory is leaked.
     let post = || unsafe { shared.receive(5, &there.sge()) }.unwrap();
 
@@ -249,10 +249,10 @@ fn an_empty_shared_receive_queue_delays_a_send() {
 
 #[test]
 fn a_send_that_the_peer_never_took_is_lost_with_the_connection() {
-    let (here, there) = (Host::new(), Host::new());
+    let (here, there) = (Side::new(), Side::new());
     let empty = there.device.create_shared_receive_queue(1, 1, 0).unwrap();
     let server = there.pair_with(Receives::Shared(&empty), 0);
-    let client = here.dial(&server);
+    let client = here.connect(&server);
     (0..2).for_each(|_| here.send(&client, PLAIN));
     drop(server);
     assert_eq!([here.next().status, here.next().status], [Status::ConnectionLost, Status::Flushed]);
@@ -315,7 +315,7 @@ fn an_overrun_is_reported_and_ends_the_connection() {
 
 #[test]
 fn tokens_follow_no_pattern() {
-    let tokens: Vec<u32> = (0..8).map(|_| Host::new().region.remote_token()).collect();
+    let tokens: Vec<u32> = (0..8).map(|_| Side::new().region.remote_token()).collect();
     let mut steps: Vec<u32> = tokens.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
     steps.dedup();
     assert_eq!(steps.len(), 7);

@@ -8,9 +8,9 @@ use crate::{Error, PinnedMemory, Pinning, Result};
 ///
 /// Clones share one pool.
 #[derive(Clone)]
-pub struct PinnedPool(Arc<Shelf>);
+pub struct PinnedPool(Arc<Inner>);
 
-struct Shelf {
+struct Inner {
     most_idle_bytes: usize,
     /// Oldest first.
     idle: Mutex<Vec<PinnedMemory>>,
@@ -19,7 +19,7 @@ struct Shelf {
 impl PinnedPool {
     /// Makes an empty pool. It frees the longest-idle blocks once they pass `most_idle_bytes` in all.
     pub fn new(most_idle_bytes: usize) -> Self {
-        Self(Arc::new(Shelf { most_idle_bytes, idle: Mutex::default() }))
+        Self(Arc::new(Inner { most_idle_bytes, idle: Mutex::default() }))
     }
 
     /// Lends `size` bytes until the result is dropped. They hold zeroes or what their last user left.

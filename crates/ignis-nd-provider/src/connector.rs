@@ -6,7 +6,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
-use ignis_iwarp::{self as iwarp, Callback, ConnectionRequest, Offer, Params, Port, ReadLimits};
+use ignis_iwarp::{self as iwarp, Callback, ConnectionRequest, Params, PeerParams, Port, ReadLimits};
 use ignis_nd_sys::*;
 use windows_core::implement;
 
@@ -45,31 +45,32 @@ enum Phase {
     Awaiting,
     Requested(ConnectionRequest),
     /// In `Connect` or `Accept`.
-    Joining(Pair),
+    Connecting(Pair),
     /// The peer has accepted, and waits for `CompleteConnect`.
     Answered(Pair),
     /// It is connected, or has been.
     Connected(Pair),
     /// Rejected, abandoned or released.
-    Spent,
+    Closed,
 }
 
 impl State {
     fn pair(&self) -> Option<Pair> {
         match &self.phase {
-            Phase::Joining(pair) | Phase::Answered(pair) | Phase::Connected(pair) => Some(pair.clone()),
+            Phase::Connecting(pair) | Phase::Answered(pair) | Phase::Connected(pair) => Some(pair.clone()),
             _ => None,
         }
     }
 
-    fn hear(&mut self, offer: Offer) {
-        (self.local, self.peer) = (Some(offer.local), Some(offer.peer));
-        (self.private_data, self.read_limits) = (Some(offer.private_data), Some(offer.read_limits));
+    fn record_peer(&mut self, peer_params: PeerParams) {
+        (self.local, self.peer) = (Some(peer_params.local), Some(peer_params.peer));
+        (self.private_data, self.read_limits) =
+            (Some(peer_params.private_data), Some(peer_params.read_limits));
     }
 
-    /// Ends `Joining`, unless the connector has been released meanwhile.
-    fn joined(&mut self, next: impl FnOnce(Pair) -> Phase) {
-        if let Phase::Joining(pair) = &self.phase {
+    /// Ends `Connecting`, unless the connector has been released meanwhile.
+    fn finish_connecting(&mut self, next: impl FnOnce(Pair) -> Phase) {
+        if let Phase::Connecting(pair) = &self.phase {
             self.phase = next(pair.clone());
         }
     }
@@ -77,7 +78,7 @@ impl State {
     fn check_new(&self) -> Result {
         match self.phase {
             Phase::New => Ok(()),
-            Phase::Spent => Err(Status::CONNECTION_INVALID),
+            Phase::Closed => Err(Status::CONNECTION_INVALID),
             _ => Err(Status::CONNECTION_ACTIVE),
         }
     }
@@ -115,7 +116,7 @@ impl Connector {
             pending.complete(match request {
                 _ if !matches!(state.phase, Phase::Awaiting) => Status::CANCELED,
                 Ok(request) => {
-                    state.hear(request.offer().clone());
+                    state.record_peer(request.peer_params().clone());
                     state.phase = Phase::Requested(request);
                     Status::SUCCESS
                 }
@@ -139,17 +140,17 @@ impl Connector {
         let mut state = lock(&self.state);
         state.check_new()?;
         let port = state.take_port(peer)?;
-        let (phase, local) = (Phase::Joining(pair.clone()), Some(port.local_addr()));
+        let (phase, local) = (Phase::Connecting(pair.clone()), Some(port.local_addr()));
         *state = State { phase, local, ..State::default() };
         drop(state);
 
         let state = self.state.clone();
-        let done = move |outcome: iwarp::Result<Offer>| {
+        let done = move |outcome: iwarp::Result<PeerParams>| {
             let mut state = lock(&state);
-            state.joined(if outcome.is_ok() { Phase::Answered } else { |_| Phase::New });
+            state.finish_connecting(if outcome.is_ok() { Phase::Answered } else { |_| Phase::New });
             let status = match outcome {
-                Ok(offer) => {
-                    state.hear(offer);
+                Ok(peer_params) => {
+                    state.record_peer(peer_params);
                     Status::SUCCESS
                 }
                 Err(iwarp::Error::Rejected(private_data)) => {
@@ -163,12 +164,12 @@ impl Connector {
             pending.complete(status);
         };
         let started = pair.connect(port, peer, &params, Box::new(done));
-        started.map_err(of_error).inspect_err(|_| lock(&self.state).joined(|_| Phase::New))
+        started.map_err(of_error).inspect_err(|_| lock(&self.state).finish_connecting(|_| Phase::New))
     }
 
     fn accept(&self, pair: Pair, params: Params, pending: Pending) -> Result {
         let mut state = lock(&self.state);
-        let mut request = match std::mem::replace(&mut state.phase, Phase::Joining(pair.clone())) {
+        let mut request = match std::mem::replace(&mut state.phase, Phase::Connecting(pair.clone())) {
             Phase::Requested(request) => request,
             other => {
                 state.phase = other;
@@ -179,7 +180,11 @@ impl Connector {
 
         let state = self.state.clone();
         let done = move |outcome: iwarp::Result<()>| {
-            lock(&state).joined(if outcome.is_ok() { Phase::Connected } else { |_| Phase::Spent });
+            lock(&state).finish_connecting(if outcome.is_ok() {
+                Phase::Connected
+            } else {
+                |_| Phase::Closed
+            });
             pending.complete(match outcome {
                 Ok(()) => Status::SUCCESS,
                 // What Microsoft's tests expect when the peer leaves instead of completing.
@@ -188,15 +193,17 @@ impl Connector {
             });
         };
         let started = pair.accept(&mut request, &params, Box::new(done));
-        started.map_err(of_error).inspect_err(|_| lock(&self.state).joined(|_| Phase::Requested(request)))
+        started
+            .map_err(of_error)
+            .inspect_err(|_| lock(&self.state).finish_connecting(|_| Phase::Requested(request)))
     }
 }
 
 impl Drop for Connector {
     fn drop(&mut self) {
-        let phase = std::mem::replace(&mut lock(&self.state).phase, Phase::Spent);
+        let phase = std::mem::replace(&mut lock(&self.state).phase, Phase::Closed);
         match phase {
-            Phase::Joining(pair) => pair.cancel(),
+            Phase::Connecting(pair) => pair.cancel(),
             Phase::Answered(pair) | Phase::Connected(pair) => {
                 pair.cancel();
                 pair.disconnect();
@@ -292,7 +299,7 @@ impl IND2Connector_Impl for Connector_Impl {
                 matches!(state.phase, Phase::Requested(_) | Phase::Answered(_)),
                 Status::CONNECTION_INVALID,
             )?;
-            let phase = std::mem::replace(&mut state.phase, Phase::Spent);
+            let phase = std::mem::replace(&mut state.phase, Phase::Closed);
             drop(state);
             match phase {
                 Phase::Requested(mut request) => request.reject(data).map_err(of_error)?,

@@ -2,17 +2,17 @@
 //!
 //! Each folder has one interface in `mod.rs`, and selects `linux.rs` or `windows.rs` once.
 
+pub mod atomic_copy;
 pub mod beacon;
 pub mod cpu;
 pub mod doorbell;
-pub mod foreign;
 pub mod fork;
 pub mod job;
 pub mod library;
 pub mod local;
 pub mod locked;
 pub mod process;
-pub mod racy;
+pub mod raw_handle;
 pub mod raw_socket;
 pub mod segment;
 pub mod shared;

@@ -57,7 +57,7 @@ pub fn pinned_device_prop(py: Python<'_>, device: i32, rdma_capable: bool) -> Py
     all.set_item("location", device_location(py, properties.location.id)?).map(|()| all)
 }
 
-struct Held {
+struct Inner {
     offer: Option<Offer>,
     buffer: DeviceBuffer,
     stream: Stream,
@@ -66,7 +66,7 @@ struct Held {
 /// `size` zeroed bytes of GPU memory that other processes can map. DLPack sees a vector of `dtype`.
 #[pyclass(frozen, module = "ignis.cuda")]
 pub struct DeviceMemory {
-    held: Mutex<Option<Arc<Mutex<Held>>>>,
+    inner: Mutex<Option<Arc<Mutex<Inner>>>>,
     data_type: DataType,
     address: u64,
     /// The size in bytes.
@@ -92,28 +92,28 @@ impl DeviceMemory {
         let hold = || {
             let stream = Stream::new(Device::new(device)?)?;
             let buffer = make(&stream)?;
-            buffer.synchronize().map(|()| Held { offer: None, buffer, stream })
+            buffer.synchronize().map(|()| Inner { offer: None, buffer, stream })
         };
-        let held = py.detach(hold).map_err(Error::raise)?;
-        let (address, size) = (held.buffer.device_ptr(), held.buffer.len());
+        let inner = py.detach(hold).map_err(Error::raise)?;
+        let (address, size) = (inner.buffer.device_ptr(), inner.buffer.len());
         if !size.is_multiple_of(data_type.size()) {
             return Err(invalid(format!("{size} bytes are not a whole number of {data_type} elements")));
         }
-        Ok(Self { held: Mutex::new(Some(Arc::new(Mutex::new(held)))), data_type, address, size, device })
+        Ok(Self { inner: Mutex::new(Some(Arc::new(Mutex::new(inner)))), data_type, address, size, device })
     }
 
-    fn held(&self) -> PyResult<Arc<Mutex<Held>>> {
-        let held = lock(&self.held).clone();
-        held.ok_or_else(|| Error::Freed.raise())
+    fn inner(&self) -> PyResult<Arc<Mutex<Inner>>> {
+        let inner = lock(&self.inner).clone();
+        inner.ok_or_else(|| Error::Freed.raise())
     }
 
     fn with<T: Send>(
         &self,
         py: Python<'_>,
-        act: impl FnOnce(&mut Held) -> Result<T, Error> + Send,
+        act: impl FnOnce(&mut Inner) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let held = self.held()?;
-        py.detach(|| act(&mut held.lock().unwrap_or_else(PoisonError::into_inner))).map_err(Raise::raise)
+        let inner = self.inner()?;
+        py.detach(|| act(&mut inner.lock().unwrap_or_else(PoisonError::into_inner))).map_err(Raise::raise)
     }
 }
 
@@ -150,22 +150,22 @@ impl DeviceMemory {
 
     /// A secret ticket for `from_ticket`, good until this is freed. Mappings outlive that.
     fn export(&self, py: Python<'_>) -> PyResult<String> {
-        self.with(py, |held| {
-            let offer = held.offer.take().map_or_else(|| held.buffer.export()?.offer(), Ok)?;
-            Ok(held.offer.insert(offer).ticket().to_owned())
+        self.with(py, |inner| {
+            let offer = inner.offer.take().map_or_else(|| inner.buffer.export()?.offer(), Ok)?;
+            Ok(inner.offer.insert(offer).ticket().to_owned())
         })
     }
 
     /// The `CUdeviceptr` of the first byte.
     #[getter]
     fn device_ptr(&self) -> PyResult<u64> {
-        self.held().map(|_| self.address)
+        self.inner().map(|_| self.address)
     }
 
     /// Whether `free` has been called.
     #[getter]
     fn freed(&self) -> bool {
-        lock(&self.held).is_none()
+        lock(&self.inner).is_none()
     }
 
     /// Copies out `count` bytes from `offset`, or all that follow it. It waits for no other stream.
@@ -178,7 +178,7 @@ impl DeviceMemory {
     ) -> PyResult<Bound<'py, PyBytes>> {
         let range = part(self.size, count.map(|count| natural("count", &count)).transpose()?, offset)?;
         PyBytes::new_with(py, range.len(), |bytes| {
-            self.with(py, |held| held.buffer.read(&held.stream, bytes, range.start))
+            self.with(py, |inner| inner.buffer.read(&inner.stream, bytes, range.start))
         })
     }
 
@@ -192,14 +192,14 @@ impl DeviceMemory {
     ) -> PyResult<()> {
         let data = View::of_buffer(data)?;
         let range = part(self.size, Some(data.bytes), offset)?;
-        self.with(py, |held| held.buffer.write(&held.stream, data.as_slice(), range.start))
+        self.with(py, |inner| inner.buffer.write(&inner.stream, data.as_slice(), range.start))
     }
 
     /// Frees it, unless it is viewed or in a call. Calling it again does nothing.
     fn free(&self, py: Python<'_>) -> PyResult<()> {
-        let mut held = lock(&self.held);
-        let (taken, is_kept) = (held.take_if(|held| Arc::strong_count(held) == 1), held.is_some());
-        drop(held);
+        let mut inner = lock(&self.inner);
+        let (taken, is_kept) = (inner.take_if(|inner| Arc::strong_count(inner) == 1), inner.is_some());
+        drop(inner);
         py.detach(|| drop(taken));
         if is_kept {
             Err(in_use("the memory is still viewed or in a call; release those first"))
@@ -225,6 +225,6 @@ impl DeviceMemory {
     #[pyo3(signature = (*, stream=None))]
     fn __dlpack__<'py>(&self, py: Python<'py>, stream: Option<i64>) -> PyResult<Bound<'py, PyAny>> {
         let _ = stream;
-        dlpack::export(py, Box::new(self.held()?), self.device, self.address, self.size, self.data_type)
+        dlpack::export(py, Box::new(self.inner()?), self.device, self.address, self.size, self.data_type)
     }
 }

@@ -105,13 +105,13 @@ pub fn import(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
         // A result written to a copy would be lost.
         writable: flags & (READ_ONLY | IS_COPIED) == 0,
         on_gpu,
-        _keeper: Box::new(capsule.unbind()),
+        _owner: Box::new(capsule.unbind()),
     })
 }
 
 /// `DLManagedTensor`, followed by what it points to.
 #[repr(C)]
-struct Lent {
+struct ManagedTensor {
     tensor: Tensor,
     context: *mut c_void,
     deleter: unsafe extern "C" fn(*mut Self),
@@ -129,9 +129,9 @@ pub fn export(
     bytes: usize,
     data_type: DataType,
 ) -> PyResult<Bound<'_, PyAny>> {
-    unsafe extern "C" fn delete(lent: *mut Lent) {
+    unsafe extern "C" fn delete(managed: *mut ManagedTensor) {
         // SAFETY: it came from `Box::into_raw`, and DLPack deletes it once.
-        drop(unsafe { Box::from_raw(lent) });
+        drop(unsafe { Box::from_raw(managed) });
     }
     unsafe extern "C" fn delete_unless_taken(capsule: *mut ffi::PyObject) {
         // SAFETY: whoever takes the tensor over renames the capsule.
@@ -154,14 +154,20 @@ pub fn export(
         byte_offset: 0,
     };
     let length = (bytes / data_type.size()) as i64;
-    let lent =
-        Lent { tensor, context: std::ptr::null_mut(), deleter: delete, length, stride: 1, _owner: owner };
-    let lent = Box::into_raw(Box::new(lent));
-    // SAFETY: `lent` is live until the capsule or its taker deletes it.
+    let managed = ManagedTensor {
+        tensor,
+        context: std::ptr::null_mut(),
+        deleter: delete,
+        length,
+        stride: 1,
+        _owner: owner,
+    };
+    let managed = Box::into_raw(Box::new(managed));
+    // SAFETY: `managed` is live until the capsule or its taker deletes it.
     unsafe {
-        ((*lent).tensor.shape, (*lent).tensor.strides) =
-            (&raw const (*lent).length, &raw const (*lent).stride);
-        let capsule = ffi::PyCapsule_New(lent.cast(), c"dltensor".as_ptr(), Some(delete_unless_taken));
-        Bound::from_owned_ptr_or_err(py, capsule).inspect_err(|_| delete(lent))
+        ((*managed).tensor.shape, (*managed).tensor.strides) =
+            (&raw const (*managed).length, &raw const (*managed).stride);
+        let capsule = ffi::PyCapsule_New(managed.cast(), c"dltensor".as_ptr(), Some(delete_unless_taken));
+        Bound::from_owned_ptr_or_err(py, capsule).inspect_err(|_| delete(managed))
     }
 }

@@ -99,7 +99,7 @@ impl PinnedMemory {
             element,
             writable: true,
             on_gpu: false,
-            _keeper: Box::new(memory),
+            _owner: Box::new(memory),
         })
     }
 }

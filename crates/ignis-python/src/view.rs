@@ -21,7 +21,7 @@ pub struct View {
     pub writable: bool,
     pub on_gpu: bool,
     /// Keeps the memory. Dropping it takes the GIL.
-    pub _keeper: Box<dyn Any + Send + Sync>,
+    pub _owner: Box<dyn Any + Send + Sync>,
 }
 
 /// Memory that the caller vouches for. Tensors come this way, since DLPack costs microseconds.
@@ -69,7 +69,7 @@ impl View {
                 element,
                 on_gpu,
                 writable: true,
-                _keeper: Box::new(raw.clone().unbind()),
+                _owner: Box::new(raw.clone().unbind()),
             });
         }
         // SAFETY: the object is live.
@@ -109,7 +109,7 @@ impl View {
                 element: Element::of_format(&format.to_string_lossy(), buffer.itemsize as usize)?,
                 writable: buffer.readonly == 0,
                 on_gpu: false,
-                _keeper: Box::new(exported),
+                _owner: Box::new(exported),
             })
         }
     }

@@ -14,7 +14,7 @@ use ignis_rdma::{
 };
 
 const ROUNDS: u64 = 1000;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Player {
     cq: CompletionQueue,
@@ -37,7 +37,7 @@ impl Player {
     }
 
     fn catch(&self) -> Result<u64> {
-        let completion = self.cq.wait(PATIENCE)?;
+        let completion = self.cq.wait(TIMEOUT)?;
         completion.result()?;
         assert_eq!(completion.operation(), Operation::Receive);
         // Dropping the completion returns its buffer to the region.
@@ -57,7 +57,7 @@ fn main() -> Result<()> {
     let (client, server, listener) = (Player::new(&adapter)?, Player::new(&adapter)?, adapter.listen(0)?);
     std::thread::scope(|scope| {
         let serving = scope.spawn(|| {
-            listener.next_request(PATIENCE)?.accept(&server.qp, b"")?;
+            listener.next_request(TIMEOUT)?.accept(&server.qp, b"")?;
             (0..ROUNDS).try_for_each(|_| server.hit(server.catch()? + 1))
         });
         adapter.create_connector()?.connect(&client.qp, listener.local_addr(), b"")?;

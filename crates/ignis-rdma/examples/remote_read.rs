@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ignis_rdma::{Access, Adapter, Listener, QueuePairOptions, RemoteRegion, Result};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn open() -> Result<Adapter> {
     match std::env::var_os("IGNIS_RDMA_ADDR") {
@@ -23,8 +23,8 @@ fn offer(adapter: &Adapter, listener: &Listener) -> Result<()> {
     let cq = adapter.create_completion_queue(1)?;
     let qp = adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default())?;
     let region = adapter.register_memory(b"read while its owner slept".to_vec(), Access::REMOTE_READ)?;
-    listener.next_request(PATIENCE)?.accept(&qp, &region.remote()?.to_bytes())?;
-    qp.wait_disconnected(PATIENCE)
+    listener.next_request(TIMEOUT)?.accept(&qp, &region.remote()?.to_bytes())?;
+    qp.wait_disconnected(TIMEOUT)
 }
 
 fn fetch(adapter: &Adapter, owner: SocketAddr) -> Result<String> {
@@ -34,7 +34,7 @@ fn fetch(adapter: &Adapter, owner: SocketAddr) -> Result<String> {
 
     let region = adapter.register_memory(vec![0u8; remote.size() as usize], Access::LOCAL)?;
     qp.read(region.buffer(..)?, remote, 0)?;
-    cq.wait(PATIENCE)?.result()?;
+    cq.wait(TIMEOUT)?.result()?;
     Ok(String::from_utf8_lossy(&region.deregister()?).into_owned())
 }
 

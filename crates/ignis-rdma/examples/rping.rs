@@ -16,7 +16,7 @@ use ignis_rdma::{
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TEXT: usize = 65535;
 
 struct Peer {
@@ -39,7 +39,7 @@ impl Peer {
 
     fn run(&self, request: Request) -> Result {
         self.qp.post(request)?;
-        self.sends.wait(PATIENCE)?.result()?;
+        self.sends.wait(TIMEOUT)?.result()?;
         Ok(())
     }
 
@@ -51,7 +51,7 @@ impl Peer {
     }
 
     fn hear(&self, more_to_come: bool) -> Result<RemoteRegion> {
-        self.receives.wait(PATIENCE)?.result()?;
+        self.receives.wait(TIMEOUT)?.result()?;
         let mut bytes = [0; 16];
         self.inbox.read(&mut bytes, 0)?;
         if more_to_come {
@@ -64,7 +64,7 @@ impl Peer {
     fn serve(&self, port: u16, count: usize) -> Result {
         let listener = self.adapter.listen(port)?;
         println!("listening on {}", listener.local_addr());
-        listener.next_request(PATIENCE)?.accept(&self.qp, b"")?;
+        listener.next_request(TIMEOUT)?.accept(&self.qp, b"")?;
         let (text, go_ahead) =
             (self.adapter.register_memory(vec![0u8; MAX_TEXT], Access::LOCAL)?, RemoteRegion::new(0, 0, 0));
         for round in 0..count {
@@ -79,7 +79,7 @@ impl Peer {
             // The client may hang up before the last answer has been acknowledged.
             self.say(go_ahead).or_else(|error| if round + 1 == count { Ok(()) } else { Err(error) })?;
         }
-        Ok(self.qp.wait_disconnected(PATIENCE)?)
+        Ok(self.qp.wait_disconnected(TIMEOUT)?)
     }
 
     fn ping(&self, port: u16, count: usize) -> Result {

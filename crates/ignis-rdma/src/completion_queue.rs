@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::ledger::Ledger;
-use crate::provider::{Outcome, Queue};
+use crate::provider::{Queue, WorkCompletion};
+use crate::request_table::RequestTable;
 use crate::waiters::Waiters;
 use crate::{Adapter, Completion, Error, ErrorKind, Guard, Result, lock, queue_pair};
 
 /// Places in the provider's queue beyond the user's: one, for the marker of a flush.
-pub(crate) const SPARE: usize = 1;
+pub(crate) const FLUSH_SLOTS: usize = 1;
 /// How long a wait polls before it sleeps: a few round trips, and about what sleeping would cost.
 const SPIN: Duration = Duration::from_micros(50);
 
@@ -27,7 +27,7 @@ pub struct CompletionQueue(pub(crate) Arc<Core>);
 pub(crate) struct Core {
     pub waiters: Arc<Waiters>,
     /// Held by whoever uses the spare place.
-    pub spare: Mutex<()>,
+    pub flush_slot: Mutex<()>,
     state: Mutex<State>,
     depth: usize,
     /// Last, so that it is released last.
@@ -35,11 +35,11 @@ pub(crate) struct Core {
 }
 
 pub(crate) struct State {
-    pub ledger: Ledger,
+    pub requests: RequestTable,
     pub queue: Option<Arc<dyn Queue>>,
     /// The queue pair of each lane.
     pub pairs: BTreeMap<u32, Weak<queue_pair::Core>>,
-    outcomes: Vec<Outcome>,
+    outcomes: Vec<WorkCompletion>,
 }
 
 impl Adapter {
@@ -49,12 +49,12 @@ impl Adapter {
             check_limit("the depth", depth, 1, self.capabilities().max_completion_depth)?;
             let waiters = Arc::<Waiters>::default();
             let state = Mutex::new(State {
-                queue: Some(device.create_queue(depth + SPARE, waiters.clone())?),
-                ledger: Ledger::new(depth),
+                queue: Some(device.create_queue(depth + FLUSH_SLOTS, waiters.clone())?),
+                requests: RequestTable::new(depth),
                 pairs: BTreeMap::new(),
-                outcomes: Vec::with_capacity(depth + SPARE),
+                outcomes: Vec::with_capacity(depth + FLUSH_SLOTS),
             });
-            Ok(Arc::new(Core { adapter: self.clone(), waiters, spare: Mutex::default(), state, depth }))
+            Ok(Arc::new(Core { adapter: self.clone(), waiters, flush_slot: Mutex::default(), state, depth }))
         });
         created.map(CompletionQueue).map_err(|error| error.context("cannot create a completion queue"))
     }
@@ -73,16 +73,18 @@ impl State {
         let polled = self.queue.as_ref().ok_or_else(Error::closed)?.poll(&mut self.outcomes);
         let any = !self.outcomes.is_empty();
         for outcome in self.outcomes.drain(..) {
-            failed.extend(self.ledger.settle(outcome).and_then(|lane| self.pairs.remove(&lane)));
+            failed.extend(
+                self.requests.complete(outcome).and_then(|work_queue| self.pairs.remove(&work_queue)),
+            );
         }
         polled.map(|()| any)
     }
 }
 
 /// Some providers leave a failed connection standing, and the peer would wait for ever.
-pub(crate) fn hang_up(failed: Vec<Weak<queue_pair::Core>>) {
+pub(crate) fn end_connections(failed: Vec<Weak<queue_pair::Core>>) {
     for pair in failed.iter().filter_map(Weak::upgrade) {
-        pair.hang_up();
+        pair.end_connection();
     }
 }
 
@@ -111,12 +113,12 @@ impl CompletionQueue {
         self.0.adapter.check_process()?;
         let (mut state, mut failed) = (self.0.state(), Vec::new());
         let mut collected = Ok(true);
-        while !state.ledger.has_ready() && matches!(collected, Ok(true)) {
+        while !state.requests.has_ready() && matches!(collected, Ok(true)) {
             collected = state.collect(&mut failed);
         }
-        let completion = state.ledger.take_ready();
+        let completion = state.requests.take_ready();
         drop(state);
-        hang_up(failed);
+        end_connections(failed);
         if completion.is_some() { Ok(completion) } else { collected.map(|_| None) }
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::provider::{Caller, Door};
+use crate::provider;
 use crate::waiters::Waiters;
 use crate::{Adapter, Error, ErrorKind, QueuePair, Result, lock};
 
@@ -31,13 +31,13 @@ pub struct Listener {
 }
 
 struct Core {
-    door: Mutex<Option<Box<dyn Door>>>,
+    listener: Mutex<Option<Box<dyn provider::Listener>>>,
     waiters: Arc<Waiters>,
 }
 
 /// A peer that wants to connect. Dropping it rejects the peer.
 pub struct ConnectionRequest {
-    caller: Box<dyn Caller>,
+    request: Box<dyn provider::ConnectRequest>,
     adapter: Adapter,
     timeout: Option<Duration>,
 }
@@ -53,9 +53,9 @@ impl Adapter {
         let mut address = SocketAddr::new(self.address(), port);
         let created = self.adopt(Stage::Listener, |device| {
             let waiters = Arc::<Waiters>::default();
-            let door = device.listen(port, waiters.clone())?;
-            address = door.local_addr();
-            Ok(Arc::new(Core { door: Mutex::new(Some(door)), waiters }))
+            let listener = device.listen(port, waiters.clone())?;
+            address = listener.local_addr();
+            Ok(Arc::new(Core { listener: Mutex::new(Some(listener)), waiters }))
         });
         let core = created.map_err(|error| error.context(format_args!("cannot listen on {address}")))?;
         Ok(Listener { core, adapter: self.clone(), address })
@@ -92,8 +92,8 @@ impl Connector {
 
 impl Child for Core {
     fn close(&self) -> Result<()> {
-        let door = lock(&self.door).take();
-        drop(door);
+        let listener = lock(&self.listener).take();
+        drop(listener);
         self.waiters.wake_all();
         Ok(())
     }
@@ -124,9 +124,9 @@ impl Listener {
     }
 
     fn take_request(&self) -> Result<Option<ConnectionRequest>> {
-        let caller = lock(&self.core.door).as_ref().ok_or_else(Error::closed)?.take_request()?;
-        Ok(caller.map(|caller| ConnectionRequest {
-            caller,
+        let request = lock(&self.core.listener).as_ref().ok_or_else(Error::closed)?.take_request()?;
+        Ok(request.map(|request| ConnectionRequest {
+            request,
             adapter: self.adapter.clone(),
             timeout: DEFAULT_TIMEOUT,
         }))
@@ -136,12 +136,12 @@ impl Listener {
 impl ConnectionRequest {
     /// Where the peer connects from.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.caller.peer_addr()
+        self.request.peer_addr()
     }
 
     /// What the peer passed to its connect. InfiniBand and RoCE pad it with zeros.
     pub fn private_data(&self) -> &[u8] {
-        self.caller.private_data()
+        self.request.private_data()
     }
 
     /// Sets how long [`accept`](Self::accept) may take. The default is 30 seconds.
@@ -154,7 +154,9 @@ impl ConnectionRequest {
     pub fn accept(self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<()> {
         let peer = self.peer_addr();
         let accepted = self.check(private_data).and_then(|()| {
-            queue_pair.0.establish(&self.adapter, |pair| pair.accept(self.caller, private_data, self.timeout))
+            queue_pair
+                .0
+                .establish(&self.adapter, |pair| pair.accept(self.request, private_data, self.timeout))
         });
         accepted.map_err(|error| error.context(format_args!("cannot accept {peer}")))
     }
@@ -162,7 +164,7 @@ impl ConnectionRequest {
     /// Refuses the peer, whose error will carry `private_data`.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         self.check(private_data)?;
-        self.caller.reject(private_data)
+        self.request.reject(private_data)
     }
 
     fn check(&self, private_data: &[u8]) -> Result<()> {

@@ -87,7 +87,7 @@ impl AdapterInfo {
         limits.max_read_sge = limits.max_read_sge.min(limits.max_sge);
         limits.max_transfer_bytes = limits.max_transfer_bytes.min(u32::MAX as usize);
         limits.max_completion_depth =
-            limits.max_completion_depth.saturating_sub(crate::completion_queue::SPARE);
+            limits.max_completion_depth.saturating_sub(crate::completion_queue::FLUSH_SLOTS);
         self
     }
 }
@@ -166,15 +166,15 @@ impl AdapterBuilder {
     /// [`Provider::adapters`], with this builder's DLL.
     #[doc(hidden)]
     pub fn adapters(&self, provider: Provider) -> Result<Vec<AdapterInfo>> {
-        Ok(self.driver(provider).adapters()?.into_iter().map(AdapterInfo::into_offered).collect())
+        Ok(self.backend(provider).adapters()?.into_iter().map(AdapterInfo::into_offered).collect())
     }
 
-    fn driver(&self, provider: Provider) -> &dyn provider::Driver {
+    fn backend(&self, provider: Provider) -> &dyn provider::Backend {
         #[cfg(windows)]
         if provider == Provider::NetworkDirect {
             return &self.networkdirect;
         }
-        provider.driver()
+        provider.backend()
     }
 
     /// Opens the adapter. If there is none, the error says what each provider has instead.
@@ -196,7 +196,7 @@ impl AdapterBuilder {
         found.sort_by_key(|adapter| (!adapter.is_hardware, adapter.provider != Provider::Soft));
         for adapter in found {
             let address = self.address.unwrap_or(adapter.addresses[0]);
-            match self.driver(adapter.provider).open(&adapter, address) {
+            match self.backend(adapter.provider).open(&adapter, address) {
                 Ok(device) => return Ok(Adapter::new(adapter.into_offered(), address, device)),
                 Err(error) => {
                     tracing::warn!("cannot open the RDMA adapter {}: {error}", adapter.name);
@@ -209,10 +209,10 @@ impl AdapterBuilder {
 
     /// The adapters that fit, or why none does.
     fn candidates(&self, provider: Provider) -> Result<Vec<AdapterInfo>> {
-        let driver = self.driver(provider);
+        let backend = self.backend(provider);
         let mut adapters = match self.address {
-            Some(address) => driver.find(address)?.into_iter().collect(),
-            None => driver.adapters()?,
+            Some(address) => backend.find(address)?.into_iter().collect(),
+            None => backend.adapters()?,
         };
         let has_name = |it: &AdapterInfo| {
             self.device.as_ref().is_none_or(|name| it.name.eq_ignore_ascii_case(name.trim()))
@@ -225,7 +225,7 @@ impl AdapterBuilder {
             Some(address) => format!("{} at {address}", adapter.name),
             None => format!("{}, which needs an IP address", adapter.name),
         };
-        let has: Vec<_> = driver.adapters()?.iter().map(describe).collect();
+        let has: Vec<_> = backend.adapters()?.iter().map(describe).collect();
         let named = self.device.as_ref().map(|name| format!(" named {name:?}")).unwrap_or_default();
         let at = self.address.map(|address| format!(" at {address}")).unwrap_or_default();
         Err(Error::new(ErrorKind::Unavailable, format!("none{named}{at}, only [{}]", has.join(", "))))

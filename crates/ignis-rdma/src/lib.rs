@@ -41,13 +41,13 @@ mod completion_queue;
 mod connect;
 mod discovery;
 mod error;
-mod ledger;
 mod locks;
 mod memory;
 mod options;
 mod provider;
 mod queue_pair;
 mod request;
+mod request_table;
 mod waiters;
 
 pub use adapter::Adapter;

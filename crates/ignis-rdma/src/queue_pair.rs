@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::ledger::{Liveness, Posted};
-use crate::provider::{MAX_SGE, Pair, Sge, Verb, Work};
+use crate::provider::{MAX_SGE, Pair, Sge, Verb, WorkRequest};
+use crate::request_table::{Liveness, Posted};
 use crate::{
     Adapter, Buffers, CompletionQueue, Error, ErrorKind, Guard, Operation, QueuePairOptions, Refused,
     RemoteRegion, Request, Result, completion_queue, lock, run_unlocked,
 };
 
 /// How long a flush waits for the provider's completions before it destroys the queue pair anyway.
-const DRAIN: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 2 });
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 2 });
 
 /// One end of a reliable connection: a send queue and a receive queue, each completing in order.
 ///
@@ -24,8 +24,8 @@ pub struct QueuePair(pub(crate) Arc<Core>);
 
 pub(crate) struct Core {
     options: QueuePairOptions,
-    send: Lane,
-    receive: Lane,
+    send: WorkQueueRef,
+    receive: WorkQueueRef,
     liveness: Arc<Liveness>,
     pair: RwLock<Option<Box<dyn Pair>>>,
     /// Held through a post, so that the provider and the ledger see the same order.
@@ -40,16 +40,16 @@ enum Phase {
     Connected,
 }
 
-struct Lane {
+struct WorkQueueRef {
     queue: Arc<completion_queue::Core>,
     id: u32,
 }
 
-impl Drop for Lane {
+impl Drop for WorkQueueRef {
     fn drop(&mut self) {
         let mut state = self.queue.state();
         state.pairs.remove(&self.id);
-        state.ledger.close_lane(self.id);
+        state.requests.remove_work_queue(self.id);
     }
 }
 
@@ -64,23 +64,29 @@ impl Adapter {
         let created = self.adopt(Stage::QueuePair, |device| {
             let options = options.within(self.capabilities())?;
             let liveness = Arc::<Liveness>::default();
-            let open_lane = |CompletionQueue(queue): &CompletionQueue, depth| {
+            let add_work_queue = |CompletionQueue(queue): &CompletionQueue, depth| {
                 if !queue.adapter.is(self) {
                     return Err(Error::invalid("the completion queue belongs to another adapter"));
                 }
                 let mut state = queue.state();
                 let raw = state.queue.clone().ok_or_else(Error::closed)?;
-                Ok((raw, Lane { queue: queue.clone(), id: state.ledger.open_lane(depth, liveness.clone()) }))
+                Ok((
+                    raw,
+                    WorkQueueRef {
+                        queue: queue.clone(),
+                        id: state.requests.add_work_queue(depth, liveness.clone()),
+                    },
+                ))
             };
-            let (raw_send, send) = open_lane(send_cq, options.send_depth)?;
-            let (raw_receive, receive) = open_lane(recv_cq, options.recv_depth)?;
+            let (raw_send, send) = add_work_queue(send_cq, options.send_depth)?;
+            let (raw_receive, receive) = add_work_queue(recv_cq, options.recv_depth)?;
             let pair =
                 RwLock::new(Some(device.create_pair(raw_send, raw_receive, &options, liveness.clone())?));
             let phase = Mutex::new(Phase::New);
             let core =
                 Arc::new(Core { adapter: self.clone(), options, send, receive, liveness, pair, phase });
-            for lane in [&core.send, &core.receive] {
-                lane.queue.state().pairs.insert(lane.id, Arc::downgrade(&core));
+            for work_queue in [&core.send, &core.receive] {
+                work_queue.queue.state().pairs.insert(work_queue.id, Arc::downgrade(&core));
             }
             Ok(core)
         });
@@ -133,14 +139,22 @@ impl QueuePair {
             let sges = inline.as_ref().map_or(sges, |sges| sges);
             // SAFETY: inline bytes outlive this call, and the ledger holds the buffers.
             unsafe {
-                pair.post(&Work { tag, verb, sges, immediate, inline: inline.is_some(), signalled, fenced })
+                pair.post(&WorkRequest {
+                    tag,
+                    verb,
+                    sges,
+                    immediate,
+                    inline: inline.is_some(),
+                    signalled,
+                    fenced,
+                })
             }
         })
     }
 
     /// Takes back the buffers of the oldest unsignalled request that is known to have succeeded.
     pub fn reclaim(&self) -> Option<Buffers> {
-        self.0.send.queue.state().ledger.reclaim(self.0.send.id)
+        self.0.send.queue.state().requests.reclaim(self.0.send.id)
     }
 
     /// The most bytes in an inline request.
@@ -152,7 +166,7 @@ impl QueuePair {
     pub fn disconnect(&self) {
         if self.0.adapter.check_process().is_ok() {
             self.0.liveness.explain();
-            self.0.hang_up();
+            self.0.end_connection();
         }
     }
 
@@ -216,7 +230,7 @@ impl Core {
     /// Records `request` and has `post` pass it to the provider, with its tag and whether to signal it.
     fn submit(
         &self,
-        lane: &Lane,
+        work_queue: &WorkQueueRef,
         request: Posted,
         post: impl FnOnce(&dyn Pair, u64, bool, &[Sge]) -> Result<()>,
     ) -> Result<(), Refused<Buffers>> {
@@ -228,17 +242,19 @@ impl Core {
         let Some(pair) = pair.as_deref().filter(|_| !self.liveness.has_ended()) else {
             return Err(Refused { error: self.ended(), value: request.buffers });
         };
-        let mut state = lane.queue.state();
-        if let Err(error) = self.check(&request, *phase).and_then(|()| state.ledger.check_room(lane.id)) {
+        let mut state = work_queue.queue.state();
+        if let Err(error) =
+            self.check(&request, *phase).and_then(|()| state.requests.check_room(work_queue.id))
+        {
             return Err(Refused { error, value: request.buffers });
         }
         let mut sges = [Sge { start: std::ptr::null_mut(), len: 0, token: 0 }; MAX_SGE];
         let count = sges.iter_mut().zip(request.buffers.sges()).map(|(place, sge)| *place = sge).count();
-        let (tag, signalled) = state.ledger.record(lane.id, request);
+        let (tag, signalled) = state.requests.record(work_queue.id, request);
         drop(state);
         post(pair, tag, signalled, &sges[..count]).map_err(|error| Refused {
             error: if self.liveness.has_ended() { self.ended() } else { error },
-            value: lane.queue.state().ledger.retract(lane.id),
+            value: work_queue.queue.state().requests.retract(work_queue.id),
         })
     }
 
@@ -259,7 +275,7 @@ impl Core {
         check_limit("the request's size in bytes", request.buffers.total_len(), 0, limit)
     }
 
-    pub fn hang_up(&self) {
+    pub fn end_connection(&self) {
         self.liveness.end();
         // Whoever is destroying the pair has disconnected it already.
         if let Ok(slot) = self.pair.try_read()
@@ -271,10 +287,10 @@ impl Core {
 
     /// Collects completions until none is awaited, or time is up. Returns whether no request is left.
     fn drain(&self, pair: &dyn Pair) -> bool {
-        let _spare = lock(&self.send.queue.spare);
-        let marker = self.send.queue.state().ledger.record_marker(self.send.id);
+        let _flush_slot = lock(&self.send.queue.flush_slot);
+        let marker = self.send.queue.state().requests.record_marker(self.send.id);
         if let Some(tag) = marker {
-            let marker = Work {
+            let marker = WorkRequest {
                 tag,
                 verb: Verb::Send,
                 sges: &[],
@@ -285,22 +301,22 @@ impl Core {
             };
             // SAFETY: it names no memory.
             if unsafe { pair.post(&marker) }.is_err() {
-                self.send.queue.state().ledger.retract(self.send.id);
+                self.send.queue.state().requests.retract(self.send.id);
             }
         }
-        let (deadline, mut failed) = (Instant::now() + DRAIN, Vec::new());
-        let drained = [&self.send, &self.receive].map(|lane| {
+        let (deadline, mut failed) = (Instant::now() + DRAIN_TIMEOUT, Vec::new());
+        let drained = [&self.send, &self.receive].map(|work_queue| {
             loop {
-                let mut state = lane.queue.state();
+                let mut state = work_queue.queue.state();
                 let collected = state.collect(&mut failed);
-                if !state.ledger.awaits(lane.id) || collected.is_err() || Instant::now() >= deadline {
-                    break state.ledger.is_empty(lane.id);
+                if !state.requests.awaits(work_queue.id) || collected.is_err() || Instant::now() >= deadline {
+                    break state.requests.is_empty(work_queue.id);
                 }
                 drop(state);
                 std::thread::sleep(Duration::from_micros(100));
             }
         });
-        completion_queue::hang_up(failed);
+        completion_queue::end_connections(failed);
         drained == [true; 2]
     }
 }
@@ -309,14 +325,14 @@ impl Child for Core {
     fn close(&self) -> Result<()> {
         self.liveness.explain();
         // This also ends a connect that holds the lock.
-        self.hang_up();
+        self.end_connection();
         let mut slot = Guard::new(self.pair.write());
         let Some(pair) = slot.take() else { return Ok(()) };
         pair.disconnect();
         let drained = self.drain(&*pair);
         let destroyed = pair.destroy(drained);
-        for lane in [&self.send, &self.receive] {
-            lane.queue.state().ledger.write_off(lane.id, destroyed.is_ok());
+        for work_queue in [&self.send, &self.receive] {
+            work_queue.queue.state().requests.flush(work_queue.id, destroyed.is_ok());
         }
         drop(slot);
         self.send.queue.waiters.wake_all();

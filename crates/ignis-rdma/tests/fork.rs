@@ -7,14 +7,14 @@ use ignis_rdma::{Access, Adapter, Buffers, ErrorKind, Provider, QueuePairOptions
 
 #[test]
 fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
-    let patience = Duration::from_secs(120);
+    let timeout = Duration::from_secs(120);
     let adapter = Adapter::builder().provider(Provider::Soft).address([127, 0, 0, 1].into()).open().unwrap();
     let cq = adapter.create_completion_queue(8).unwrap();
     let [from, to] =
         [(); 2].map(|()| adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default()).unwrap());
     let listener = adapter.listen(0).unwrap();
     std::thread::scope(|scope| {
-        scope.spawn(|| listener.next_request(patience).unwrap().accept(&to, &[]).unwrap());
+        scope.spawn(|| listener.next_request(timeout).unwrap().accept(&to, &[]).unwrap());
         adapter.create_connector().unwrap().connect(&from, listener.local_addr(), &[]).unwrap();
     });
     let region = adapter.register_memory(vec![0u8; 8], Access::LOCAL).unwrap();
@@ -34,5 +34,5 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
     // SAFETY: `status` is ours to write.
     assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
     from.send(region.buffer(4..).unwrap(), 2).unwrap();
-    (0..2).for_each(|_| assert_eq!(cq.wait(patience).unwrap().result().unwrap(), 4));
+    (0..2).for_each(|_| assert_eq!(cq.wait(timeout).unwrap().result().unwrap(), 4));
 }

@@ -29,14 +29,14 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn posting_and_polling_parts_of_a_region_allocates_nothing() {
-    let patience = Duration::from_secs(120);
+    let timeout = Duration::from_secs(120);
     let adapter = Adapter::builder().provider(Provider::Soft).address([127, 0, 0, 1].into()).open().unwrap();
     let cq = adapter.create_completion_queue(8).unwrap();
     let [from, to] =
         [(); 2].map(|()| adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default()).unwrap());
     let listener = adapter.listen(0).unwrap();
     std::thread::scope(|scope| {
-        scope.spawn(|| listener.next_request(patience).unwrap().accept(&to, &[]).unwrap());
+        scope.spawn(|| listener.next_request(timeout).unwrap().accept(&to, &[]).unwrap());
         adapter.create_connector().unwrap().connect(&from, listener.local_addr(), &[]).unwrap();
     });
     let region = adapter.register_memory(vec![0u8; 4096], Access::LOCAL).unwrap();

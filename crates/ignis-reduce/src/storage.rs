@@ -62,7 +62,7 @@ lane_by_lane! {
     u64 | Self => u64, same, same;
     f32 | Self => f32, same, canonical_f32;
     f64 | Self => f64, same, canonical_f64;
-    bf16 | Dealt => f32, bf16_to_f32, f32_to_bf16;
+    bf16 | Deinterleaved => f32, bf16_to_f32, f32_to_bf16;
 }
 
 impl Stored for f16 {
@@ -86,9 +86,9 @@ impl Stored for f16 {
 /// `N` must be even.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub struct Dealt(u16);
+pub struct Deinterleaved(u16);
 
-impl Stored for Dealt {
+impl Stored for Deinterleaved {
     type Wide = f32;
     type InAnyOrder = Self;
 

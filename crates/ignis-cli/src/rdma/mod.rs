@@ -2,9 +2,9 @@
 
 pub mod adapters;
 mod client;
+mod connection;
+mod params;
 mod server;
-mod station;
-mod trial;
 
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -13,7 +13,7 @@ use ignis::rdma::{Adapter, ErrorKind, Provider};
 use serde_json::json;
 
 use self::client::Report;
-use self::trial::{MAX_BYTES, Measure, Operation, Trial};
+use self::params::{MAX_BYTES, Measure, Operation, TestParams};
 use crate::{Result, complain, size};
 
 const DEFAULT_PORT: u16 = 18520;
@@ -188,10 +188,10 @@ fn measure(options: &Options, test: &Test, measure: Measure) -> Result<()> {
     let mut reports = Vec::new();
     for (&operation, &bytes) in operations.iter().flat_map(|it| sizes.iter().map(move |bytes| (it, bytes))) {
         let iterations = test.iterations.unwrap_or(((1 << 30) / bytes).clamp(16, 20_000) as u32);
-        let trial = Trial { measure, operation, bytes, iterations };
+        let params = TestParams { measure, operation, bytes, iterations };
         let report = match server {
-            Some(server) => client::run(&adapter, server, trial)?,
-            None => both_ends(&adapter, trial)?,
+            Some(server) => client::run(&adapter, server, params)?,
+            None => both_ends(&adapter, params)?,
         };
         if !options.json {
             writeln!(io::stdout(), "{report}")?;
@@ -205,7 +205,7 @@ fn measure(options: &Options, test: &Test, measure: Measure) -> Result<()> {
     Ok(())
 }
 
-fn both_ends(adapter: &Adapter, trial: Trial) -> Result<Report> {
+fn both_ends(adapter: &Adapter, params: TestParams) -> Result<Report> {
     // An adapter of its own, as another process would have.
     let other = Adapter::builder().provider(adapter.provider()).address(adapter.address()).open()?;
     let listener = other.listen(0)?;
@@ -214,7 +214,7 @@ fn both_ends(adapter: &Adapter, trial: Trial) -> Result<Report> {
             Err(error) if error.kind() == ErrorKind::Closed => Ok(()),
             request => server::serve(&other, request?),
         });
-        let report = client::run(adapter, listener.local_addr(), trial);
+        let report = client::run(adapter, listener.local_addr(), params);
         if report.is_err() {
             other.close()?;
         }

@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use ignis_os::raw_socket::Piece;
+use ignis_os::raw_socket::IoVec;
 
 use super::outbound::append;
-use super::{Endpoint, Opening, Pipe, Terms};
+use super::{ByteStream, FirstMessage, Negotiated, Protocol};
 use crate::grants::{Grant, Grants, Holder};
 use crate::request::{Action, Data, Receive};
 use crate::wire::{self, Header, Role, Setup};
@@ -40,7 +40,7 @@ pub struct Conditions {
     /// Whether frames carry CRCs.
     pub crc: bool,
     /// Whether the endpoint dialled.
-    pub dialled: bool,
+    pub is_active: bool,
 }
 
 struct Script<'a> {
@@ -49,17 +49,17 @@ struct Script<'a> {
     chunk: usize,
 }
 
-impl Pipe for Script<'_> {
-    unsafe fn send(&mut self, pieces: &[Piece]) -> io::Result<usize> {
+impl ByteStream for Script<'_> {
+    unsafe fn send(&mut self, io_vecs: &[IoVec]) -> io::Result<usize> {
         let before = self.output.len();
         // SAFETY: the caller's promise.
-        unsafe { append(&mut self.output, crate::request::cut(pieces, 0, self.chunk.max(509))) };
+        unsafe { append(&mut self.output, crate::request::cut(io_vecs, 0, self.chunk.max(509))) };
         Ok(self.output.len() - before)
     }
 
-    unsafe fn receive(&mut self, pieces: &[Piece]) -> io::Result<usize> {
+    unsafe fn receive(&mut self, io_vecs: &[IoVec]) -> io::Result<usize> {
         let (before, count) = (self.input.len(), self.chunk.min(self.input.len()));
-        for (start, len) in crate::request::cut(pieces, 0, count).map(Piece::parts) {
+        for (start, len) in crate::request::cut(io_vecs, 0, count).map(IoVec::parts) {
             let (bytes, rest) = self.input.split_at(len);
             // SAFETY: the caller's promise.
             unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), len) };
@@ -94,18 +94,18 @@ impl Arena {
         }
         self.0.fill(UNTOUCHED);
         let queue = CompletionQueue::new(8).expect("a valid depth");
-        let mut endpoint = self.endpoint(&queue, conditions);
+        let mut protocol = self.protocol(&queue, conditions);
         let mut script = Script { input, output: Vec::new(), chunk: conditions.chunk.max(1) };
         loop {
-            while endpoint.has_output() {
-                endpoint.transmit(&mut script);
+            while protocol.has_output() {
+                protocol.transmit(&mut script);
             }
-            if script.input.is_empty() || endpoint.has_ended() {
+            if script.input.is_empty() || protocol.has_ended() {
                 break;
             }
-            endpoint.receive(&mut script);
+            protocol.receive(&mut script);
         }
-        endpoint.lose();
+        protocol.lose();
 
         for (index, part) in self.0.chunks(AREA).enumerate() {
             let must_stay = index % 2 == 0 || index == 3;
@@ -124,7 +124,7 @@ impl Arena {
         statuses.map(|status| status.expect("every request completes"))
     }
 
-    fn endpoint(&mut self, queue: &CompletionQueue, conditions: Conditions) -> Endpoint {
+    fn protocol(&mut self, queue: &CompletionQueue, conditions: Conditions) -> Protocol {
         let base = self.0.as_mut_ptr();
         let area = |index: usize| base.wrapping_add((2 * index + 1) * AREA);
         let grants = Arc::new(Grants::default());
@@ -149,22 +149,22 @@ impl Arena {
             receives: Receives::Own { depth: 2, sge: 2 },
             context: 0,
         };
-        let mut endpoint = Endpoint::new(1, grants.clone(), &config);
-        let opening = if conditions.dialled { Opening::Probe } else { Opening::Listen };
-        endpoint.start(Terms {
+        let mut protocol = Protocol::new(1, grants.clone(), &config);
+        let first_message = if conditions.is_active { FirstMessage::Probe } else { FirstMessage::AwaitPeer };
+        protocol.start(Negotiated {
             crc: conditions.crc,
             limits: ReadLimits { inbound: 2, outbound: 2 },
-            opening,
+            first_message,
         });
         let remote = Remote { token: 7, address: 0 };
         [
-            endpoint.post_receive(Receive { context: 0, data: data(2), allowed: true }),
-            endpoint.post_receive(Receive { context: 1, data: data(3), allowed: true }),
-            endpoint.post(2, Kind::Read, Flags::default(), data(4), |_| Action::Read(remote)),
-            endpoint.post(3, Kind::Write, Flags::default(), data(1), |_| Action::Write(remote)),
+            protocol.post_receive(Receive { context: 0, data: data(2), allowed: true }),
+            protocol.post_receive(Receive { context: 1, data: data(3), allowed: true }),
+            protocol.post(2, Kind::Read, Flags::default(), data(4), |_| Action::Read(remote)),
+            protocol.post(3, Kind::Write, Flags::default(), data(1), |_| Action::Write(remote)),
         ]
         .into_iter()
         .for_each(|posted| posted.expect("there is room"));
-        endpoint
+        protocol
     }
 }

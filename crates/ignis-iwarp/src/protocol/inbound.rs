@@ -3,10 +3,10 @@
 //! Small frames pass through a staging buffer, several to a system call. A long payload goes from
 //! the socket straight to its place. With CRCs, each frame is staged and checked first.
 
-use ignis_os::racy;
-use ignis_os::raw_socket::Piece;
+use ignis_os::atomic_copy;
+use ignis_os::raw_socket::IoVec;
 
-use super::{Endpoint, Pipe, is_transient};
+use super::{ByteStream, Protocol, is_transient};
 use crate::wire::{self, Fault, Header, MAX_HEADER, Terminate};
 
 /// Holds the longest frame that the length field allows.
@@ -16,7 +16,7 @@ const READ_AHEAD: usize = 16 << 10;
 /// From this length, a payload is worth a system call of its own.
 const DIRECT: usize = 4 << 10;
 /// How much one call receives before it lets sending and other connections have a turn.
-const TURN: usize = 2 << 20;
+const BYTES_PER_TURN: usize = 2 << 20;
 
 pub(super) struct Inbox {
     staging: Box<[u8]>,
@@ -37,7 +37,7 @@ pub(super) struct Inbox {
     pub send_offset: usize,
     /// How many Sends and Writes have been accepted, and the count in the peer's last receipt.
     pub accepted: u32,
-    pub receipt: u32,
+    pub acked: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -68,36 +68,40 @@ impl Inbox {
             reads: 0,
             send_offset: 0,
             accepted: 0,
-            receipt: 0,
+            acked: 0,
         }
     }
 }
 
-impl Endpoint {
+impl Protocol {
     pub fn place_in_order(&mut self) {
         self.inbox.in_order = true;
     }
 
     /// `Some` while reading is held up by the shared receive queue: whether it could go on now.
     pub fn stall(&self) -> Option<bool> {
-        self.queues.pool.as_ref().filter(|_| self.inbox.stalled && !self.ended).map(|pool| !pool.is_empty())
+        self.queues
+            .shared
+            .as_ref()
+            .filter(|_| self.inbox.stalled && !self.ended)
+            .map(|shared| !shared.is_empty())
     }
 
     /// Handles what has arrived.
-    pub fn receive(&mut self, pipe: &mut impl Pipe) {
-        if let Err(terminate) = self.receive_frames(pipe) {
+    pub fn receive(&mut self, stream: &mut impl ByteStream) {
+        if let Err(terminate) = self.receive_frames(stream) {
             self.terminate(terminate);
         }
     }
 
-    fn receive_frames(&mut self, pipe: &mut impl Pipe) -> Result<(), Terminate> {
+    fn receive_frames(&mut self, stream: &mut impl ByteStream) -> Result<(), Terminate> {
         let (mut total, mut drained) = (0, false);
         loop {
             while !self.ended && self.use_staged()? {}
-            if self.ended || self.inbox.stalled || drained || total >= TURN {
+            if self.ended || self.inbox.stalled || drained || total >= BYTES_PER_TURN {
                 return Ok(());
             }
-            let (got, asked) = self.fill(pipe)?;
+            let (got, asked) = self.fill(stream)?;
             total += got;
             // Waiting is level-triggered, so a short read saves the call that would find nothing.
             drained = got < asked;
@@ -105,30 +109,30 @@ impl Endpoint {
     }
 
     /// Makes one system call, and returns how many bytes came and how many could have.
-    fn fill(&mut self, pipe: &mut impl Pipe) -> Result<(usize, usize), Terminate> {
+    fn fill(&mut self, stream: &mut impl ByteStream) -> Result<(usize, usize), Terminate> {
         let inbox = &mut self.inbox;
         inbox.staging.copy_within(inbox.start..inbox.end, 0);
         (inbox.start, inbox.end) = (0, inbox.end - inbox.start);
         let room = STAGING - inbox.end;
         let direct = inbox.frame.filter(|frame| frame.len >= DIRECT && !inbox.in_order);
 
-        self.pieces.clear();
+        self.io_vecs.clear();
         let table = direct.map(|_| self.grants.read());
         let (mut placing, mut staging) =
             (0, if self.crc || inbox.in_order { room } else { room.min(READ_AHEAD) });
         if let (Some(frame), Some(table)) = (direct, &table) {
-            let mut pieces = std::mem::take(&mut self.pieces);
-            let found = self.destination(table, frame, frame.len - frame.placed, &mut pieces);
-            self.pieces = pieces;
+            let mut io_vecs = std::mem::take(&mut self.io_vecs);
+            let found = self.destination(table, frame, frame.len - frame.placed, &mut io_vecs);
+            self.io_vecs = io_vecs;
             if found? {
                 // Stop behind the next header, in case its payload is long too.
                 (placing, staging) = (frame.len - frame.placed, wire::trailer_len(frame.len) + MAX_HEADER);
             }
         }
         let inbox = &mut self.inbox;
-        self.pieces.push(Piece::new(inbox.staging[inbox.end..].as_mut_ptr(), staging as u32));
+        self.io_vecs.push(IoVec::new(inbox.staging[inbox.end..].as_mut_ptr(), staging as u32));
         // SAFETY: the pieces are staging space, a posted request's memory, or granted under `table`.
-        let result = unsafe { pipe.receive(&self.pieces) };
+        let result = unsafe { stream.receive(&self.io_vecs) };
         drop(table);
 
         let got = match result {
@@ -168,19 +172,19 @@ impl Endpoint {
     }
 
     fn copy_staged(&mut self, frame: Frame, count: usize) -> Result<(), Terminate> {
-        let mut pieces = std::mem::take(&mut self.pieces);
-        pieces.clear();
+        let mut io_vecs = std::mem::take(&mut self.io_vecs);
+        io_vecs.clear();
         let table = self.grants.read();
-        self.destination(&table, frame, count, &mut pieces)?;
+        self.destination(&table, frame, count, &mut io_vecs)?;
         let mut from = &self.inbox.staging[self.inbox.start..][..count];
-        let copy = if self.inbox.in_order { racy::copy_in_order } else { racy::copy };
-        for (to, len) in pieces.iter().map(|piece| piece.parts()) {
+        let copy = if self.inbox.in_order { atomic_copy::copy_in_order } else { atomic_copy::copy };
+        for (to, len) in io_vecs.iter().map(|entry| entry.parts()) {
             let (bytes, rest) = from.split_at(len);
             // SAFETY: the piece is a posted request's memory, or granted under `table`.
             unsafe { copy(bytes.as_ptr(), to, len) };
             from = rest;
         }
-        self.pieces = pieces;
+        self.io_vecs = io_vecs;
         self.inbox.start += count;
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! One connection's DDP and RDMAP state, driven through a [`Pipe`].
+//! One connection's DDP and RDMAP state, driven through a [`ByteStream`].
 //!
 //! **Receipts.** iWARP has no acknowledgements: a Write is complete once TCP has it, even if the
 //! target then refuses it. So an Ignis end tells another how many Sends and Writes it has accepted,
@@ -7,7 +7,7 @@
 //!
 //! **Recognising Ignis.** The dialler's ready-to-receive message is an empty Read, the *probe*, whose
 //! sink is [`HELLO`]. An Ignis listener sends an empty Write to `HELLO` before it answers. Any other
-//! listener just answers, and neither gets nor owes receipts.
+//! listener just answers, and neither gets nor owes acks.
 
 pub mod harness;
 mod inbound;
@@ -19,12 +19,14 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use ignis_os::raw_socket::Piece;
+use ignis_os::raw_socket::IoVec;
 
 use crate::grants::{Denial, Grants};
 use crate::request::{Action, Data, Receive, Request};
 use crate::wire::{Fault, Header, ReadRequest, Terminate};
-use crate::{Access, Due, Error, Flags, Kind, QueuePairConfig, ReadLimits, Remote, Result, Status};
+use crate::{
+    Access, Error, Flags, Kind, QueuePairConfig, ReadLimits, ReadyCallbacks, Remote, Result, Status,
+};
 use inbound::Inbox;
 use outbound::Outbox;
 use queues::Queues;
@@ -34,35 +36,35 @@ const HELLO: Remote = Remote { token: 1, address: u64::from_be_bytes(*b"Ignis\0\
 /// The sink named in our other Reads. Answers are matched to requests, so it grants nothing.
 const SINK: Remote = Remote { token: 0x100, address: 0 };
 /// A receipt's target. The count, modulo 2^32, is added to the address.
-const RECEIPT: Remote = Remote { token: 2, address: u64::from_be_bytes(*b"Igns\0\0\0\0") };
+const ACK: Remote = Remote { token: 2, address: u64::from_be_bytes(*b"Igns\0\0\0\0") };
 
 /// A byte stream that never blocks.
-pub(crate) trait Pipe {
+pub(crate) trait ByteStream {
     /// # Safety
     /// The pieces are readable.
-    unsafe fn send(&mut self, pieces: &[Piece]) -> io::Result<usize>;
+    unsafe fn send(&mut self, io_vecs: &[IoVec]) -> io::Result<usize>;
     /// # Safety
     /// The pieces are writable.
-    unsafe fn receive(&mut self, pieces: &[Piece]) -> io::Result<usize>;
+    unsafe fn receive(&mut self, io_vecs: &[IoVec]) -> io::Result<usize>;
 }
 
 /// What setup agreed on.
 #[derive(Clone, Copy)]
-pub(crate) struct Terms {
+pub(crate) struct Negotiated {
     pub crc: bool,
     pub limits: ReadLimits,
-    pub opening: Opening,
+    pub first_message: FirstMessage,
 }
 
 /// How this end begins.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Opening {
+pub(crate) enum FirstMessage {
     Probe,
     EmptyWrite,
     /// With whatever the application posts.
-    Speak,
+    Any,
     /// Silent until the peer has sent a frame.
-    Listen,
+    AwaitPeer,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,13 +72,13 @@ enum Peer {
     /// Our probe has not been answered.
     Probed,
     /// We accepted, and no frame has come.
-    Unheard,
+    Unknown,
     Ignis,
-    Foreign,
+    Other,
 }
 
 /// A Read of ours that has not been answered in full.
-struct Awaited {
+struct PendingRead {
     sink: Remote,
     /// The request, unless this is the probe.
     request: Option<u64>,
@@ -91,57 +93,57 @@ struct Response {
     read: ReadRequest,
 }
 
-pub(crate) struct Endpoint {
+pub(crate) struct Protocol {
     /// Ties windows to this connection.
     pub id: u64,
-    pub due: Due,
+    pub callbacks: ReadyCallbacks,
     grants: Arc<Grants>,
     queues: Queues,
     crc: bool,
     limits: ReadLimits,
     peer: Peer,
-    awaited: VecDeque<Awaited>,
+    pending_reads: VecDeque<PendingRead>,
     responses: VecDeque<Response>,
     inbox: Inbox,
     outbox: Outbox,
     /// Scratch space for one system call.
-    pieces: Vec<Piece>,
+    io_vecs: Vec<IoVec>,
     ended: bool,
 }
 
-// SAFETY: `pieces`, the only field that is not `Send`, is refilled before each use.
-unsafe impl Send for Endpoint {}
+// SAFETY: `io_vecs`, the only field that is not `Send`, is refilled before each use.
+unsafe impl Send for Protocol {}
 
-impl Endpoint {
+impl Protocol {
     pub fn new(id: u64, grants: Arc<Grants>, config: &QueuePairConfig) -> Self {
         Self {
             id,
-            due: Due::default(),
+            callbacks: ReadyCallbacks::default(),
             grants,
             queues: Queues::new(config),
             crc: false,
             limits: ReadLimits::default(),
-            peer: Peer::Unheard,
-            awaited: VecDeque::new(),
+            peer: Peer::Unknown,
+            pending_reads: VecDeque::new(),
             responses: VecDeque::new(),
             inbox: Inbox::new(),
             outbox: Outbox::new(),
-            pieces: Vec::with_capacity(2 * crate::MAX_SGE),
+            io_vecs: Vec::with_capacity(2 * crate::MAX_SGE),
             ended: false,
         }
     }
 
-    pub fn start(&mut self, terms: Terms) {
-        (self.crc, self.limits) = (terms.crc, terms.limits);
-        self.peer = match terms.opening {
-            Opening::Probe => Peer::Probed,
-            Opening::Listen => Peer::Unheard,
-            Opening::EmptyWrite | Opening::Speak => Peer::Foreign,
+    pub fn start(&mut self, negotiated: Negotiated) {
+        (self.crc, self.limits) = (negotiated.crc, negotiated.limits);
+        self.peer = match negotiated.first_message {
+            FirstMessage::Probe => Peer::Probed,
+            FirstMessage::AwaitPeer => Peer::Unknown,
+            FirstMessage::EmptyWrite | FirstMessage::Any => Peer::Other,
         };
-        match terms.opening {
-            Opening::Probe => self.probe(),
-            Opening::EmptyWrite => self.write_nothing(Remote { token: 1, address: 0 }),
-            Opening::Speak | Opening::Listen => {}
+        match negotiated.first_message {
+            FirstMessage::Probe => self.probe(),
+            FirstMessage::EmptyWrite => self.put_empty_write(Remote { token: 1, address: 0 }),
+            FirstMessage::Any | FirstMessage::AwaitPeer => {}
         }
     }
 
@@ -149,8 +151,8 @@ impl Endpoint {
         self.limits
     }
 
-    pub fn has_heard_peer(&self) -> bool {
-        self.peer != Peer::Unheard
+    pub fn has_first_frame(&self) -> bool {
+        self.peer != Peer::Unknown
     }
 
     /// Once this holds, every request has completed and none of their memory is touched again.
@@ -180,7 +182,7 @@ impl Endpoint {
     }
 
     pub fn post_receive(&mut self, receive: Receive) -> Result<()> {
-        if self.queues.pool.is_some() {
+        if self.queues.shared.is_some() {
             return Err(Error::Invalid("queue: this queue pair has a shared receive queue"));
         }
         self.queues.reserve_receive()?;
@@ -199,7 +201,7 @@ impl Endpoint {
 
     /// The stream has closed or broken.
     pub fn lose(&mut self) {
-        self.fall_silent();
+        self.discard_output();
         if !self.ended {
             self.complete_request(Status::ConnectionLost);
             self.end();
@@ -227,13 +229,13 @@ impl Endpoint {
             Fault::TOO_LONG => Status::ReceiveTooSmall,
             _ => Status::RemoteError,
         });
-        self.fall_silent();
+        self.discard_output();
         self.end();
     }
 
     fn end(&mut self) {
         self.ended = true;
-        self.awaited.clear();
+        self.pending_reads.clear();
         self.outbox.abandon_request();
         self.flush();
     }

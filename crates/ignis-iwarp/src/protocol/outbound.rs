@@ -4,13 +4,13 @@
 //! where they lie; if the socket takes only part of a frame, the rest of that frame is copied. So
 //! between calls no begun frame depends on memory that could be withdrawn.
 
-use ignis_os::racy;
-use ignis_os::raw_socket::Piece;
+use ignis_os::atomic_copy;
+use ignis_os::raw_socket::IoVec;
 
-use super::{Awaited, Endpoint, HELLO, Peer, Pipe, RECEIPT, SINK, is_transient};
+use super::{ACK, ByteStream, HELLO, Peer, PendingRead, Protocol, SINK, is_transient};
 use crate::Remote;
 use crate::grants::Table;
-use crate::request::{Action, cut, piece_of};
+use crate::request::{Action, cut, io_vec};
 use crate::wire::{self, Header, MAX_HEADER, MAX_PAYLOAD, ReadRequest, Terminate};
 
 /// Below this length, copying a payload is cheaper than gathering it.
@@ -20,7 +20,7 @@ const BATCH: usize = 17;
 /// The outbox takes no more frames once it holds this much.
 const FULL: usize = 128 << 10;
 /// How much one call sends before it lets receiving and other connections have a turn.
-const TURN: usize = 4 << 20;
+const BYTES_PER_TURN: usize = 4 << 20;
 static ZEROS: [u8; 8] = [0; 8];
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub(super) struct Outbox {
     /// The message being sent, and how much of its payload has been framed.
     current: Option<(Source, usize)>,
     /// The count in our last receipt.
-    receipt: u32,
+    acked: u32,
     /// A Read was answered last, so a request of ours goes next.
     our_turn: bool,
     sends: u32,
@@ -60,37 +60,37 @@ enum Next {
     Terminate,
 }
 
-impl Endpoint {
+impl Protocol {
     /// Whether [`transmit`](Self::transmit) has anything to do.
     pub fn has_output(&self) -> bool {
-        self.owes_receipt() || self.has_more_than_a_receipt()
+        self.owes_ack() || self.has_more_than_an_ack()
     }
 
-    pub fn has_more_than_a_receipt(&self) -> bool {
+    pub fn has_more_than_an_ack(&self) -> bool {
         !self.outbox.bytes.is_empty() || self.next().is_some()
     }
 
-    fn owes_receipt(&self) -> bool {
-        self.peer == Peer::Ignis && self.outbox.receipt != self.inbox.accepted
+    fn owes_ack(&self) -> bool {
+        self.peer == Peer::Ignis && self.outbox.acked != self.inbox.accepted
     }
 
     /// Drops all that has not been sent.
-    pub(super) fn fall_silent(&mut self) {
+    pub(super) fn discard_output(&mut self) {
         self.responses.clear();
-        self.outbox = Outbox { receipt: self.inbox.accepted, ..Outbox::default() };
+        self.outbox = Outbox { acked: self.inbox.accepted, ..Outbox::default() };
     }
 
     /// Sends what the pipe will take.
-    pub fn transmit(&mut self, pipe: &mut impl Pipe) {
+    pub fn transmit(&mut self, stream: &mut impl ByteStream) {
         let mut total = 0;
-        while total < TURN {
+        while total < BYTES_PER_TURN {
             let long = self.fill_outbox();
             let result = match long {
-                Some((source, offset)) => self.send_long(pipe, source, offset),
+                Some((source, offset)) => self.send_long(stream, source, offset),
                 None if self.outbox.bytes.is_empty() => break,
                 None => {
                     // SAFETY: the piece is the outbox.
-                    let sent = unsafe { pipe.send(&[piece_of(&self.outbox.bytes)]) };
+                    let sent = unsafe { stream.send(&[io_vec(&self.outbox.bytes)]) };
                     sent.map(|sent| {
                         self.outbox.bytes.drain(..sent);
                         (sent, self.outbox.bytes.is_empty())
@@ -101,7 +101,7 @@ impl Endpoint {
                 Ok((sent, true)) => total += sent,
                 Err(error) if !is_transient(&error) => {
                     // The peer's last frames may say why it hung up.
-                    self.receive(pipe);
+                    self.receive(stream);
                     return self.lose();
                 }
                 _ => break,
@@ -119,8 +119,8 @@ impl Endpoint {
         }
 
         if self.ended {
-            let last_word = self.outbox.terminate.map(|_| Next::Terminate);
-            if answering { Some(Next::Response) } else { last_word }
+            let terminate = self.outbox.terminate.map(|_| Next::Terminate);
+            if answering { Some(Next::Response) } else { terminate }
         } else if answering && !self.outbox.our_turn {
             Some(Next::Response)
         } else if self.may_start_request() {
@@ -132,14 +132,14 @@ impl Endpoint {
 
     fn may_start_request(&self) -> bool {
         let Some(request) = self.queues.request(self.queues.next) else { return false };
-        let reads = || self.awaited.iter().filter(|awaited| awaited.request.is_some()).count();
+        let reads = || self.pending_reads.iter().filter(|read| read.request.is_some()).count();
         if request.flags.read_fence && reads() > 0 {
             return false;
         }
         match request.action {
             Action::Bind { .. } | Action::Invalidate { .. } => true,
             Action::Fail(_) => self.queues.first == self.queues.next,
-            _ if self.peer == Peer::Unheard => false,
+            _ if self.peer == Peer::Unknown => false,
             // Others count the probe against their limit.
             Action::Read(_) => self.peer != Peer::Probed && reads() < usize::from(self.limits.outbound),
             Action::Send | Action::Write(_) => true,
@@ -149,12 +149,9 @@ impl Endpoint {
     /// Copies frames into the outbox, until it is full or comes to a payload worth gathering.
     fn fill_outbox(&mut self) -> Option<(Source, usize)> {
         while self.outbox.bytes.len() < FULL {
-            if self.owes_receipt() {
-                self.outbox.receipt = self.inbox.accepted;
-                self.write_nothing(Remote {
-                    address: RECEIPT.address | u64::from(self.inbox.accepted),
-                    ..RECEIPT
-                });
+            if self.owes_ack() {
+                self.outbox.acked = self.inbox.accepted;
+                self.put_empty_write(Remote { address: ACK.address | u64::from(self.inbox.accepted), ..ACK });
             }
             let source = match self.next()? {
                 Next::Response => Source::Response,
@@ -225,27 +222,27 @@ impl Endpoint {
         source: Source,
         offset: usize,
         head: &mut [u8; MAX_HEADER],
-        out: &mut Vec<Piece>,
+        out: &mut Vec<IoVec>,
     ) -> Result<usize, Terminate> {
         let left = self.message_len(source) - offset;
         let (len, last) = (left.min(MAX_PAYLOAD), left <= MAX_PAYLOAD);
         let mut put_header = |header: Header| {
             let size = header.encode(len, head);
-            out.push(piece_of(&head[..size]));
+            out.push(io_vec(&head[..size]));
         };
         if source == Source::Response {
             let response = self.responses[0];
             let address = response.read.sink_address.wrapping_add(offset as u64);
             put_header(Header::ReadResponse { token: response.read.sink_token, address, last });
             if len > 0 {
-                out.push(Piece::new(self.source(table, response)?.wrapping_add(offset), len as u32));
+                out.push(IoVec::new(self.source(table, response)?.wrapping_add(offset), len as u32));
             }
             return Ok(len);
         }
         let request = &self.queues.requests[(self.queues.next - self.queues.first) as usize];
         put_header(match request.action {
             // An empty Write's target is never checked, but it must not pass for a receipt.
-            Action::Write(Remote { token, .. }) if len == 0 && token == RECEIPT.token => {
+            Action::Write(Remote { token, .. }) if len == 0 && token == ACK.token => {
                 Header::Write { token, address: 0, last }
             }
             Action::Write(Remote { token, address }) => {
@@ -256,46 +253,46 @@ impl Endpoint {
                 Header::Send { number, offset: offset as u32, last, solicited, invalidate: None }
             }
         });
-        request.data.pieces(offset, len, out);
+        request.data.io_vecs(offset, len, out);
         Ok(len)
     }
 
     fn copy_frame(&mut self, source: Source, offset: usize) {
-        let (mut head, mut pieces) = ([0; MAX_HEADER], std::mem::take(&mut self.pieces));
-        pieces.clear();
+        let (mut head, mut io_vecs) = ([0; MAX_HEADER], std::mem::take(&mut self.io_vecs));
+        io_vecs.clear();
         let table = self.grants.read();
-        let framed = self.frame(&table, source, offset, &mut head, &mut pieces);
+        let framed = self.frame(&table, source, offset, &mut head, &mut io_vecs);
         if framed.is_ok() {
             let start = self.outbox.bytes.len();
             // SAFETY: the pieces are `head`, a posted request's memory, or granted under `table`.
-            unsafe { append(&mut self.outbox.bytes, pieces.iter().copied()) };
+            unsafe { append(&mut self.outbox.bytes, io_vecs.iter().copied()) };
             wire::seal(&mut self.outbox.bytes, start, self.crc);
         }
         drop(table);
-        self.pieces = pieces;
+        self.io_vecs = io_vecs;
         self.advance(source, framed.map(|len| offset + len));
     }
 
     /// Sends the outbox and a batch of frames behind it. Returns the bytes sent, and whether that was all.
     fn send_long(
         &mut self,
-        pipe: &mut impl Pipe,
+        stream: &mut impl ByteStream,
         source: Source,
         offset: usize,
     ) -> std::io::Result<(usize, bool)> {
-        let (mut heads, mut pieces) = ([[0; MAX_HEADER]; BATCH], std::mem::take(&mut self.pieces));
-        pieces.clear();
-        pieces.push(piece_of(&self.outbox.bytes));
+        let (mut heads, mut io_vecs) = ([[0; MAX_HEADER]; BATCH], std::mem::take(&mut self.io_vecs));
+        io_vecs.clear();
+        io_vecs.push(io_vec(&self.outbox.bytes));
         // Where the outbox and each frame end, in the batch and in the message.
         let mut ends = [(self.outbox.bytes.len(), offset); BATCH + 1];
         let (total, mut count) = (self.message_len(source), 0);
         let table = self.grants.read();
         for head in &mut heads {
-            let ((in_batch, in_message), first) = (ends[count], pieces.len());
+            let ((in_batch, in_message), first) = (ends[count], io_vecs.len());
             if in_message == total {
                 break;
             }
-            let len = match self.frame(&table, source, in_message, head, &mut pieces) {
+            let len = match self.frame(&table, source, in_message, head, &mut io_vecs) {
                 Ok(len) => len,
                 Err(terminate) => {
                     drop(table);
@@ -304,21 +301,21 @@ impl Endpoint {
                 }
             };
             let trailer = wire::trailer_len(len);
-            pieces.push(piece_of(&ZEROS[..trailer]));
+            io_vecs.push(io_vec(&ZEROS[..trailer]));
             count += 1;
-            ends[count] = (in_batch + pieces[first].parts().1 + len + trailer, in_message + len);
+            ends[count] = (in_batch + io_vecs[first].parts().1 + len + trailer, in_message + len);
         }
         // SAFETY: the pieces are our own buffers, a posted request's memory, or granted under `table`.
-        let result = unsafe { pipe.send(&pieces) };
+        let result = unsafe { stream.send(&io_vecs) };
         let sent = *result.as_ref().unwrap_or(&0);
         let begun = ends[..count].iter().take_while(|(end, _)| *end < sent).count();
         self.outbox.bytes.drain(..sent.min(ends[0].0));
         if begun > 0 {
             // SAFETY: as above; the range lies behind the outbox's own piece.
-            unsafe { append(&mut self.outbox.bytes, cut(&pieces, sent, ends[begun].0 - sent)) };
+            unsafe { append(&mut self.outbox.bytes, cut(&io_vecs, sent, ends[begun].0 - sent)) };
         }
         drop(table);
-        self.pieces = pieces;
+        self.io_vecs = io_vecs;
         if begun > 0 {
             self.advance(source, Ok(ends[begun].1));
         }
@@ -342,7 +339,7 @@ impl Endpoint {
             }
             (Ok(_), Source::Request) => {
                 self.queues.next += 1;
-                self.queues.unconfirmed += u32::from(self.peer != Peer::Foreign);
+                self.queues.unacknowledged += u32::from(self.peer != Peer::Other);
                 self.outbox.our_turn = false;
             }
         }
@@ -353,7 +350,7 @@ impl Endpoint {
         self.put_read(HELLO, Remote { token: 1, address: 0 }, 0, None);
     }
 
-    pub(super) fn write_nothing(&mut self, Remote { token, address }: Remote) {
+    pub(super) fn put_empty_write(&mut self, Remote { token, address }: Remote) {
         self.put_frame(Header::Write { token, address, last: true }, &[]);
     }
 
@@ -367,7 +364,7 @@ impl Endpoint {
         };
         self.outbox.reads = self.outbox.reads.wrapping_add(1);
         self.put_frame(Header::ReadRequest { number: self.outbox.reads }, &read.encode());
-        self.awaited.push_back(Awaited { sink, request, received: 0 });
+        self.pending_reads.push_back(PendingRead { sink, request, received: 0 });
     }
 
     pub(super) fn put_frame(&mut self, header: Header, payload: &[u8]) {
@@ -381,12 +378,12 @@ impl Endpoint {
 
 /// # Safety
 /// The pieces are readable, and not part of `bytes`.
-pub(super) unsafe fn append(bytes: &mut Vec<u8>, pieces: impl Iterator<Item = Piece>) {
-    for (start, len) in pieces.map(Piece::parts) {
+pub(super) unsafe fn append(bytes: &mut Vec<u8>, io_vecs: impl Iterator<Item = IoVec>) {
+    for (start, len) in io_vecs.map(IoVec::parts) {
         bytes.reserve(len);
         // SAFETY: the caller's promise. There is room for `len` more bytes, and the copy fills it.
         unsafe {
-            racy::copy(start, bytes.as_mut_ptr().add(bytes.len()), len);
+            atomic_copy::copy(start, bytes.as_mut_ptr().add(bytes.len()), len);
             bytes.set_len(bytes.len() + len);
         }
     }

@@ -1,18 +1,18 @@
 //! What each incoming frame may do, and where its payload goes.
 
-use ignis_os::raw_socket::Piece;
+use ignis_os::raw_socket::IoVec;
 
 use super::inbound::Frame;
-use super::{Endpoint, HELLO, Peer, RECEIPT, Response};
+use super::{ACK, HELLO, Peer, Protocol, Response};
 use crate::grants::Table;
 use crate::wire::{Fault, Header, ReadRequest, Terminate};
 use crate::{Access, Remote, Status};
 
-impl Endpoint {
+impl Protocol {
     /// Checks a frame before any of it is placed. Returns false if it must wait for a Receive.
     pub(super) fn admit(&mut self, frame: Frame) -> Result<bool, Terminate> {
-        if self.peer == Peer::Unheard {
-            self.peer = Peer::Foreign;
+        if self.peer == Peer::Unknown {
+            self.peer = Peer::Other;
         }
         match frame.header {
             Header::Write { token, address, .. } => {
@@ -31,17 +31,17 @@ impl Endpoint {
     }
 
     fn admit_response(&self, to: Remote, len: usize, last: bool) -> Result<(), Fault> {
-        let awaited = self.awaited.front().ok_or(Fault::OPCODE)?;
-        if to.token != awaited.sink.token {
+        let read = self.pending_reads.front().ok_or(Fault::OPCODE)?;
+        if to.token != read.sink.token {
             return Err(Fault::TAGGED_TOKEN);
         }
         // Soft-iWARP may answer an empty Read with stray bytes. They go nowhere.
-        let Some(request) = awaited.request.and_then(|number| self.queues.request(number)) else {
+        let Some(request) = read.request.and_then(|number| self.queues.request(number)) else {
             return Ok(());
         };
-        let end = awaited.received + len;
+        let end = read.received + len;
         let fits = if last { end == request.data.len } else { end <= request.data.len };
-        let follows = to.address == awaited.sink.address + awaited.received as u64;
+        let follows = to.address == read.sink.address + read.received as u64;
         if fits && follows { Ok(()) } else { Err(Fault::TAGGED_BOUNDS) }
     }
 
@@ -52,8 +52,8 @@ impl Endpoint {
         if offset != self.inbox.send_offset {
             return Err(Fault::OFFSET);
         }
-        if let (true, Some(pool)) = (self.queues.receives.is_empty(), &self.queues.pool) {
-            let Some(receive) = pool.take(&mut self.due) else { return Ok(false) };
+        if let (true, Some(shared)) = (self.queues.receives.is_empty(), &self.queues.shared) {
+            let Some(receive) = shared.take(&mut self.callbacks) else { return Ok(false) };
             self.queues.receives.push_back(receive);
         }
         let receive = self.queues.receives.front().ok_or(Fault::NO_RECEIVE)?;
@@ -74,14 +74,14 @@ impl Endpoint {
             return Err(response.refusal(Fault::NUMBER));
         }
         self.inbox.reads = number;
-        if self.peer == Peer::Unheard {
-            self.peer = Peer::Foreign;
+        if self.peer == Peer::Unknown {
+            self.peer = Peer::Other;
             if read.len == 0 {
                 // The ready-to-receive message, which is answered whatever the read limit.
                 let sink = Remote { token: read.sink_token, address: read.sink_address };
                 if sink == HELLO {
                     self.peer = Peer::Ignis;
-                    self.write_nothing(HELLO);
+                    self.put_empty_write(HELLO);
                 }
                 self.put_frame(
                     Header::ReadResponse { token: sink.token, address: sink.address, last: true },
@@ -121,31 +121,32 @@ impl Endpoint {
         table: &Table,
         frame: Frame,
         count: usize,
-        out: &mut Vec<Piece>,
+        out: &mut Vec<IoVec>,
     ) -> Result<bool, Terminate> {
         match frame.header {
             Header::Write { token, address, .. } => {
                 let start = self.reach(table, frame, Remote { token, address })?;
-                out.push(Piece::new(start.wrapping_add(frame.placed), count as u32));
+                out.push(IoVec::new(start.wrapping_add(frame.placed), count as u32));
             }
             Header::Send { offset, .. } => {
-                self.queues.receives[0].data.pieces(offset as usize + frame.placed, count, out);
+                self.queues.receives[0].data.io_vecs(offset as usize + frame.placed, count, out);
             }
             _ => {
-                let awaited = &self.awaited[0];
-                let Some(request) = awaited.request.and_then(|number| self.queues.request(number)) else {
+                let read = &self.pending_reads[0];
+                let Some(request) = read.request.and_then(|number| self.queues.request(number)) else {
                     return Ok(false);
                 };
-                request.data.pieces(awaited.received + frame.placed, count, out);
+                request.data.io_vecs(read.received + frame.placed, count, out);
             }
         }
         Ok(true)
     }
 
-    fn take_receipt(&mut self, count: u32) -> Result<(), Fault> {
-        let new = count.wrapping_sub(std::mem::replace(&mut self.inbox.receipt, count));
-        self.queues.unconfirmed = self.queues.unconfirmed.checked_sub(new).ok_or(Fault::BROKEN_STREAM)?;
-        self.queues.confirmed += new;
+    fn take_ack(&mut self, count: u32) -> Result<(), Fault> {
+        let new = count.wrapping_sub(std::mem::replace(&mut self.inbox.acked, count));
+        self.queues.unacknowledged =
+            self.queues.unacknowledged.checked_sub(new).ok_or(Fault::BROKEN_STREAM)?;
+        self.queues.acknowledged += new;
         Ok(())
     }
 
@@ -166,17 +167,17 @@ impl Endpoint {
                 self.inbox.accepted = self.inbox.accepted.wrapping_add(1);
                 self.complete_receive(Status::Success, len, solicited);
             }
-            Header::ReadResponse { last: false, .. } => self.awaited[0].received += frame.len,
-            Header::ReadResponse { .. } => match self.awaited.pop_front().and_then(|it| it.request) {
+            Header::ReadResponse { last: false, .. } => self.pending_reads[0].received += frame.len,
+            Header::ReadResponse { .. } => match self.pending_reads.pop_front().and_then(|it| it.request) {
                 Some(_) => self.queues.answered += 1,
-                None if self.peer == Peer::Probed => self.peer = Peer::Foreign,
+                None if self.peer == Peer::Probed => self.peer = Peer::Other,
                 None => {}
             },
             Header::Write { token, address, last: true } => {
                 match (self.peer, frame.len, Remote { token, address }) {
                     (Peer::Probed, 0, HELLO) => self.peer = Peer::Ignis,
-                    (Peer::Ignis, 0, _) if (Remote { token, address: address >> 32 << 32 }) == RECEIPT => {
-                        self.take_receipt(address as u32).map_err(|fault| frame.refusal(fault))?;
+                    (Peer::Ignis, 0, _) if (Remote { token, address: address >> 32 << 32 }) == ACK => {
+                        self.take_ack(address as u32).map_err(|fault| frame.refusal(fault))?;
                     }
                     _ => self.inbox.accepted = self.inbox.accepted.wrapping_add(1),
                 }

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Endpoint, Peer};
+use super::{Peer, Protocol};
 use crate::completion::Queue;
 use crate::request::{Action, Occupancy, Receive, Request};
-use crate::shared_receive::Pool;
+use crate::shared_receive::SharedReceives;
 use crate::wire::{Fault, Terminate};
 use crate::{Completion, Kind, QueuePairConfig, Receives, Result, Status};
 
@@ -18,13 +18,13 @@ pub(super) struct Queues {
     /// The first request that has not been sent in full.
     pub next: u64,
     /// Sends and Writes that have gone out and have no receipt yet.
-    pub unconfirmed: u32,
+    pub unacknowledged: u32,
     /// Sends and Writes that have a receipt, and Reads that have their data, yet to complete.
-    pub confirmed: u32,
+    pub acknowledged: u32,
     pub answered: u32,
     /// With a shared queue, at most the one Receive that is being filled.
     pub receives: VecDeque<Receive>,
-    pub pool: Option<Arc<Pool>>,
+    pub shared: Option<Arc<SharedReceives>>,
     send: Side,
     receive: Side,
     context: u64,
@@ -39,20 +39,20 @@ struct Side {
 
 impl Queues {
     pub fn new(config: &QueuePairConfig) -> Self {
-        let (pool, depth) = match config.receives {
+        let (shared, depth) = match config.receives {
             Receives::Own { depth, .. } => (None, depth),
-            Receives::Shared(queue) => (Some(queue.pool.clone()), 1),
+            Receives::Shared(queue) => (Some(queue.shared.clone()), 1),
         };
-        let occupancy = pool.as_ref().map(|pool| pool.occupancy.clone()).unwrap_or_default();
+        let occupancy = shared.as_ref().map(|shared| shared.occupancy.clone()).unwrap_or_default();
         Self {
             requests: VecDeque::with_capacity(config.send_depth),
             first: 0,
             next: 0,
-            unconfirmed: 0,
-            confirmed: 0,
+            unacknowledged: 0,
+            acknowledged: 0,
             answered: 0,
             receives: VecDeque::with_capacity(depth),
-            pool,
+            shared,
             send: Side {
                 depth: config.send_depth,
                 occupancy: Occupancy::default(),
@@ -77,14 +77,14 @@ impl Queues {
     }
 }
 
-impl Endpoint {
+impl Protocol {
     /// Completes the requests that are done.
     pub(super) fn retire(&mut self) {
         while self.queues.first < self.queues.next {
             let queues = &mut self.queues;
             match queues.requests[0].action {
-                Action::Send | Action::Write(_) if self.peer == Peer::Foreign => {}
-                Action::Send | Action::Write(_) if queues.confirmed > 0 => queues.confirmed -= 1,
+                Action::Send | Action::Write(_) if self.peer == Peer::Other => {}
+                Action::Send | Action::Write(_) if queues.acknowledged > 0 => queues.acknowledged -= 1,
                 Action::Read(_) if queues.answered > 0 => queues.answered -= 1,
                 Action::Send | Action::Write(_) | Action::Read(_) => break,
                 _ => {}
@@ -123,7 +123,7 @@ impl Endpoint {
         let bytes = if succeeded { data.len as u32 } else { 0 };
         let completion = Completion { context, pair_context: queues.context, kind, status, bytes };
         let side = &queues.send;
-        queues.overrun |= !side.completions.push(completion, false, &side.occupancy, &mut self.due);
+        queues.overrun |= !side.completions.push(completion, false, &side.occupancy, &mut self.callbacks);
     }
 
     pub(super) fn complete_receive(&mut self, status: Status, bytes: usize, solicited: bool) {
@@ -132,6 +132,6 @@ impl Endpoint {
         let (kind, bytes) = (Kind::Receive, bytes as u32);
         let completion = Completion { context, pair_context: queues.context, kind, status, bytes };
         let side = &queues.receive;
-        queues.overrun |= !side.completions.push(completion, solicited, &side.occupancy, &mut self.due);
+        queues.overrun |= !side.completions.push(completion, solicited, &side.occupancy, &mut self.callbacks);
     }
 }

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use ignis_cuda::sys::*;
 use ignis_os::Handle;
-use ignis_os::foreign::{self, RawHandle};
+use ignis_os::raw_handle::{self, RawHandle};
 
 use super::vmm::{Mapping, Physical};
 use super::{Allocation, Device, DriverError, MemoryHandle, release};
@@ -122,7 +122,7 @@ impl DeviceMemory {
         // SAFETY: the range is whole pages, all mapped. On success it has written a new descriptor.
         unsafe {
             driver.cuMemGetHandleForAddressRange(handle.as_mut_ptr().cast(), self.address, size, kind, 0)?;
-            Ok(foreign::own(handle.assume_init()))
+            Ok(raw_handle::own(handle.assume_init()))
         }
     }
 

@@ -1,6 +1,6 @@
 //! Passes a [`MemoryHandle`] to another process of this user on this host.
 //!
-//! A ticket is `ignis-vmm1:NAME:SECRET`. Anyone can list local names, so the asker also sends the secret,
+//! A ticket is `ignis-vmm1:NAME:SECRET`. Anyone can list local names, so the client also sends the secret,
 //! and then its process id. The answer is one parcel: the two sizes and the handle.
 
 use std::io::{self, ErrorKind, IoSlice};
@@ -20,9 +20,9 @@ use crate::{Error, Result};
 
 const VERSION: &str = "ignis-vmm1";
 const REQUEST_BYTES: usize = 20;
-/// How long an asker has to send its request, and how many may be at that point together.
-const PATIENCE: Duration = Duration::from_secs(30);
-const MOST_ASKERS: usize = 256;
+/// How long an client has to send its request, and how many may be at that point together.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_CLIENTS: usize = 256;
 
 /// Hands a [`MemoryHandle`] to whoever shows its [`ticket`](Self::ticket), until it is dropped.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ pub struct Offer {
     generation: Generation,
 }
 
-struct Asker {
+struct Client {
     socket: Socket,
     request: [u8; REQUEST_BYTES],
     received: usize,
@@ -94,38 +94,38 @@ impl MemoryHandle {
     }
 
     fn serve(&self, listener: &Listener, secret: u128, stop: &AtomicBool, doorbell: &Doorbell) {
-        let mut askers: Vec<Asker> = Vec::new();
+        let mut clients: Vec<Client> = Vec::new();
         while !stop.load(SeqCst) {
             if let Ok(Some(socket)) = listener.socket().accept()
                 && !local::is_other_user(&socket)
             {
-                askers.push(Asker {
+                clients.push(Client {
                     socket,
                     request: [0; _],
                     received: 0,
-                    deadline: Instant::now() + PATIENCE,
+                    deadline: Instant::now() + REQUEST_TIMEOUT,
                 });
             }
-            askers.retain_mut(|asker| matches!(self.answer(asker, secret), Ok(false)));
-            askers.drain(..askers.len().saturating_sub(MOST_ASKERS));
-            let sockets = askers.iter().map(|asker| &asker.socket).chain([listener.socket()]);
+            clients.retain_mut(|client| matches!(self.answer(client, secret), Ok(false)));
+            clients.drain(..clients.len().saturating_sub(MAX_CLIENTS));
+            let sockets = clients.iter().map(|client| &client.socket).chain([listener.socket()]);
             doorbell.sleep(
                 &mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(),
-                PATIENCE,
+                REQUEST_TIMEOUT,
             );
         }
     }
 
-    /// Whether the asker has been dealt with.
-    fn answer(&self, asker: &mut Asker, secret: u128) -> io::Result<bool> {
-        asker.received += asker.socket.receive(&mut asker.request[asker.received..])?;
-        if asker.received < REQUEST_BYTES {
-            return Ok(Instant::now() > asker.deadline);
+    /// Whether the client has been dealt with.
+    fn answer(&self, client: &mut Client, secret: u128) -> io::Result<bool> {
+        client.received += client.socket.receive(&mut client.request[client.received..])?;
+        if client.received < REQUEST_BYTES {
+            return Ok(Instant::now() > client.deadline);
         }
-        if u128::from_le_bytes(asker.request.as_chunks().0[0]) == secret {
-            let peer = local::peer(&asker.socket, u32::from_le_bytes(asker.request.as_chunks().0[4]))?;
+        if u128::from_le_bytes(client.request.as_chunks().0[0]) == secret {
+            let peer = local::peer(&client.socket, u32::from_le_bytes(client.request.as_chunks().0[4]))?;
             let sizes = [self.allocated() as u64, self.size() as u64];
-            local::send_parcel(&asker.socket, &peer, sizes, &[self.os_handle()])?;
+            local::send_parcel(&client.socket, &peer, sizes, &[self.os_handle()])?;
         }
         Ok(true)
     }

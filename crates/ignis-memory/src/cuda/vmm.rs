@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use ignis_cuda::sys::*;
 use ignis_os::Handle;
-use ignis_os::foreign::{self, RawHandle};
+use ignis_os::raw_handle::{self, RawHandle};
 
 use super::{Device, release};
 use crate::{Error, Result};
@@ -35,7 +35,8 @@ pub fn pinned_device_prop(device: i32, rdma_capable: bool) -> Result<CUmemAlloca
         r#type: CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: HANDLE_TYPE,
         location: device_location(device),
-        win32HandleMetaData: foreign::owner_only_attributes().map_err(|source| Error::Sharing { source })?,
+        win32HandleMetaData: raw_handle::owner_only_attributes()
+            .map_err(|source| Error::Sharing { source })?,
         allocFlags: CUmemAllocationFlags { gpuDirectRDMACapable: rdma_capable.into(), ..Default::default() },
     })
 }
@@ -79,7 +80,7 @@ impl Physical {
         unsafe {
             device.enter()?.cuMemImportFromShareableHandle(
                 &mut raw,
-                foreign::as_pointer(handle),
+                raw_handle::as_pointer(handle),
                 HANDLE_TYPE,
             )?
         };
@@ -91,7 +92,7 @@ impl Physical {
         // SAFETY: on success it has written a new handle of this type.
         unsafe {
             driver.cuMemExportToShareableHandle(handle.as_mut_ptr().cast(), self.raw, HANDLE_TYPE, 0)?;
-            Ok(foreign::own(handle.assume_init()))
+            Ok(raw_handle::own(handle.assume_init()))
         }
     }
 }

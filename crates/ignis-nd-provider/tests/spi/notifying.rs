@@ -8,7 +8,7 @@ use windows_sys::Win32::System::Threading::WaitForSingleObject;
 
 use crate::support::*;
 
-const LONG: u32 = PATIENCE.as_millis() as u32;
+const LONG: u32 = TIMEOUT.as_millis() as u32;
 
 #[test]
 fn a_completion_port_hears_of_pending_requests_in_the_order_that_they_end() {

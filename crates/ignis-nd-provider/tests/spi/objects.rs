@@ -63,14 +63,14 @@ fn size_queries_say_how_much_room_is_needed() {
 #[test]
 fn a_bad_argument_of_a_new_object_is_named_by_its_place() {
     let (end, other) = (End::new(), End::new());
-    let (queue, foreign, region) = (end.queue.as_raw(), other.queue.as_raw(), end.region.as_raw());
+    let (queue, other_queue, region) = (end.queue.as_raw(), other.queue.as_raw(), end.region.as_raw());
     let pair = |receive, send, [a, b, c, d, e]: [u32; 5]| {
         try_create::<IND2QueuePair>(|iid, out| unsafe {
             end.adapter.CreateQueuePair(iid, receive, send, 0, a, b, c, d, e, out)
         })
         .err()
     };
-    assert_eq!(pair(foreign, queue, [1; 5]), Some(Status::INVALID_PARAMETER_2));
+    assert_eq!(pair(other_queue, queue, [1; 5]), Some(Status::INVALID_PARAMETER_2));
     assert_eq!(pair(queue, region, [1; 5]), Some(Status::INVALID_PARAMETER_3));
     let limits = [1 << 14, 1 << 14, 16, 16, 256];
     assert_eq!(pair(queue, queue, limits), None);

@@ -14,7 +14,7 @@ pub use windows_core::Interface;
 use windows_sys::Win32::System::Threading::CreateEventW;
 
 /// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 pub const OK: Status = Status::SUCCESS;
 pub const SIZE: usize = 1 << 18;
 
@@ -119,7 +119,7 @@ impl End {
     pub fn next(&self) -> RequestResult {
         let (mut result, start) = (RequestResult::default(), Instant::now());
         while unsafe { self.queue.GetResults(&mut result, 1) } == 0 {
-            assert!(start.elapsed() < PATIENCE);
+            assert!(start.elapsed() < TIMEOUT);
             std::thread::sleep(Duration::from_millis(1));
         }
         result

@@ -2,7 +2,7 @@
 
 use ignis_rdma::{Access, Adapter, AdapterBuilder, ErrorKind, Provider, QueuePairOptions};
 
-use crate::support::{PATIENCE, dll};
+use crate::support::{TIMEOUT, dll};
 
 fn builder() -> AdapterBuilder {
     Adapter::builder().address([127, 0, 0, 1].into()).nd_provider(dll())
@@ -38,13 +38,13 @@ fn tokens_work_between_networkdirect_and_soft() {
     });
     let listener = ends[0].0.listen(0).unwrap();
     std::thread::scope(|scope| {
-        scope.spawn(|| listener.next_request(PATIENCE).unwrap().accept(&ends[0].2, &[]).unwrap());
+        scope.spawn(|| listener.next_request(TIMEOUT).unwrap().accept(&ends[0].2, &[]).unwrap());
         ends[1].0.create_connector().unwrap().connect(&ends[1].2, listener.local_addr(), &[]).unwrap();
     });
     for ((adapter, cq, qp, _), (peer, .., shown)) in ends.iter().zip(ends.iter().rev()) {
         let sink = adapter.register_memory(vec![0u8; shown.size()], Access::LOCAL).unwrap();
         qp.read(sink.buffer(..).unwrap(), shown.remote().unwrap(), 0).unwrap();
-        let read = cq.wait(PATIENCE).unwrap().into_buffer().unwrap();
+        let read = cq.wait(TIMEOUT).unwrap().into_buffer().unwrap();
         assert_eq!(*read, *peer.info().provider.name().as_bytes());
     }
 }

@@ -117,7 +117,7 @@ fn a_write_lands_in_order_so_its_last_byte_may_be_watched() {
             let (start, byte) =
                 (Instant::now(), |at| AtomicU8::from_ptr(server.memory.add(3 + at)).load(Acquire));
             while byte(len - 1) != round {
-                assert!(start.elapsed() < PATIENCE);
+                assert!(start.elapsed() < TIMEOUT);
                 std::thread::yield_now();
             }
             assert!((0..len).rev().all(|at| byte(at) == round) && byte(len) == 0);

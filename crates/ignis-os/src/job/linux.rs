@@ -8,7 +8,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitId, WaitIdOptions, getpid, waitid};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{Interruption, keeper};
+use super::{Interruption, subreaper};
 
 /// A signal's number, negated if the terminal sent it.
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
@@ -19,7 +19,7 @@ pub fn catch_interruptions() {
         let from_terminal = signal == libc::SIGINT && unsafe { (*details).si_code } == libc::SI_KERNEL;
         CAUGHT.store(if from_terminal { -signal } else { signal }, SeqCst);
     }
-    for signal in keeper::PASSED_ON {
+    for signal in subreaper::PASSED_ON {
         // SAFETY: all zeroes is a valid action, and the handler only stores to an atomic.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
@@ -41,7 +41,7 @@ pub fn take_interruption() -> Option<Interruption> {
 }
 
 pub struct Tree {
-    /// The keeper, which ends as its command did.
+    /// The subreaper, which ends as its command did.
     pub child: Child,
     /// Once it is, the id may be another process's.
     reaped: bool,
@@ -50,15 +50,17 @@ pub struct Tree {
 impl Tree {
     pub fn spawn(mut command: Command) -> io::Result<Self> {
         let launcher = getpid();
-        // SAFETY: this is the forked child that `keeper::interpose` asks for.
-        unsafe { command.pre_exec(move || keeper::interpose(launcher)) };
+        // SAFETY: this is the forked child that `subreaper::interpose` asks for.
+        unsafe { command.pre_exec(move || subreaper::interpose(launcher)) };
         Ok(Self { child: command.spawn()?, reaped: false })
     }
 
     pub fn waiter(&self) -> io::Result<impl FnOnce() + Send + 'static> {
-        let keeper = Pid::from_child(&self.child);
+        let subreaper = Pid::from_child(&self.child);
         Ok(move || {
-            _ = retry_on_intr(|| waitid(WaitId::Pid(keeper), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT))
+            _ = retry_on_intr(|| {
+                waitid(WaitId::Pid(subreaper), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+            })
         })
     }
 
@@ -75,7 +77,7 @@ impl Tree {
     }
 
     pub fn kill(&self) {
-        self.ask_to_stop(keeper::KILL_ALL);
+        self.ask_to_stop(subreaper::KILL_ALL);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Child processes that cannot outlive this one, and neither can anything that they start.
 
 #[cfg(unix)]
-mod keeper;
+mod subreaper;
 #[cfg_attr(unix, path = "linux.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;

@@ -6,9 +6,9 @@ use std::time::Duration;
 /// A run of bytes for one scatter or gather call.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Piece(libc::iovec);
+pub struct IoVec(libc::iovec);
 
-impl Piece {
+impl IoVec {
     /// Describes `len` bytes at `start`.
     pub const fn new(start: *mut u8, len: u32) -> Self {
         Self(libc::iovec { iov_base: start.cast(), iov_len: len as usize })
@@ -20,11 +20,11 @@ impl Piece {
     }
 }
 
-fn message(pieces: &[Piece]) -> libc::msghdr {
+fn message(io_vecs: &[IoVec]) -> libc::msghdr {
     // SAFETY: all zeros is a message with no address, data or control part.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    message.msg_iov = pieces.as_ptr().cast_mut().cast();
-    message.msg_iovlen = pieces.len() as _;
+    message.msg_iov = io_vecs.as_ptr().cast_mut().cast();
+    message.msg_iovlen = io_vecs.len() as _;
     message
 }
 
@@ -32,32 +32,32 @@ fn count(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-/// Sends from `pieces`, and returns how many bytes went.
+/// Sends from `io_vecs`, and returns how many bytes went.
 ///
 /// # Safety
 /// The pieces are readable.
-pub unsafe fn send(socket: &impl AsFd, pieces: &[Piece]) -> io::Result<usize> {
+pub unsafe fn send(socket: &impl AsFd, io_vecs: &[IoVec]) -> io::Result<usize> {
     let fd = socket.as_fd().as_raw_fd();
     // SAFETY: the caller's promise.
     count(unsafe {
-        match pieces {
+        match io_vecs {
             [only] => libc::send(fd, only.0.iov_base, only.0.iov_len, libc::MSG_NOSIGNAL),
-            _ => libc::sendmsg(fd, &message(pieces), libc::MSG_NOSIGNAL),
+            _ => libc::sendmsg(fd, &message(io_vecs), libc::MSG_NOSIGNAL),
         }
     })
 }
 
-/// Receives into `pieces`, and returns how many bytes came: 0 at the end of the stream.
+/// Receives into `io_vecs`, and returns how many bytes came: 0 at the end of the stream.
 ///
 /// # Safety
 /// The pieces are writable.
-pub unsafe fn receive(socket: &impl AsFd, pieces: &[Piece]) -> io::Result<usize> {
+pub unsafe fn receive(socket: &impl AsFd, io_vecs: &[IoVec]) -> io::Result<usize> {
     let fd = socket.as_fd().as_raw_fd();
     // SAFETY: the caller's promise.
     count(unsafe {
-        match pieces {
+        match io_vecs {
             [only] => libc::recv(fd, only.0.iov_base, only.0.iov_len, 0),
-            _ => libc::recvmsg(fd, &mut message(pieces), 0),
+            _ => libc::recvmsg(fd, &mut message(io_vecs), 0),
         }
     })
 }
@@ -96,33 +96,33 @@ pub fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
 }
 
 /// Ends a [`wait`] from another thread.
-pub struct Bell {
-    rope: UnixStream,
-    ear: UnixStream,
+pub struct PollWaker {
+    writer: UnixStream,
+    reader: UnixStream,
 }
 
-impl Bell {
+impl PollWaker {
     /// Makes a silent bell.
     pub fn new() -> io::Result<Self> {
-        let (rope, ear) = UnixStream::pair()?;
-        rope.set_nonblocking(true)?;
-        ear.set_nonblocking(true)?;
-        Ok(Self { rope, ear })
+        let (writer, reader) = UnixStream::pair()?;
+        writer.set_nonblocking(true)?;
+        reader.set_nonblocking(true)?;
+        Ok(Self { writer, reader })
     }
 
-    /// Makes the watch ready until [`silence`](Self::silence).
-    pub fn ring(&self) {
+    /// Makes the watch ready until [`reset`](Self::reset).
+    pub fn wake(&self) {
         // A full socket is already ringing.
-        let _ = (&self.rope).write(&[0]);
+        let _ = (&self.writer).write(&[0]);
     }
 
     /// Forgets earlier rings.
-    pub fn silence(&self) {
-        let _ = (&self.ear).read(&mut [0; 512]);
+    pub fn reset(&self) {
+        let _ = (&self.reader).read(&mut [0; 512]);
     }
 
     /// What to wait on.
     pub fn watch(&self) -> Watch {
-        Watch::new(&self.ear, true, false)
+        Watch::new(&self.reader, true, false)
     }
 }

@@ -6,7 +6,7 @@
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
-pub use sys::{Bell, Piece, Watch, give_up_after, is_connecting, receive, send, wait};
+pub use sys::{IoVec, PollWaker, Watch, give_up_after, is_connecting, receive, send, wait};
 
 /// A socket that a forked child does not hold open.
 pub struct Socket(crate::socket::Socket);

@@ -11,9 +11,9 @@ use windows_sys::Win32::Networking::WinSock::{
 /// A run of bytes for one scatter or gather call.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Piece(WSABUF);
+pub struct IoVec(WSABUF);
 
-impl Piece {
+impl IoVec {
     /// Describes `len` bytes at `start`.
     pub const fn new(start: *mut u8, len: u32) -> Self {
         Self(WSABUF { len, buf: start })
@@ -33,23 +33,23 @@ fn check(result: i32) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Sends from `pieces`, and returns how many bytes went.
+/// Sends from `io_vecs`, and returns how many bytes went.
 ///
 /// # Safety
 /// The pieces are readable.
-pub unsafe fn send(socket: &impl AsSocket, pieces: &[Piece]) -> io::Result<usize> {
-    let (list, count, mut sent) = (pieces.as_ptr().cast(), pieces.len() as u32, 0);
+pub unsafe fn send(socket: &impl AsSocket, io_vecs: &[IoVec]) -> io::Result<usize> {
+    let (list, count, mut sent) = (io_vecs.as_ptr().cast(), io_vecs.len() as u32, 0);
     // SAFETY: the caller's promise. Without an OVERLAPPED, nothing is touched after the call.
     check(unsafe { WSASend(raw(socket), list, count, &mut sent, 0, ptr::null_mut(), None) })?;
     Ok(sent as usize)
 }
 
-/// Receives into `pieces`, and returns how many bytes came: 0 at the end of the stream.
+/// Receives into `io_vecs`, and returns how many bytes came: 0 at the end of the stream.
 ///
 /// # Safety
 /// The pieces are writable.
-pub unsafe fn receive(socket: &impl AsSocket, pieces: &[Piece]) -> io::Result<usize> {
-    let (list, count, mut got, mut flags) = (pieces.as_ptr().cast(), pieces.len() as u32, 0, 0);
+pub unsafe fn receive(socket: &impl AsSocket, io_vecs: &[IoVec]) -> io::Result<usize> {
+    let (list, count, mut got, mut flags) = (io_vecs.as_ptr().cast(), io_vecs.len() as u32, 0, 0);
     // SAFETY: the caller's promise. Without an OVERLAPPED, nothing is touched after the call.
     check(unsafe { WSARecv(raw(socket), list, count, &mut got, &mut flags, ptr::null_mut(), None) })?;
     Ok(got as usize)
@@ -93,9 +93,9 @@ pub fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
 /// Ends a [`wait`] from another thread.
 ///
 /// `WSAPoll` takes only sockets, so this is a loopback socket that hears nobody but itself.
-pub struct Bell(UdpSocket);
+pub struct PollWaker(UdpSocket);
 
-impl Bell {
+impl PollWaker {
     /// Makes a silent bell.
     pub fn new() -> io::Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -104,14 +104,14 @@ impl Bell {
         Ok(Self(socket))
     }
 
-    /// Makes the watch ready until [`silence`](Self::silence).
-    pub fn ring(&self) {
+    /// Makes the watch ready until [`reset`](Self::reset).
+    pub fn wake(&self) {
         // A full socket is already ringing.
         let _ = self.0.send(&[0]);
     }
 
     /// Forgets earlier rings.
-    pub fn silence(&self) {
+    pub fn reset(&self) {
         while self.0.recv(&mut [0]).is_ok() {}
     }
 

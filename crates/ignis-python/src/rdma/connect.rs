@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use ignis::rdma;
 use pyo3::prelude::*;
 
-use super::queues::{QueuePair, patiently};
+use super::queues::{QueuePair, wait_interruptibly};
 use super::{parse_address, parse_port};
 use crate::error::{Raise, misuse};
 use crate::lock;
@@ -65,7 +65,7 @@ impl Listener {
             let listener = lock(&self.listener).clone();
             listener.map(|listener| listener.next_request(slice)).transpose()
         };
-        let request = patiently(py, timeout, "request to connect", wait)?
+        let request = wait_interruptibly(py, timeout, "request to connect", wait)?
             .ok_or_else(|| misuse("the listener is closed"))?;
         let (peer, private_data) = (pair(request.peer_addr()), request.private_data().to_vec());
         Ok(ConnectionRequest { request: Mutex::new(Some(request)), peer, private_data })

@@ -12,7 +12,7 @@ use crate::view::View;
 use crate::waiting::{duration, in_slices};
 
 /// Repeats a wait in short slices, so that Ctrl-C can end it.
-pub fn patiently<T: Send>(
+pub fn wait_interruptibly<T: Send>(
     py: Python<'_>,
     timeout: f64,
     what: &str,
@@ -96,7 +96,7 @@ impl CompletionQueue {
     /// Waits for the next completion.
     #[pyo3(signature = (timeout=600.0))]
     fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Completion> {
-        patiently(py, timeout, "completion", |slice| self.0.wait(slice)).map(Completion::from)
+        wait_interruptibly(py, timeout, "completion", |slice| self.0.wait(slice)).map(Completion::from)
     }
 }
 

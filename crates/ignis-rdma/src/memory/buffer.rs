@@ -2,14 +2,14 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use super::region::Hold;
+use super::region::RegionOwner;
 use crate::error::check_limit;
 use crate::provider::Sge;
 use crate::{Adapter, Result, lock};
 
 /// A piece of a region, which it keeps alive.
 pub(super) struct Part {
-    pub hold: Arc<Hold>,
+    pub owner: Arc<RegionOwner>,
     pub offset: usize,
     pub len: usize,
     /// How many bytes from `offset` this alone may use: at least `len` in a buffer, 0 in a span.
@@ -18,7 +18,7 @@ pub(super) struct Part {
 
 impl Part {
     fn start(&self) -> *mut u8 {
-        self.hold.start.wrapping_add(self.offset)
+        self.owner.start.wrapping_add(self.offset)
     }
 
     fn range(&self) -> Range<usize> {
@@ -29,7 +29,7 @@ impl Part {
 impl Drop for Part {
     fn drop(&mut self) {
         if self.leased > 0 {
-            lock(&self.hold.leases).give_back(self.offset..self.offset + self.leased);
+            lock(&self.owner.leases).give_back(self.offset..self.offset + self.leased);
         }
     }
 }
@@ -91,7 +91,7 @@ pub struct Span(pub(super) Part);
 
 impl Clone for Span {
     fn clone(&self) -> Self {
-        Self(Part { hold: self.0.hold.clone(), offset: self.0.offset, len: self.0.len, leased: 0 })
+        Self(Part { owner: self.0.owner.clone(), offset: self.0.offset, len: self.0.len, leased: 0 })
     }
 }
 
@@ -128,21 +128,21 @@ impl Buffers {
 
     /// The buffers in the list. Spans are dropped.
     pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
-        self.into_parts().filter(|part| part.hold.lends_buffers).map(Buffer)
+        self.into_parts().filter(|part| part.owner.lends_buffers).map(Buffer)
     }
 
     pub(crate) fn has_buffer(&self) -> bool {
-        self.parts().any(|part| part.hold.lends_buffers)
+        self.parts().any(|part| part.owner.lends_buffers)
     }
 
     pub(crate) fn belongs_to(&self, adapter: &Adapter) -> bool {
-        self.parts().all(|part| part.hold.adapter.is(adapter))
+        self.parts().all(|part| part.owner.adapter.is(adapter))
     }
 
     /// Leaves out empty entries, whose length some cards would take for 2 GiB.
     pub(crate) fn sges(&self) -> impl Iterator<Item = Sge> {
         let filled = self.parts().filter(|part| part.len > 0);
-        filled.map(|part| Sge { start: part.start(), len: part.len as u32, token: part.hold.local_token })
+        filled.map(|part| Sge { start: part.start(), len: part.len as u32, token: part.owner.local_token })
     }
 
     fn parts(&self) -> impl Iterator<Item = &Part> {

@@ -9,7 +9,7 @@ use ignis_memory::cuda::{DeviceBuffer, Stream};
 use ignis_reduce::Element;
 
 use super::buffer::Part;
-use super::region::Hold;
+use super::region::RegionOwner;
 use super::{Access, RemoteRegion, Span, resolve};
 use crate::{Adapter, Refused, Result};
 
@@ -17,7 +17,7 @@ use crate::{Adapter, Refused, Result};
 ///
 /// The CPU cannot reach it, so whatever its access, its parts are [`Span`]s.
 pub struct DeviceRegion<T: Element = u8> {
-    hold: Arc<Hold>,
+    owner: Arc<RegionOwner>,
     element: PhantomData<T>,
 }
 
@@ -32,39 +32,39 @@ impl Adapter {
         let locate = |buffer: &mut DeviceBuffer<T>| {
             (std::ptr::without_provenance_mut(buffer.device_ptr() as usize), buffer.memory().size())
         };
-        let hold = Hold::new(self, buffer, access, false, locate, |device, buffer, _, _| {
-            // SAFETY: `Hold` keeps the buffer until it is deregistered.
+        let owner = RegionOwner::new(self, buffer, access, false, locate, |device, buffer, _, _| {
+            // SAFETY: `RegionOwner` keeps the buffer until it is deregistered.
             let buffer = unsafe { &*buffer };
             buffer.memory().require_rdma_capable()?;
             buffer.synchronize()?;
             // SAFETY: as above.
             unsafe { device.register_gpu(buffer.memory(), access) }
         })?;
-        Ok(DeviceRegion { hold, element: PhantomData })
+        Ok(DeviceRegion { owner, element: PhantomData })
     }
 }
 
 impl<T: Element> DeviceRegion<T> {
     /// The size in bytes.
     pub fn size(&self) -> usize {
-        self.hold.size
+        self.owner.size
     }
 
     /// What a peer needs to reach this region. Fails if it has no remote rights, or is closed.
     pub fn remote(&self) -> Result<RemoteRegion> {
-        self.hold.remote()
+        self.owner.remote()
     }
 
     /// Names some of its bytes, to post. Spans may overlap.
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
         let range = resolve(range, self.size())?;
-        Ok(Span(Part { hold: self.hold.clone(), offset: range.start, len: range.len(), leased: 0 }))
+        Ok(Span(Part { owner: self.owner.clone(), offset: range.start, len: range.len(), leased: 0 }))
     }
 
     /// The buffer, to read. What the adapter has finished writing is visible to work queued from now on.
     pub fn buffer(&self) -> Result<&DeviceBuffer<T>> {
         // SAFETY: the hold keeps this buffer, and only this region makes references to it.
-        let buffer = unsafe { &*self.hold.owner::<DeviceBuffer<T>>() };
+        let buffer = unsafe { &*self.owner.memory::<DeviceBuffer<T>>() };
         buffer.memory().flush_rdma_writes()?;
         Ok(buffer)
     }
@@ -72,7 +72,7 @@ impl<T: Element> DeviceRegion<T> {
     /// Copies all of `source` to element `offset`, and blocks until the adapter can read it there.
     pub fn copy_from(&mut self, stream: &Stream, source: &DeviceBuffer<T>, offset: usize) -> Result<()> {
         // SAFETY: as in `buffer`, and the region is borrowed exclusively.
-        let buffer = unsafe { &mut *self.hold.owner::<DeviceBuffer<T>>() };
+        let buffer = unsafe { &mut *self.owner.memory::<DeviceBuffer<T>>() };
         buffer.copy_from(stream, source, offset)?;
         Ok(buffer.synchronize()?)
     }
@@ -82,15 +82,17 @@ impl<T: Element> DeviceRegion<T> {
     /// Refused with [`InUse`](crate::ErrorKind::InUse) while a span of it exists, posted or not.
     pub fn deregister(mut self) -> Result<DeviceBuffer<T>, Refused<Self>> {
         let flushed = self.buffer().map(drop);
-        flushed.and_then(|()| Hold::take_back(&mut self.hold)).map_err(|error| Refused { error, value: self })
+        flushed
+            .and_then(|()| RegionOwner::take_back(&mut self.owner))
+            .map_err(|error| Refused { error, value: self })
     }
 }
 
 impl<T: Element> fmt::Debug for DeviceRegion<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("DeviceRegion")
-            .field("size", &self.hold.size)
-            .field("access", &self.hold.access)
+            .field("size", &self.owner.size)
+            .field("access", &self.owner.access)
             .finish()
     }
 }

@@ -6,29 +6,29 @@ use std::ops::{Range, RangeBounds};
 use std::sync::{Arc, Mutex};
 
 use ignis_memory::PinnedMemory;
-use ignis_os::racy;
+use ignis_os::atomic_copy;
 
 use super::buffer::Part;
 use super::leases::Leases;
 use super::{Access, Buffer, Memory, RemoteRegion, Span, resolve};
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::provider::{Device, Keys};
+use crate::provider::{Device, Registration};
 use crate::{Adapter, Error, ErrorKind, Refused, Result, lock, run_unlocked};
 
 /// Registered memory. It owns that memory until [`deregister`](Self::deregister) hands it back.
 ///
 /// If it is dropped, the memory is deregistered and freed once its last buffer or span is gone too.
 pub struct MemoryRegion<M = PinnedMemory> {
-    hold: Arc<Hold>,
+    owner: Arc<RegionOwner>,
     memory: PhantomData<fn() -> M>,
 }
 
 /// The provider's side of a region, which the adapter may close.
-struct Registration(Mutex<Option<Box<dyn Keys>>>);
+struct RegistrationSlot(Mutex<Option<Box<dyn Registration>>>);
 
 /// Holds the memory on behalf of a region and all its parts.
-pub(super) struct Hold {
+pub(super) struct RegionOwner {
     pub start: *mut u8,
     pub size: usize,
     pub access: Access,
@@ -37,27 +37,27 @@ pub(super) struct Hold {
     pub local_token: u32,
     pub adapter: Adapter,
     pub leases: Mutex<Leases>,
-    registration: Arc<Registration>,
+    registration: Arc<RegistrationSlot>,
     /// From `Box::into_raw`: moving a `Box` would assert that nothing else points into it.
     memory: Option<*mut (dyn Any + Send)>,
 }
 
 // SAFETY: the memory is `Send`, and its owner is touched only through `&mut self`. The bytes are
 // reached through exclusive leases or racy copies.
-unsafe impl Send for Hold {}
+unsafe impl Send for RegionOwner {}
 // SAFETY: as above.
-unsafe impl Sync for Hold {}
+unsafe impl Sync for RegionOwner {}
 
-impl Child for Registration {
+impl Child for RegistrationSlot {
     fn close(&self) -> Result<()> {
-        let mut keys = lock(&self.0);
-        keys.as_mut().map_or(Ok(()), |keys| keys.deregister())?;
-        *keys = None;
+        let mut registration = lock(&self.0);
+        registration.as_mut().map_or(Ok(()), |registration| registration.deregister())?;
+        *registration = None;
         Ok(())
     }
 }
 
-impl Hold {
+impl RegionOwner {
     /// `locate` gives the address and size, and `register` is given those with the memory's final place.
     pub fn new<M: Any + Send>(
         adapter: &Adapter,
@@ -65,7 +65,7 @@ impl Hold {
         access: Access,
         on_host: bool,
         locate: impl FnOnce(&mut M) -> (*mut u8, usize),
-        register: impl FnOnce(&dyn Device, *const M, *mut u8, usize) -> Result<Box<dyn Keys>>,
+        register: impl FnOnce(&dyn Device, *const M, *mut u8, usize) -> Result<Box<dyn Registration>>,
     ) -> Result<Arc<Self>, Refused<M>> {
         let memory = Box::into_raw(Box::new(memory));
         // SAFETY: the box was made just above.
@@ -76,9 +76,9 @@ impl Hold {
             if access.contains(Access::REMOTE_ATOMIC) && !adapter.capabilities().atomics {
                 return Err(Error::new(ErrorKind::Unsupported, "the adapter has no atomics"));
             }
-            let keys = register(device, memory, start, size)?;
-            local_token = keys.local_token();
-            Ok(Arc::new(Registration(Mutex::new(Some(keys)))))
+            let registration = register(device, memory, start, size)?;
+            local_token = registration.local_token();
+            Ok(Arc::new(RegistrationSlot(Mutex::new(Some(registration)))))
         });
         let registration = registered.map_err(|error| Refused {
             error: error.context(format_args!("cannot register {size} bytes on {adapter}")),
@@ -107,8 +107,8 @@ impl Hold {
     }
 
     /// What `new` was given, which is an `M`.
-    pub fn owner<M>(&self) -> *mut M {
-        self.memory.expect("a region's hold has its memory").cast()
+    pub fn memory<M>(&self) -> *mut M {
+        self.memory.expect("a region's owner has its memory").cast()
     }
 
     /// Deregisters what `new` was given, which is an `M`.
@@ -132,7 +132,7 @@ impl Hold {
     pub unsafe fn copy_out(&self, range: Range<usize>, into: &mut [u8]) {
         assert!(range.end <= self.size && range.len() == into.len());
         // SAFETY: in bounds, and by the caller's promise no reference to these bytes exists.
-        unsafe { racy::copy(self.start.add(range.start), into.as_mut_ptr(), into.len()) }
+        unsafe { atomic_copy::copy(self.start.add(range.start), into.as_mut_ptr(), into.len()) }
     }
 
     /// # Safety
@@ -140,11 +140,11 @@ impl Hold {
     pub unsafe fn copy_in(&self, range: Range<usize>, from: &[u8]) {
         assert!(range.end <= self.size && range.len() == from.len());
         // SAFETY: as in `copy_out`.
-        unsafe { racy::copy(from.as_ptr(), self.start.add(range.start), from.len()) }
+        unsafe { atomic_copy::copy(from.as_ptr(), self.start.add(range.start), from.len()) }
     }
 }
 
-impl Drop for Hold {
+impl Drop for RegionOwner {
     fn drop(&mut self) {
         if self.adapter.leak_if_inherited(&self.registration) {
             return;
@@ -170,45 +170,45 @@ impl Adapter {
         memory: M,
         access: Access,
     ) -> Result<MemoryRegion<M>, Refused<M>> {
-        let hold = Hold::new(self, memory, access, true, M::locate, |device, _, start, size| {
-            // SAFETY: `Hold` frees the memory only after deregistering it.
+        let owner = RegionOwner::new(self, memory, access, true, M::locate, |device, _, start, size| {
+            // SAFETY: `RegionOwner` frees the memory only after deregistering it.
             unsafe { device.register(start, size, access) }
         })?;
-        Ok(MemoryRegion { hold, memory: PhantomData })
+        Ok(MemoryRegion { owner, memory: PhantomData })
     }
 }
 
 impl<M: Memory> MemoryRegion<M> {
     /// The size in bytes.
     pub fn size(&self) -> usize {
-        self.hold.size
+        self.owner.size
     }
 
     /// What peers may do.
     pub fn access(&self) -> Access {
-        self.hold.access
+        self.owner.access
     }
 
     /// The first byte. Using the pointer is `unsafe`: a device or a peer may be writing.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.hold.start
+        self.owner.start
     }
 
     /// The token that local requests carry, also called lkey.
     pub fn local_token(&self) -> u32 {
-        self.hold.local_token
+        self.owner.local_token
     }
 
     /// The `ibv_mr` or `IND2MemoryRegion`. Null for `soft`, and once the adapter is closed.
     pub fn raw_handle(&self) -> *mut c_void {
         std::ptr::with_exposed_provenance_mut(
-            lock(&self.hold.registration.0).as_ref().map_or(0, |keys| keys.handle()),
+            lock(&self.owner.registration.0).as_ref().map_or(0, |registration| registration.handle()),
         )
     }
 
     /// What a peer needs to reach this region. Fails if it has no remote rights, or is closed.
     pub fn remote(&self) -> Result<RemoteRegion> {
-        self.hold.remote()
+        self.owner.remote()
     }
 
     /// Lends out a part of a [`LOCAL`](Access::LOCAL) region, to fill and post.
@@ -221,13 +221,13 @@ impl<M: Memory> MemoryRegion<M> {
                 "peers can reach this region, so it lends no buffers; use `span`, `read` or `write`",
             ));
         }
-        if !lock(&self.hold.leases).take(range.clone()) {
+        if !lock(&self.owner.leases).take(range.clone()) {
             let message =
                 format!("some of bytes {range:?} are in another buffer; drop it, or wait for its completion");
             return Err(Error::new(ErrorKind::InUse, message));
         }
         Ok(Buffer(Part {
-            hold: self.hold.clone(),
+            owner: self.owner.clone(),
             offset: range.start,
             len: range.len(),
             leased: range.len(),
@@ -240,7 +240,7 @@ impl<M: Memory> MemoryRegion<M> {
         if self.access() == Access::LOCAL {
             return Err(Error::invalid("a LOCAL region has no spans; use `buffer`"));
         }
-        Ok(Span(Part { hold: self.hold.clone(), offset: range.start, len: range.len(), leased: 0 }))
+        Ok(Span(Part { owner: self.owner.clone(), offset: range.start, len: range.len(), leased: 0 }))
     }
 
     /// Fills `into` from `offset`. While a peer or a request writes there, old and new bytes may mix.
@@ -248,7 +248,7 @@ impl<M: Memory> MemoryRegion<M> {
     pub fn read(&self, into: &mut [u8], offset: usize) -> Result<()> {
         let (range, _lease) = self.reserve(offset, into.len())?;
         // SAFETY: `reserve` has leased the range if it needs that.
-        unsafe { self.hold.copy_out(range, into) };
+        unsafe { self.owner.copy_out(range, into) };
         Ok(())
     }
 
@@ -256,7 +256,7 @@ impl<M: Memory> MemoryRegion<M> {
     pub fn write(&self, data: &[u8], offset: usize) -> Result<()> {
         let (range, _lease) = self.reserve(offset, data.len())?;
         // SAFETY: `reserve` has leased the range if it needs that.
-        unsafe { self.hold.copy_in(range, data) };
+        unsafe { self.owner.copy_in(range, data) };
         Ok(())
     }
 
@@ -271,15 +271,15 @@ impl<M: Memory> MemoryRegion<M> {
     ///
     /// Refused with [`InUse`](ErrorKind::InUse) while a buffer or span of it exists, posted or not.
     pub fn deregister(mut self) -> Result<M, Refused<Self>> {
-        Hold::take_back(&mut self.hold).map_err(|error| Refused { error, value: self })
+        RegionOwner::take_back(&mut self.owner).map_err(|error| Refused { error, value: self })
     }
 }
 
 impl<M> fmt::Debug for MemoryRegion<M> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("MemoryRegion")
-            .field("size", &self.hold.size)
-            .field("access", &self.hold.access)
+            .field("size", &self.owner.size)
+            .field("access", &self.owner.access)
             .finish()
     }
 }

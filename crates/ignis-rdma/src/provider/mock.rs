@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use ignis_memory::cuda::{self, Allocation, DeviceBuffer, Stream};
 
-use super::{Caller, Device, Door, Keys, Outcome, Pair, Queue, Sge, Work};
-use crate::ledger::Liveness;
+use super::{ConnectRequest, Device, Listener, Pair, Queue, Registration, Sge, WorkCompletion, WorkRequest};
+use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{
     Access, Adapter, CompletionQueue, Error, ErrorKind, MemoryRegion, Provider, QueuePair, QueuePairOptions,
@@ -15,17 +15,17 @@ use crate::{
 };
 
 #[derive(Default)]
-struct Bench {
+struct State {
     /// The tag, address and length of each receive.
     posted: Vec<(u64, usize, usize)>,
-    completed: Vec<Outcome>,
+    completed: Vec<WorkCompletion>,
     log: Vec<&'static str>,
     /// Destroying and deregistering fail.
     stuck: bool,
 }
 
 #[derive(Clone, Default)]
-struct Mock(Arc<Mutex<Bench>>);
+struct Mock(Arc<Mutex<State>>);
 
 /// Logs its own drop.
 struct Logged(Mock, &'static str);
@@ -47,7 +47,7 @@ impl Device for Logged {
         1
     }
 
-    unsafe fn register(&self, _: *mut u8, _: usize, _: Access) -> Result<Box<dyn Keys>> {
+    unsafe fn register(&self, _: *mut u8, _: usize, _: Access) -> Result<Box<dyn Registration>> {
         Ok(Box::new(Logged(self.0.clone(), "region")))
     }
 
@@ -65,12 +65,12 @@ impl Device for Logged {
         Ok(Box::new(Logged(self.0.clone(), "pair")))
     }
 
-    fn listen(&self, _: u16, _: Arc<Waiters>) -> Result<Box<dyn Door>> {
+    fn listen(&self, _: u16, _: Arc<Waiters>) -> Result<Box<dyn Listener>> {
         Err(Error::closed())
     }
 }
 
-impl Keys for Logged {
+impl Registration for Logged {
     fn handle(&self) -> usize {
         1
     }
@@ -89,7 +89,7 @@ impl Keys for Logged {
 }
 
 impl Queue for Logged {
-    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()> {
+    fn poll(&self, out: &mut Vec<WorkCompletion>) -> Result<()> {
         out.append(&mut lock(&self.0.0).completed);
         Ok(())
     }
@@ -104,12 +104,12 @@ impl Pair for Logged {
         Ok(Vec::new())
     }
 
-    fn accept(&self, _: Box<dyn Caller>, _: &[u8], _: Option<Duration>) -> Result<()> {
+    fn accept(&self, _: Box<dyn ConnectRequest>, _: &[u8], _: Option<Duration>) -> Result<()> {
         Err(Error::closed())
     }
 
-    unsafe fn post(&self, work: &Work) -> Result<()> {
-        lock(&self.0.0).completed.push(Outcome::bare(work.tag, Status::Success, 0));
+    unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
+        lock(&self.0.0).completed.push(WorkCompletion::bare(work.tag, Status::Success, 0));
         Ok(())
     }
 
@@ -130,7 +130,7 @@ impl Mock {
     /// An adapter with one receive of 8 bytes posted.
     fn start() -> (Self, Adapter, CompletionQueue, QueuePair, MemoryRegion<Vec<u8>>) {
         let (mock, address) = (Self::default(), [127, 0, 0, 1].into());
-        let info = Provider::Soft.driver().find(address).unwrap().unwrap();
+        let info = Provider::Soft.backend().find(address).unwrap().unwrap();
         let adapter = Adapter::new(info, address, Box::new(Logged(mock.clone(), "adapter")));
         let region = adapter.register_memory(vec![0; 16], Access::LOCAL).unwrap();
         let cq = adapter.create_completion_queue(4).unwrap();
@@ -141,12 +141,12 @@ impl Mock {
 
     /// Fills the receive with ones, as a device would.
     fn complete(&self) {
-        let mut bench = lock(&self.0);
-        assert!(!bench.log.contains(&"region"), "the memory was released under the device");
-        let (tag, start, len) = bench.posted.remove(0);
+        let mut state = lock(&self.0);
+        assert!(!state.log.contains(&"region"), "the memory was released under the device");
+        let (tag, start, len) = state.posted.remove(0);
         // SAFETY: the receive is outstanding and its region is registered.
         unsafe { std::ptr::with_exposed_provenance_mut::<u8>(start).write_bytes(1, len) };
-        bench.completed.push(Outcome::bare(tag, Status::Success, len as u32));
+        state.completed.push(WorkCompletion::bare(tag, Status::Success, len as u32));
     }
 
     fn log(&self) -> Vec<&'static str> {
@@ -271,7 +271,7 @@ fn gpu_memory_is_posted_by_its_device_address_and_never_lent_to_the_cpu() {
         assert_eq!((start, len), (address + 2, 4));
         let refused = region.deregister().unwrap_err();
         assert_eq!(refused.kind(), ErrorKind::InUse);
-        lock(&mock.0).completed.push(Outcome::bare(tag, Status::Success, 4));
+        lock(&mock.0).completed.push(WorkCompletion::bare(tag, Status::Success, 4));
         assert!(cq.wait(None).unwrap().into_buffer().is_none());
         assert_eq!(refused.value.deregister().unwrap().to_vec(&stream).unwrap(), [0, 0, 0, 7]);
         assert_eq!(mock.log(), ["region"]);

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use ignis_memory::cuda::DeviceMemory;
 
-use crate::ledger::Liveness;
+use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{Access, AdapterInfo, NativeCode, Provider, QueuePairOptions, Result, Status};
 
@@ -26,7 +26,7 @@ use crate::{Access, AdapterInfo, NativeCode, Provider, QueuePairOptions, Result,
 pub(crate) const MAX_SGE: usize = 16;
 
 impl Provider {
-    pub(crate) fn driver(self) -> &'static dyn Driver {
+    pub(crate) fn backend(self) -> &'static dyn Backend {
         match self {
             Self::Soft => &soft::Soft,
             #[cfg(target_os = "linux")]
@@ -42,7 +42,7 @@ impl Provider {
 }
 
 /// Finds and opens one provider's adapters.
-pub(crate) trait Driver: Sync {
+pub(crate) trait Backend: Sync {
     /// The adapters, or an `Unavailable` error that says why there are none.
     fn adapters(&self) -> Result<Vec<AdapterInfo>>;
 
@@ -57,7 +57,7 @@ pub(crate) trait Driver: Sync {
 /// A provider that this OS does not have.
 struct Absent(&'static str);
 
-impl Driver for Absent {
+impl Backend for Absent {
     fn adapters(&self) -> Result<Vec<AdapterInfo>> {
         Err(crate::Error::new(crate::ErrorKind::Unavailable, self.0))
     }
@@ -75,15 +75,15 @@ pub(crate) trait Device: Send + Sync {
     /// Registers memory for local reads and writes, and for what `access` allows peers.
     ///
     /// # Safety
-    /// The memory stays valid until [`Keys::deregister`] has succeeded.
-    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>>;
+    /// The memory stays valid until [`Registration::deregister`] has succeeded.
+    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>>;
 
     /// As `register`, for RDMA-capable GPU memory. Requests name it by its device address.
     /// NetworkDirect has no call of its own for this: the card's driver resolves the address, or refuses it.
     ///
     /// # Safety
     /// As for `register`.
-    unsafe fn register_gpu(&self, memory: &DeviceMemory, access: Access) -> Result<Box<dyn Keys>> {
+    unsafe fn register_gpu(&self, memory: &DeviceMemory, access: Access) -> Result<Box<dyn Registration>> {
         let start = std::ptr::without_provenance_mut(memory.address() as usize);
         // SAFETY: the caller's promise. A provider that would touch the address itself overrides this.
         unsafe { self.register(start, memory.size(), access) }
@@ -102,12 +102,12 @@ pub(crate) trait Device: Send + Sync {
         liveness: Arc<Liveness>,
     ) -> Result<Box<dyn Pair>>;
 
-    /// The provider wakes `waiters` when a request arrives after [`Door::take_request`] has found none.
-    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>>;
+    /// The provider wakes `waiters` when a request arrives after [`Listener::take_request`] has found none.
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>>;
 }
 
 /// A registration.
-pub(crate) trait Keys: Send + Sync {
+pub(crate) trait Registration: Send + Sync {
     fn handle(&self) -> usize;
     fn local_token(&self) -> u32;
     /// The number whose big-endian bytes travel on the wire.
@@ -120,14 +120,14 @@ pub(crate) trait Keys: Send + Sync {
 /// A completion queue. It is never asked to hold more than its depth.
 pub(crate) trait Queue: Any + Send + Sync {
     /// Appends some waiting completions: at least one, if there is one.
-    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()>;
+    fn poll(&self, out: &mut Vec<WorkCompletion>) -> Result<()>;
     /// Raises the signal at the next completion, or earlier. May be called while already armed.
     fn arm(&self) -> Result<()>;
 }
 
 /// A completion as the provider reports it. Each queue of a pair completes in the order of posting.
 #[derive(Clone, Copy)]
-pub(crate) struct Outcome {
+pub(crate) struct WorkCompletion {
     pub tag: u64,
     pub status: Status,
     pub native: Option<NativeCode>,
@@ -138,7 +138,7 @@ pub(crate) struct Outcome {
     pub by_write: bool,
 }
 
-impl Outcome {
+impl WorkCompletion {
     pub fn bare(tag: u64, status: Status, bytes: u32) -> Self {
         Self { tag, status, native: None, bytes, immediate: None, by_write: false }
     }
@@ -171,7 +171,7 @@ pub(crate) enum Verb {
 }
 
 /// A request for the send queue.
-pub(crate) struct Work<'a> {
+pub(crate) struct WorkRequest<'a> {
     pub tag: u64,
     pub verb: Verb,
     pub sges: &'a [Sge],
@@ -190,12 +190,17 @@ pub(crate) trait Pair: Send + Sync {
     fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>>;
 
     /// Like `connect`. The caller is from this device.
-    fn accept(&self, caller: Box<dyn Caller>, private_data: &[u8], timeout: Option<Duration>) -> Result<()>;
+    fn accept(
+        &self,
+        request: Box<dyn ConnectRequest>,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()>;
 
     /// # Safety
     /// The memory stays valid until this or a later request of the queue has completed, or
     /// `destroy` has succeeded. Inline memory is valid during the call. On failure nothing is posted.
-    unsafe fn post(&self, work: &Work) -> Result<()>;
+    unsafe fn post(&self, work: &WorkRequest) -> Result<()>;
 
     /// # Safety
     /// As for `post`.
@@ -210,28 +215,28 @@ pub(crate) trait Pair: Send + Sync {
 }
 
 /// A listener. Dropping it frees the port.
-pub(crate) trait Door: Send + Sync {
+pub(crate) trait Listener: Send + Sync {
     fn local_addr(&self) -> SocketAddr;
-    fn take_request(&self) -> Result<Option<Box<dyn Caller>>>;
+    fn take_request(&self) -> Result<Option<Box<dyn ConnectRequest>>>;
 }
 
 /// A peer that waits to be accepted. Dropping it rejects the peer.
-pub(crate) trait Caller: Any + Send {
+pub(crate) trait ConnectRequest: Any + Send {
     fn peer_addr(&self) -> SocketAddr;
     fn private_data(&self) -> &[u8];
     fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()>;
 }
 
 /// A provider's own queue, from the trait object.
-fn own_queue<T: Queue>(queue: Arc<dyn Queue>) -> Arc<T> {
+fn downcast_queue<T: Queue>(queue: Arc<dyn Queue>) -> Arc<T> {
     (queue as Arc<dyn Any + Send + Sync>)
         .downcast()
         .unwrap_or_else(|_| unreachable!("another provider's queue"))
 }
 
 /// A provider's own caller, from the trait object.
-fn own_caller<T: Caller>(caller: Box<dyn Caller>) -> Box<T> {
-    (caller as Box<dyn Any>).downcast().unwrap_or_else(|_| unreachable!("another provider's caller"))
+fn downcast_request<T: ConnectRequest>(request: Box<dyn ConnectRequest>) -> Box<T> {
+    (request as Box<dyn Any>).downcast().unwrap_or_else(|_| unreachable!("another provider's request"))
 }
 
 /// This host's interfaces by name, with their addresses: IPv4 first, and no link-local IPv6.

@@ -9,8 +9,11 @@ use std::time::Duration;
 use ignis_iwarp as iwarp;
 use ignis_memory::cuda::DeviceMemory;
 
-use super::{Caller, Device, Door, Driver, Keys, MAX_SGE, Outcome, Pair, Queue, Sge, Target, Verb, Work};
-use crate::ledger::Liveness;
+use super::{
+    Backend, ConnectRequest, Device, Listener, MAX_SGE, Pair, Queue, Registration, Sge, Target, Verb,
+    WorkCompletion, WorkRequest,
+};
+use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{
     Access, AdapterInfo, Capabilities, Error, ErrorKind, Provider, QueuePairOptions, Result, Status, lock,
@@ -46,7 +49,7 @@ fn describe(name: String, addresses: Vec<IpAddr>) -> AdapterInfo {
     AdapterInfo { provider: Provider::Soft, name, id, addresses, is_hardware: false, capabilities }
 }
 
-impl Driver for Soft {
+impl Backend for Soft {
     fn adapters(&self) -> Result<Vec<AdapterInfo>> {
         Ok(super::interfaces()?.into_iter().map(|(name, addresses)| describe(name, addresses)).collect())
     }
@@ -85,7 +88,7 @@ impl Device for SoftDevice {
         0
     }
 
-    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>> {
+    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>> {
         let right = |ours, theirs| if access.contains(ours) { theirs } else { iwarp::Access::empty() };
         let access = iwarp::Access::LOCAL_WRITE
             | right(Access::REMOTE_READ, iwarp::Access::REMOTE_READ)
@@ -94,7 +97,7 @@ impl Device for SoftDevice {
         Ok(Box::new(unsafe { self.device.register(start, len, access) }.map_err(convert)?))
     }
 
-    unsafe fn register_gpu(&self, _: &DeviceMemory, _: Access) -> Result<Box<dyn Keys>> {
+    unsafe fn register_gpu(&self, _: &DeviceMemory, _: Access) -> Result<Box<dyn Registration>> {
         let why =
             "this provider moves data through the CPU, which cannot reach GPU memory; use pinned memory";
         Err(Error::new(ErrorKind::Unsupported, why))
@@ -112,7 +115,7 @@ impl Device for SoftDevice {
         options: &QueuePairOptions,
         liveness: Arc<Liveness>,
     ) -> Result<Box<dyn Pair>> {
-        let [send, receive] = [send, receive].map(super::own_queue::<SoftQueue>);
+        let [send, receive] = [send, receive].map(super::downcast_queue::<SoftQueue>);
         let config = iwarp::QueuePairConfig {
             send_queue: &send.queue,
             receive_queue: &receive.queue,
@@ -127,14 +130,14 @@ impl Device for SoftDevice {
         Ok(Box::new(SoftPair { pair, address: self.address, options: *options }))
     }
 
-    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>> {
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {
         let port = iwarp::Port::bind((self.address, port).into()).map_err(convert)?;
         let listener = self.device.listen(port, BACKLOG).map_err(convert)?;
-        Ok(Box::new(SoftDoor { listener, hall: Arc::new(Hall { waiters, ..Hall::default() }) }))
+        Ok(Box::new(SoftListener { listener, backlog: Arc::new(Backlog { waiters, ..Backlog::default() }) }))
     }
 }
 
-impl Keys for iwarp::Region {
+impl Registration for iwarp::Region {
     fn handle(&self) -> usize {
         0
     }
@@ -159,7 +162,7 @@ struct SoftQueue {
 }
 
 impl Queue for SoftQueue {
-    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()> {
+    fn poll(&self, out: &mut Vec<WorkCompletion>) -> Result<()> {
         self.queue.poll(usize::MAX, |done| {
             let status = match done.status {
                 iwarp::Status::Success => Status::Success,
@@ -174,7 +177,7 @@ impl Queue for SoftQueue {
                 iwarp::Status::RemoteError => Status::RemoteError,
                 iwarp::Status::ConnectionLost => Status::TransportError,
             };
-            out.push(Outcome::bare(done.context, status, done.bytes));
+            out.push(WorkCompletion::bare(done.context, status, done.bytes));
         });
         Ok(())
     }
@@ -224,20 +227,25 @@ fn list(sges: &[Sge]) -> [iwarp::Sge; MAX_SGE] {
 impl Pair for SoftPair {
     fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
         let params = self.params(private_data, timeout);
-        let offer = finish(|done| {
+        let peer_params = finish(|done| {
             self.pair.connect(iwarp::Port::bind((self.address, 0).into())?, peer, &params, done)
         })?;
         self.pair.complete_connect().map_err(convert)?;
-        Ok(offer.private_data)
+        Ok(peer_params.private_data)
     }
 
-    fn accept(&self, caller: Box<dyn Caller>, private_data: &[u8], timeout: Option<Duration>) -> Result<()> {
+    fn accept(
+        &self,
+        request: Box<dyn ConnectRequest>,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
         finish(|done| {
-            self.pair.accept(&mut super::own_caller(caller), &self.params(private_data, timeout), done)
+            self.pair.accept(&mut super::downcast_request(request), &self.params(private_data, timeout), done)
         })
     }
 
-    unsafe fn post(&self, work: &Work) -> Result<()> {
+    unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
         let sges = &list(work.sges)[..work.sges.len()];
         let flags = iwarp::Flags {
             silent: !work.signalled,
@@ -272,44 +280,44 @@ impl Pair for SoftPair {
     }
 }
 
-struct SoftDoor {
+struct SoftListener {
     listener: iwarp::Listener,
-    hall: Arc<Hall>,
+    backlog: Arc<Backlog>,
 }
 
 /// Where the engine's callback leaves a request for the next poll.
 #[derive(Default)]
-struct Hall {
+struct Backlog {
     requests: Mutex<VecDeque<iwarp::ConnectionRequest>>,
     asked: AtomicBool,
     waiters: Arc<Waiters>,
 }
 
-impl Door for SoftDoor {
+impl Listener for SoftListener {
     fn local_addr(&self) -> SocketAddr {
         self.listener.local_addr()
     }
 
-    fn take_request(&self) -> Result<Option<Box<dyn Caller>>> {
-        if lock(&self.hall.requests).is_empty() && !self.hall.asked.swap(true, SeqCst) {
-            let hall = self.hall.clone();
+    fn take_request(&self) -> Result<Option<Box<dyn ConnectRequest>>> {
+        if lock(&self.backlog.requests).is_empty() && !self.backlog.asked.swap(true, SeqCst) {
+            let backlog = self.backlog.clone();
             self.listener.next_request(Box::new(move |request| {
-                lock(&hall.requests).extend(request);
-                hall.asked.store(false, SeqCst);
-                hall.waiters.wake_all();
+                lock(&backlog.requests).extend(request);
+                backlog.asked.store(false, SeqCst);
+                backlog.waiters.wake_all();
             }));
         }
-        Ok(lock(&self.hall.requests).pop_front().map(|request| Box::new(request) as _))
+        Ok(lock(&self.backlog.requests).pop_front().map(|request| Box::new(request) as _))
     }
 }
 
-impl Caller for iwarp::ConnectionRequest {
+impl ConnectRequest for iwarp::ConnectionRequest {
     fn peer_addr(&self) -> SocketAddr {
-        self.offer().peer
+        self.peer_params().peer
     }
 
     fn private_data(&self) -> &[u8] {
-        &self.offer().private_data
+        &self.peer_params().private_data
     }
 
     fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {

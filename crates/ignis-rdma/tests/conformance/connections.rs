@@ -16,7 +16,7 @@ pub fn private_data_travels_both_ways_up_to_the_limit(provider: Provider) {
 
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let request = listener.next_request(PATIENCE).unwrap();
+            let request = listener.next_request(TIMEOUT).unwrap();
             assert_private_data(request.private_data(), &ask);
             assert_eq!(request.peer_addr().ip(), client.adapter.address());
             request.accept(&server.qp, &answer).unwrap();
@@ -38,8 +38,8 @@ pub fn a_refused_queue_pair_keeps_its_receives_and_may_try_again(provider: Provi
     let listener = server.adapter.listen(0).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            listener.next_request(PATIENCE).unwrap().reject(b"busy").unwrap();
-            drop(listener.next_request(PATIENCE).unwrap());
+            listener.next_request(TIMEOUT).unwrap().reject(b"busy").unwrap();
+            drop(listener.next_request(TIMEOUT).unwrap());
         });
         let rejected = connector.connect(&client.qp, listener.local_addr(), &[]).unwrap_err();
         assert_eq!(rejected.kind(), ErrorKind::Rejected, "{rejected}");
@@ -79,7 +79,7 @@ pub fn an_unanswered_connect_times_out_or_is_ended_from_another_thread(provider:
         let connector = patient.adapter.create_connector().unwrap().timeout(None);
         let (qp, address) = (&patient.qp, listener.local_addr());
         let connecting = scope.spawn(move || connector.connect(qp, address, &[]));
-        let _unanswered = listener.next_request(PATIENCE).unwrap();
+        let _unanswered = listener.next_request(TIMEOUT).unwrap();
         patient.qp.disconnect();
         assert_eq!(connecting.join().unwrap().unwrap_err().kind(), ErrorKind::Disconnected);
     });
@@ -133,7 +133,7 @@ pub fn threads_share_a_completion_queue_across_queue_pairs(provider: Provider) {
         [(); 3].map(|()| [(); 2].map(|()| adapter.create_queue_pair(&sends, &receives, options).unwrap()));
     let mut seen: Vec<u64> = std::thread::scope(|scope| {
         let takers = [(); 2]
-            .map(|()| scope.spawn(|| (0..60).map(|_| receives.wait(PATIENCE).unwrap()).collect::<Vec<_>>()));
+            .map(|()| scope.spawn(|| (0..60).map(|_| receives.wait(TIMEOUT).unwrap()).collect::<Vec<_>>()));
         for (index, [from, to]) in pairs.iter().enumerate() {
             join((&adapter, from), (&adapter, to));
             (0..40).for_each(|id| to.receive(Buffers::new(), index as u64 * 40 + id).unwrap());
@@ -146,7 +146,7 @@ pub fn threads_share_a_completion_queue_across_queue_pairs(provider: Provider) {
     });
     seen.sort_unstable();
     assert!(seen.into_iter().eq(0..120));
-    (0..120).for_each(|_| assert_eq!(sends.wait(PATIENCE).unwrap().status(), Status::Success));
+    (0..120).for_each(|_| assert_eq!(sends.wait(TIMEOUT).unwrap().status(), Status::Success));
 }
 
 pub fn a_disconnect_flushes_both_ends(provider: Provider) {
@@ -157,7 +157,7 @@ pub fn a_disconnect_flushes_both_ends(provider: Provider) {
         }
         (if client_ends_it { &client } else { &server }).qp.disconnect();
         for end in [&client, &server] {
-            end.qp.wait_disconnected(PATIENCE).unwrap();
+            end.qp.wait_disconnected(TIMEOUT).unwrap();
             assert!(!end.qp.is_connected());
             for id in 0..3 {
                 let flushed = end.next();

@@ -49,7 +49,7 @@ fn assert_refused(
         );
         assert_eq!(behind.total_len(), 4);
 
-        server.qp.wait_disconnected(PATIENCE).unwrap();
+        server.qp.wait_disconnected(TIMEOUT).unwrap();
         region.deregister().unwrap();
         assert_eq!((arena, contents(&allowed)), (pattern(192, 1), b"good".to_vec()));
     }
@@ -115,7 +115,7 @@ pub fn a_send_with_no_receive_fails(provider: Provider) {
     let failed = client.next();
     assert_eq!((failed.id(), failed.status()), (1, Status::ReceiverNotReady));
     assert_eq!(*failed.into_buffer().unwrap(), *b"lost");
-    server.qp.wait_disconnected(PATIENCE).unwrap();
+    server.qp.wait_disconnected(TIMEOUT).unwrap();
     let refused = client.qp.send(client.buffer(b"more"), 2).unwrap_err();
     assert_eq!((refused.kind(), refused.value.total_len()), (ErrorKind::Disconnected, 4));
 }
@@ -178,7 +178,7 @@ pub fn a_vanished_peer_is_noticed(provider: Provider) {
         .spawn()
         .unwrap();
     (1..=2).for_each(|id| server.qp.receive(server.buffer(&[0; 24]), id).unwrap());
-    listener.next_request(PATIENCE).unwrap().accept(&server.qp, &[]).unwrap();
+    listener.next_request(TIMEOUT).unwrap().accept(&server.qp, &[]).unwrap();
     let remote = RemoteRegion::from_bytes(&server.done(1).into_buffer().unwrap()).unwrap();
     #[cfg(windows)]
     freeze(&peer);
@@ -188,7 +188,7 @@ pub fn a_vanished_peer_is_noticed(provider: Provider) {
     peer.kill().unwrap();
     peer.wait().unwrap();
 
-    server.qp.wait_disconnected(PATIENCE).unwrap();
+    server.qp.wait_disconnected(TIMEOUT).unwrap();
     let (mut reads, mut receives) = (Vec::new(), Vec::new());
     for done in (0..65).map(|_| server.next()) {
         let list = if done.id() == 2 { &mut receives } else { &mut reads };
@@ -226,5 +226,5 @@ fn peer_process() {
     let region = end.region(vec![0; 4 << 20], Access::REMOTE_READ);
     end.adapter.create_connector().unwrap().connect(&end.qp, address.parse().unwrap(), &[]).unwrap();
     end.qp.send(end.buffer(&region.remote().unwrap().to_bytes()), 0).unwrap();
-    end.qp.wait_disconnected(PATIENCE).unwrap();
+    end.qp.wait_disconnected(TIMEOUT).unwrap();
 }

@@ -94,13 +94,13 @@ pub fn closing_ends_everything_and_loses_nothing(provider: Provider) {
     let idle = adapter.create_completion_queue(1).unwrap();
     qp.receive(local.buffer(..).unwrap(), 1).unwrap();
     std::thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(idle.wait(PATIENCE).unwrap_err().kind(), ErrorKind::Closed));
-        scope.spawn(|| assert_eq!(listener.next_request(PATIENCE).unwrap_err().kind(), ErrorKind::Closed));
+        scope.spawn(|| assert_eq!(idle.wait(TIMEOUT).unwrap_err().kind(), ErrorKind::Closed));
+        scope.spawn(|| assert_eq!(listener.next_request(TIMEOUT).unwrap_err().kind(), ErrorKind::Closed));
         std::thread::sleep(MOMENT);
         adapter.close().unwrap();
     });
     adapter.close().unwrap();
-    client.qp.wait_disconnected(PATIENCE).unwrap();
+    client.qp.wait_disconnected(TIMEOUT).unwrap();
 
     assert_eq!(server.next().status(), Status::Flushed);
     for error in [

@@ -9,7 +9,7 @@ use ignis_rdma::{
 };
 
 /// Only a failing case waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 pub const MOMENT: Duration = Duration::from_millis(30);
 
 pub type Region = MemoryRegion<Vec<u8>>;
@@ -64,7 +64,7 @@ impl End {
     }
 
     pub fn next(&self) -> Completion {
-        self.cq.wait(PATIENCE).unwrap()
+        self.cq.wait(TIMEOUT).unwrap()
     }
 
     /// The next completion, which must be the success of request `id`.
@@ -87,9 +87,9 @@ pub fn join(client: (&Adapter, &QueuePair), server: (&Adapter, &QueuePair)) {
     let listener = server.0.listen(0).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            listener.next_request(PATIENCE).unwrap().timeout(PATIENCE).accept(server.1, &[]).unwrap()
+            listener.next_request(TIMEOUT).unwrap().timeout(TIMEOUT).accept(server.1, &[]).unwrap()
         });
-        let connector = client.0.create_connector().unwrap().timeout(PATIENCE);
+        let connector = client.0.create_connector().unwrap().timeout(TIMEOUT);
         connector.connect(client.1, listener.local_addr(), &[]).unwrap();
     });
 }
@@ -106,19 +106,19 @@ pub fn pair(provider: Provider) -> (End, End) {
 
 /// Runs a future on this thread, which sleeps until it is woken.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    struct Ring(std::sync::mpsc::Sender<()>);
-    impl std::task::Wake for Ring {
+    struct Notify(std::sync::mpsc::Sender<()>);
+    impl std::task::Wake for Notify {
         fn wake(self: std::sync::Arc<Self>) {
             let _ = self.0.send(());
         }
     }
-    let (sender, rings) = std::sync::mpsc::channel();
-    let waker = std::sync::Arc::new(Ring(sender)).into();
+    let (sender, wakes) = std::sync::mpsc::channel();
+    let waker = std::sync::Arc::new(Notify(sender)).into();
     let mut future = std::pin::pin!(future);
     loop {
         match future.as_mut().poll(&mut std::task::Context::from_waker(&waker)) {
             std::task::Poll::Ready(value) => return value,
-            std::task::Poll::Pending => rings.recv_timeout(PATIENCE).expect("a wake-up"),
+            std::task::Poll::Pending => wakes.recv_timeout(TIMEOUT).expect("a wake-up"),
         }
     }
 }

@@ -140,14 +140,14 @@ pub fn unsignalled_requests_never_clog_the_queue_and_give_their_buffers_back(pro
         let to = target.remote().unwrap().slice(at..).unwrap();
         while let Err(refused) = client.qp.post(Request::write(list, to).unsignalled()) {
             assert!(matches!(refused.kind(), ErrorKind::QueueFull | ErrorKind::CompletionQueueFull));
-            assert!(client.cq.poll().unwrap().is_none() && start.elapsed() < PATIENCE);
+            assert!(client.cq.poll().unwrap().is_none() && start.elapsed() < TIMEOUT);
             list = refused.value;
             std::thread::yield_now();
         }
     }
     server.qp.receive(Buffers::new(), 1).unwrap();
     while client.qp.send(Buffers::new(), 2).is_err() {
-        assert!(client.cq.poll().unwrap().is_none() && start.elapsed() < PATIENCE);
+        assert!(client.cq.poll().unwrap().is_none() && start.elapsed() < TIMEOUT);
     }
     drop((client.done(2), server.done(1)));
     assert_eq!(contents(&target), data);

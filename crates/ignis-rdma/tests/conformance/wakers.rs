@@ -36,7 +36,7 @@ fn on_wake<T: Send + 'static>(
 fn without_deadlock<T: Send + 'static>(action: impl FnOnce() -> T + Send + 'static) -> T {
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || drop(sender.send(action())));
-    receiver.recv_timeout(PATIENCE).expect("the call returns")
+    receiver.recv_timeout(TIMEOUT).expect("the call returns")
 }
 
 pub fn a_waker_that_panics_stops_neither_the_adapter_nor_other_wakers(provider: Provider) {
@@ -51,14 +51,14 @@ pub fn a_waker_that_panics_stops_neither_the_adapter_nor_other_wakers(provider: 
     let [request, completion, disconnect] = wakes.map(|(_, second)| second);
     server.qp.receive(Buffers::new(), 1).unwrap();
     thread::scope(|scope| {
-        let connector = client.adapter.create_connector().unwrap().timeout(PATIENCE);
+        let connector = client.adapter.create_connector().unwrap().timeout(TIMEOUT);
         let (qp, address) = (&client.qp, listener.local_addr());
         scope.spawn(move || connector.connect(qp, address, &[]).unwrap());
-        request.recv_timeout(PATIENCE).unwrap();
-        listener.next_request(PATIENCE).unwrap().accept(&server.qp, &[]).unwrap();
+        request.recv_timeout(TIMEOUT).unwrap();
+        listener.next_request(TIMEOUT).unwrap().accept(&server.qp, &[]).unwrap();
     });
     client.qp.send(Buffers::new(), 2).unwrap();
-    completion.recv_timeout(PATIENCE).unwrap();
+    completion.recv_timeout(TIMEOUT).unwrap();
     drop(client.done(2));
 
     // The server does not poll, so only its adapter can carry out this write.
@@ -66,7 +66,7 @@ pub fn a_waker_that_panics_stops_neither_the_adapter_nor_other_wakers(provider: 
     client.qp.write(client.buffer(b"live"), target.remote().unwrap(), 3).unwrap();
     drop(client.done(3));
     client.qp.disconnect();
-    disconnect.recv_timeout(PATIENCE).unwrap();
+    disconnect.recv_timeout(TIMEOUT).unwrap();
     assert_eq!(contents(&target), b"live");
 }
 
@@ -81,8 +81,8 @@ pub fn a_waker_may_call_the_objects_that_woke_it(provider: Provider) {
     });
     let closed = on_wake(server.qp.disconnected(), move || second.adapter.close());
     without_deadlock(move || server.adapter.close()).unwrap();
-    assert_eq!(flushed.recv_timeout(PATIENCE).unwrap(), Status::Flushed);
-    closed.recv_timeout(PATIENCE).unwrap().unwrap();
+    assert_eq!(flushed.recv_timeout(TIMEOUT).unwrap(), Status::Flushed);
+    closed.recv_timeout(TIMEOUT).unwrap().unwrap();
 }
 
 pub fn a_waker_may_drop_the_objects_that_woke_it(provider: Provider) {
@@ -97,11 +97,11 @@ pub fn a_waker_may_drop_the_objects_that_woke_it(provider: Provider) {
     });
     drop(server);
     client.qp.send(Buffers::new(), 2).unwrap();
-    let (references, time) = dropped.recv_timeout(PATIENCE).unwrap();
+    let (references, time) = dropped.recv_timeout(TIMEOUT).unwrap();
     assert_eq!(references, 1);
     // A provider's thread that waited for itself would sit through several timeouts of 5 s.
     assert!(time < Duration::from_secs(10), "{time:?}");
-    client.qp.wait_disconnected(PATIENCE).unwrap();
+    client.qp.wait_disconnected(TIMEOUT).unwrap();
 }
 
 pub fn cloning_a_waker_may_close_the_adapter(provider: Provider) {

@@ -8,10 +8,10 @@ use ignis_nd_sys::{IND2Connector, IND2QueuePair, OVERLAPPED, Sockaddr, Status};
 use windows_core::Interface;
 
 use super::device::NdDevice;
-use super::listener::{NdCaller, private_data_of};
-use super::reactor::{Call, GRACE, never_completed};
+use super::listener::{NdRequest, private_data_of};
+use super::reactor::{CANCEL_TIMEOUT, Call, never_completed};
 use super::status::check;
-use crate::ledger::Liveness;
+use crate::request_table::Liveness;
 use crate::{Error, ErrorKind, Result, lock};
 
 pub struct Connection {
@@ -29,8 +29,8 @@ struct State {
     is_connected: bool,
     has_ended: bool,
     /// The `NotifyDisconnect` and the `Disconnect`.
-    notice: Option<Call>,
-    farewell: Option<Call>,
+    notification: Option<Call>,
+    disconnect: Option<Call>,
 }
 
 impl Connection {
@@ -81,11 +81,11 @@ impl Connection {
     pub fn accept(
         self: &Arc<Self>,
         pair: &IND2QueuePair,
-        caller: NdCaller,
+        request: NdRequest,
         data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let (connector, reads) = (caller.into_connector(), self.read_limit);
+        let (connector, reads) = (request.into_connector(), self.read_limit);
         // SAFETY: the data has the stated size, and is copied during the call.
         self.conclude("Accept", &connector, timeout, |overlapped| unsafe {
             connector.Accept(pair.as_raw(), reads, reads, data.as_ptr(), data.len() as u32, overlapped)
@@ -118,7 +118,7 @@ impl Connection {
         let mut state = lock(&self.state);
         state.is_connected = true;
         let connection = Arc::downgrade(self);
-        let notice = self.device.reactor.start(
+        let notification = self.device.reactor.start(
             connector,
             // SAFETY: the reactor keeps the `OVERLAPPED`.
             |overlapped| unsafe { connector.NotifyDisconnect(overlapped) },
@@ -128,7 +128,7 @@ impl Connection {
                 }
             },
         );
-        state.notice.insert(notice).status().is_none() && !state.has_ended
+        state.notification.insert(notification).status().is_none() && !state.has_ended
     }
 
     /// Makes one call that waits for the peer, and returns its status.
@@ -166,11 +166,11 @@ impl Connection {
         let mut state = lock(&self.state);
         state.has_ended = true;
         if let Some(connector) =
-            state.connector.as_ref().filter(|_| state.is_connected && state.farewell.is_none())
+            state.connector.as_ref().filter(|_| state.is_connected && state.disconnect.is_none())
         {
             // SAFETY: the reactor keeps the `OVERLAPPED`.
             let begin = |overlapped| unsafe { connector.Disconnect(overlapped) };
-            state.farewell = Some(self.device.reactor.start(connector, begin, || ()));
+            state.disconnect = Some(self.device.reactor.start(connector, begin, || ()));
         }
         if let Some(pair) = &state.pair {
             // SAFETY: the queue pair is live, and the call takes no arguments.
@@ -183,13 +183,14 @@ impl Connection {
     /// Lets go of the connector and the queue pair, after `end`.
     pub fn release(&self) {
         let ended = State { has_ended: true, ..State::default() };
-        let State { connector, notice, farewell, .. } = std::mem::replace(&mut *lock(&self.state), ended);
+        let State { connector, notification, disconnect, .. } =
+            std::mem::replace(&mut *lock(&self.state), ended);
         // The peer should hear of the disconnect before it is cancelled.
-        if let Some(farewell) = &farewell {
-            farewell.wait(GRACE);
+        if let Some(disconnect) = &disconnect {
+            disconnect.wait(CANCEL_TIMEOUT);
         }
         let Some(connector) = connector else { return };
-        for call in [notice, farewell].iter().flatten() {
+        for call in [notification, disconnect].iter().flatten() {
             call.cancel(&connector);
         }
     }

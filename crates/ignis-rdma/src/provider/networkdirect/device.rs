@@ -6,14 +6,14 @@ use std::sync::Arc;
 use ignis_nd_sys::{self as nd, IND2Adapter, IND2Connector, IND2MemoryRegion};
 use windows_core::Interface;
 
-use super::listener::NdDoor;
+use super::listener::NdListener;
 use super::loader::create;
 use super::pair::NdPair;
 use super::queue::NdQueue;
 use super::reactor::Reactor;
 use super::status::token_to_number;
-use crate::ledger::Liveness;
-use crate::provider::{Device, Door, Keys, Pair, Queue, own_queue};
+use crate::provider::{Device, Listener, Pair, Queue, Registration, downcast_queue};
+use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
 
@@ -50,7 +50,7 @@ impl Device for NdDevice {
         self.reactor.adapter().as_raw() as usize
     }
 
-    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>> {
+    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>> {
         let right = |ours, theirs| if access.contains(ours) { theirs } else { 0 };
         // Any buffer may be read into, which iWARP cards must be told.
         let flags = nd::ND_MR_FLAG_ALLOW_LOCAL_WRITE
@@ -83,11 +83,17 @@ impl Device for NdDevice {
         options: &QueuePairOptions,
         liveness: Arc<Liveness>,
     ) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(NdPair::new(self.clone(), own_queue(send), own_queue(receive), options, liveness)?))
+        Ok(Box::new(NdPair::new(
+            self.clone(),
+            downcast_queue(send),
+            downcast_queue(receive),
+            options,
+            liveness,
+        )?))
     }
 
-    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>> {
-        Ok(Box::new(NdDoor::new(self.clone(), port, waiters)?))
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(NdListener::new(self.clone(), port, waiters)?))
     }
 }
 
@@ -98,7 +104,7 @@ struct Region {
     reactor: Arc<Reactor>,
 }
 
-impl Keys for Region {
+impl Registration for Region {
     fn handle(&self) -> usize {
         self.region.as_raw() as usize
     }

@@ -10,11 +10,11 @@ use super::device::NdDevice;
 use super::loader::create;
 use super::reactor::Call;
 use super::status::check;
-use crate::provider::{Caller, Door};
+use crate::provider::{ConnectRequest, Listener};
 use crate::waiters::Waiters;
 use crate::{Error, ErrorKind, Result, lock};
 
-pub struct NdDoor {
+pub struct NdListener {
     /// The pending `GetConnectionRequest`, and the connector that it fills.
     next: Mutex<Option<(Call, IND2Connector)>>,
     listener: IND2Listener,
@@ -23,7 +23,7 @@ pub struct NdDoor {
     device: NdDevice,
 }
 
-pub struct NdCaller {
+pub struct NdRequest {
     /// `None` once the peer has been answered.
     connector: Option<IND2Connector>,
     peer: SocketAddr,
@@ -54,7 +54,7 @@ pub fn private_data_of(connector: &IND2Connector) -> Result<Vec<u8>> {
     }
 }
 
-impl NdDoor {
+impl NdListener {
     pub fn new(device: NdDevice, port: u16, waiters: Arc<Waiters>) -> Result<Self> {
         let (reactor, address) = (&device.reactor, Sockaddr::from(device.at(port)));
         // SAFETY: every pointer is to a live value of the stated size.
@@ -70,7 +70,7 @@ impl NdDoor {
         }
     }
 
-    fn ask(&self) -> Result<(Call, IND2Connector)> {
+    fn request_next(&self) -> Result<(Call, IND2Connector)> {
         let connector = self.device.create_connector()?;
         // SAFETY: the reactor keeps the `OVERLAPPED`, and the connector is kept until the call ends.
         let begin =
@@ -79,31 +79,31 @@ impl NdDoor {
         Ok((self.device.reactor.start(&self.listener, begin, move || waiters.wake_all()), connector))
     }
 
-    fn greet(&self, connector: IND2Connector) -> Result<NdCaller> {
+    fn read_request(&self, connector: IND2Connector) -> Result<NdRequest> {
         // SAFETY: `address_from` passes valid pointers.
         let peer =
             address_from("GetPeerAddress", |out, size| unsafe { connector.GetPeerAddress(out, size) })?;
         let private_data = private_data_of(&connector)?;
-        Ok(NdCaller { connector: Some(connector), peer, private_data, _device: self.device.clone() })
+        Ok(NdRequest { connector: Some(connector), peer, private_data, _device: self.device.clone() })
     }
 }
 
-impl Door for NdDoor {
+impl Listener for NdListener {
     fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    fn take_request(&self) -> Result<Option<Box<dyn Caller>>> {
+    fn take_request(&self) -> Result<Option<Box<dyn ConnectRequest>>> {
         let mut next = lock(&self.next);
         loop {
             let (call, connector) = match &*next {
                 Some(asked) => asked.clone(),
-                None => next.insert(self.ask()?).clone(),
+                None => next.insert(self.request_next()?).clone(),
             };
             let Some(status) = call.status() else { return Ok(None) };
             *next = None;
             check("GetConnectionRequest", status)?;
-            match self.greet(connector) {
+            match self.read_request(connector) {
                 // This caller has given up already.
                 Err(error) if error.kind() == ErrorKind::Disconnected => {}
                 request => return Ok(Some(Box::new(request?))),
@@ -112,7 +112,7 @@ impl Door for NdDoor {
     }
 }
 
-impl Drop for NdDoor {
+impl Drop for NdListener {
     fn drop(&mut self) {
         if let Some((call, connector)) = lock(&self.next).take()
             && call.cancel(&self.listener).is_none()
@@ -122,9 +122,9 @@ impl Drop for NdDoor {
     }
 }
 
-impl NdCaller {
+impl NdRequest {
     pub fn into_connector(mut self) -> IND2Connector {
-        self.connector.take().expect("a caller is answered once")
+        self.connector.take().expect("a request is answered once")
     }
 
     fn refuse(&mut self, data: &[u8]) -> Result<()> {
@@ -134,7 +134,7 @@ impl NdCaller {
     }
 }
 
-impl Caller for NdCaller {
+impl ConnectRequest for NdRequest {
     fn peer_addr(&self) -> SocketAddr {
         self.peer
     }
@@ -148,7 +148,7 @@ impl Caller for NdCaller {
     }
 }
 
-impl Drop for NdCaller {
+impl Drop for NdRequest {
     fn drop(&mut self) {
         let _ = self.refuse(&[]);
     }

@@ -15,7 +15,7 @@ use super::device::NdDevice;
 use super::status::check;
 use super::winsock::{self, WINSOCK};
 use super::{NetworkDirect, catalog};
-use crate::provider::{Device, Driver};
+use crate::provider::{Backend, Device};
 use crate::{AdapterInfo, Capabilities, Error, ErrorKind, Provider, Result};
 
 const SETTING: &str = "IGNIS_ND_PROVIDER";
@@ -241,7 +241,7 @@ impl NetworkDirect {
     }
 }
 
-impl Driver for NetworkDirect {
+impl Backend for NetworkDirect {
     fn adapters(&self) -> Result<Vec<AdapterInfo>> {
         self.list(None)
     }

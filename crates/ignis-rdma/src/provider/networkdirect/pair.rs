@@ -9,12 +9,12 @@ use windows_core::{IUnknown, Interface};
 
 use super::connection::Connection;
 use super::device::NdDevice;
-use super::listener::NdCaller;
+use super::listener::NdRequest;
 use super::loader::create;
 use super::queue::NdQueue;
 use super::status::{check, number_to_token};
-use crate::ledger::Liveness;
-use crate::provider::{Caller, MAX_SGE, Pair, Sge, Verb, Work, own_caller};
+use crate::provider::{ConnectRequest, MAX_SGE, Pair, Sge, Verb, WorkRequest, downcast_request};
+use crate::request_table::Liveness;
 use crate::{Error, ErrorKind, QueuePairOptions, Result};
 
 pub struct NdPair {
@@ -65,11 +65,16 @@ impl Pair for NdPair {
         self.connection.connect(&self.pair, peer, private_data, timeout)
     }
 
-    fn accept(&self, caller: Box<dyn Caller>, private_data: &[u8], timeout: Option<Duration>) -> Result<()> {
-        self.connection.accept(&self.pair, *own_caller::<NdCaller>(caller), private_data, timeout)
+    fn accept(
+        &self,
+        request: Box<dyn ConnectRequest>,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        self.connection.accept(&self.pair, *downcast_request::<NdRequest>(request), private_data, timeout)
     }
 
-    unsafe fn post(&self, work: &Work) -> Result<()> {
+    unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         let flags = flag(!work.signalled, nd::ND_OP_FLAG_SILENT_SUCCESS)
             | flag(work.fenced, nd::ND_OP_FLAG_READ_FENCE)

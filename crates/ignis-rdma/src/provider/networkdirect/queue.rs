@@ -7,7 +7,7 @@ use ignis_nd_sys::{IND2CompletionQueue, ND_CQ_NOTIFY_ANY, RequestResult};
 use super::loader::create;
 use super::reactor::{Call, Reactor};
 use super::status::{check, outcome};
-use crate::provider::{Outcome, Queue};
+use crate::provider::{Queue, WorkCompletion};
 use crate::waiters::Waiters;
 use crate::{Result, lock};
 
@@ -15,7 +15,7 @@ const BATCH: usize = 32;
 
 pub struct NdQueue {
     pub queue: IND2CompletionQueue,
-    notice: Mutex<Option<Call>>,
+    notification: Mutex<Option<Call>>,
     waiters: Arc<Waiters>,
     reactor: Arc<Reactor>,
 }
@@ -26,12 +26,12 @@ impl NdQueue {
         let queue = create("CreateCompletionQueue", |iid, out| unsafe {
             reactor.adapter().CreateCompletionQueue(iid, reactor.file(), depth as u32, 0, 0, out)
         })?;
-        Ok(Self { queue, notice: Mutex::default(), waiters, reactor })
+        Ok(Self { queue, notification: Mutex::default(), waiters, reactor })
     }
 }
 
 impl Queue for NdQueue {
-    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()> {
+    fn poll(&self, out: &mut Vec<WorkCompletion>) -> Result<()> {
         let mut results = [RequestResult::default(); BATCH];
         // SAFETY: the count is the array's.
         let count = unsafe { self.queue.GetResults(results.as_mut_ptr(), BATCH as u32) };
@@ -40,8 +40,8 @@ impl Queue for NdQueue {
     }
 
     fn arm(&self) -> Result<()> {
-        let mut notice = lock(&self.notice);
-        match notice.as_ref().map(Call::status) {
+        let mut notification = lock(&self.notification);
+        match notification.as_ref().map(Call::status) {
             Some(None) => return Ok(()),
             // A failure here is the only sign that the queue, or the adapter, is lost.
             Some(Some(status)) => check("Notify", status)?,
@@ -51,8 +51,8 @@ impl Queue for NdQueue {
         // SAFETY: the reactor keeps the `OVERLAPPED`.
         let begin = |overlapped| unsafe { self.queue.Notify(ND_CQ_NOTIFY_ANY, overlapped) };
         let ended =
-            notice.insert(self.reactor.start(&self.queue, begin, move || waiters.wake_all())).status();
-        drop(notice);
+            notification.insert(self.reactor.start(&self.queue, begin, move || waiters.wake_all())).status();
+        drop(notification);
         if ended.is_some() {
             self.waiters.wake_all();
         }
@@ -62,8 +62,8 @@ impl Queue for NdQueue {
 
 impl Drop for NdQueue {
     fn drop(&mut self) {
-        if let Some(notice) = lock(&self.notice).take() {
-            notice.cancel(&self.queue);
+        if let Some(notification) = lock(&self.notification).take() {
+            notification.cancel(&self.queue);
         }
     }
 }

@@ -24,9 +24,9 @@ use crate::waiters::Waiters;
 use crate::{Error, ErrorKind, Result, lock, run_unlocked};
 
 /// How long a call that needs no peer may take. Locking many gigabytes takes seconds.
-pub const PATIENCE: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 60_000 });
+pub const CALL_TIMEOUT: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 60_000 });
 /// How long a cancelled call may take to end.
-pub const GRACE: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 5_000 });
+pub const CANCEL_TIMEOUT: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 5_000 });
 
 // The reactor whose thread this is, if any.
 thread_local!(static SERVED: RefCell<Weak<Shared>> = const { RefCell::new(Weak::new()) });
@@ -123,7 +123,8 @@ impl Reactor {
         begin: impl FnOnce(*mut OVERLAPPED) -> Status,
     ) -> Result<()> {
         let call = self.start(object, begin, || ());
-        let status = call.wait(PATIENCE).or_else(|| call.cancel(object).filter(|&it| it != Status::CANCELED));
+        let status =
+            call.wait(CALL_TIMEOUT).or_else(|| call.cancel(object).filter(|&it| it != Status::CANCELED));
         check(name, status.ok_or_else(|| never_completed(name))?)
     }
 }
@@ -219,7 +220,7 @@ impl Call {
         self.status().or_else(|| {
             // SAFETY: it takes no arguments.
             unsafe { object.CancelOverlappedRequests() };
-            self.wait(GRACE)
+            self.wait(CANCEL_TIMEOUT)
         })
     }
 }

@@ -3,7 +3,7 @@
 
 use ignis_nd_sys::{RequestResult, RequestType, Status as Nd};
 
-use crate::provider::Outcome;
+use crate::provider::WorkCompletion;
 use crate::{Error, ErrorKind, NativeCode, Result, Status};
 
 fn native(status: Nd) -> Option<NativeCode> {
@@ -39,7 +39,7 @@ pub fn check(call: &str, status: Nd) -> Result<()> {
 }
 
 /// Local memory has been checked before the post, so an access fault is the peer's doing.
-pub fn outcome(result: &RequestResult) -> Outcome {
+pub fn outcome(result: &RequestResult) -> WorkCompletion {
     let one_sided = matches!(result.request_type, RequestType::READ | RequestType::WRITE);
     let status = match (result.status, result.request_type) {
         (Nd::SUCCESS, _) => Status::Success,
@@ -54,7 +54,10 @@ pub fn outcome(result: &RequestResult) -> Outcome {
         _ => Status::LocalError,
     };
     let bytes = if status == Status::Success { result.bytes_transferred } else { 0 };
-    Outcome { native: native(result.status), ..Outcome::bare(result.request_context as u64, status, bytes) }
+    WorkCompletion {
+        native: native(result.status),
+        ..WorkCompletion::bare(result.request_context as u64, status, bytes)
+    }
 }
 
 /// A token is four bytes in the order of the wire, which this crate reads as a big-endian number.
@@ -104,7 +107,7 @@ mod tests {
                 bytes_transferred: 9,
                 ..Default::default()
             };
-            let Outcome { status: got, native, bytes, .. } = outcome(&result);
+            let WorkCompletion { status: got, native, bytes, .. } = outcome(&result);
             assert_eq!((got, native.unwrap().value, bytes), (expected, status, 0));
         }
     }

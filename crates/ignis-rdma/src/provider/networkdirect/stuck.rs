@@ -13,8 +13,8 @@ use windows_core::{GUID, IUnknown, Interface, implement};
 
 use super::device::NdDevice;
 use super::loader::provider_of;
-use crate::ledger::Liveness;
 use crate::provider::Device;
+use crate::request_table::Liveness;
 use crate::{Access, ErrorKind, QueuePairOptions};
 
 /// Every object at once. It takes each overlapped call, and ignores cancellation.

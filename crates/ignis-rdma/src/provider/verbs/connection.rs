@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use super::abi::{self, ConnParam, Qp, QpAttr};
 use super::cm::{Address, Id};
-use super::events::{Event, Events, Route};
+use super::events::{Event, Events, Subscription};
 use super::library::{Library, Owned, check};
-use super::listener::VerbsCaller;
-use crate::ledger::Liveness;
+use super::listener::VerbsRequest;
+use crate::request_table::Liveness;
 use crate::{Error, ErrorKind, NativeCode, Result, lock};
 
 /// How long the kernel may take to resolve an address or a route, in milliseconds.
@@ -23,7 +23,7 @@ const CONSUMER_REJECT: i32 = 28;
 pub struct Connection {
     pub lib: &'static Library,
     pub qp: Mutex<Owned<Qp>>,
-    pub id: Mutex<Option<(Id, Route)>>,
+    pub id: Mutex<Option<(Id, Subscription)>>,
     pub liveness: Arc<Liveness>,
     pub qp_num: u32,
     pub read_limit: u8,
@@ -32,7 +32,7 @@ pub struct Connection {
 /// One attempt to connect or accept.
 struct Attempt<'a> {
     connection: &'a Connection,
-    id: (Id, Route),
+    id: (Id, Subscription),
     events: Arc<Mutex<VecDeque<Event>>>,
     deadline: Option<Instant>,
 }
@@ -65,8 +65,8 @@ impl Connection {
         private_data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<Vec<u8>> {
-        let route = events.route();
-        let attempt = self.begin((events.channel.create_id(route.key)?, route), timeout);
+        let subscription = events.subscription();
+        let attempt = self.begin((events.channel.create_id(subscription.key)?, subscription), timeout);
         let (lib, id, [local, peer]) = (self.lib, attempt.id.0.raw(), ends.map(Address::new));
         // SAFETY: the identifier is live, and the addresses and private data outlive the calls.
         let reply = unsafe {
@@ -92,14 +92,14 @@ impl Connection {
 
     pub fn accept(
         self: &Arc<Self>,
-        mut caller: VerbsCaller,
+        mut request: VerbsRequest,
         private_data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let attempt = self.begin(caller.id.take().expect("a caller is accepted once"), timeout);
+        let attempt = self.begin(request.id.take().expect("a request is accepted once"), timeout);
         let accept = || {
             attempt.make_ready()?;
-            let mut parameters = self.parameters(private_data, caller.reads);
+            let mut parameters = self.parameters(private_data, request.reads);
             // SAFETY: the identifier is live, and the private data outlives the call.
             check("rdma_accept", unsafe { (self.lib.rdma_accept)(attempt.id.0.raw(), &mut parameters) })?;
             attempt.expect(&[abi::RDMA_CM_EVENT_ESTABLISHED])
@@ -109,7 +109,7 @@ impl Connection {
         Ok(())
     }
 
-    fn begin(self: &Arc<Self>, id: (Id, Route), timeout: Option<Duration>) -> Attempt<'_> {
+    fn begin(self: &Arc<Self>, id: (Id, Subscription), timeout: Option<Duration>) -> Attempt<'_> {
         let events = Arc::<Mutex<VecDeque<Event>>>::default();
         let (inbox, weak) = (events.clone(), Arc::downgrade(self));
         id.1.handle(move |event| {

@@ -12,9 +12,9 @@ use super::abi::{self, Mr};
 use super::cm::{Channel, Id};
 use super::events::Events;
 use super::library::{Library, Owned, locked, made};
-use super::{listener::VerbsDoor, pair::VerbsPair, queue::VerbsQueue};
-use crate::ledger::Liveness;
-use crate::provider::{Device, Door, Keys, Pair, Queue, own_queue};
+use super::{listener::VerbsListener, pair::VerbsPair, queue::VerbsQueue};
+use crate::provider::{Device, Listener, Pair, Queue, Registration, downcast_queue};
+use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
 
@@ -26,7 +26,7 @@ pub struct Domain {
     pub pd: Owned<c_void>,
     pub events: Arc<Events>,
     /// Bound to the adapter's address, which keeps its device open.
-    pub anchor: Id,
+    pub bound_id: Id,
     pub atomics: bool,
     thread: Option<JoinHandle<()>>,
 }
@@ -35,7 +35,7 @@ impl Domain {
     /// The device's table of fast-path calls.
     pub fn calls(&self) -> &abi::Context {
         // SAFETY: the anchor keeps the context open, and this part of it never changes.
-        unsafe { &*self.anchor.context() }
+        unsafe { &*self.bound_id.context() }
     }
 }
 
@@ -52,16 +52,16 @@ impl Drop for Domain {
 impl VerbsDevice {
     /// # Safety
     /// `mr` is a new region of this device.
-    unsafe fn keys(&self, mr: *mut Mr) -> Box<dyn Keys> {
+    unsafe fn registration(&self, mr: *mut Mr) -> Box<dyn Registration> {
         // SAFETY: the caller's promise.
         let (Mr { lkey, rkey, .. }, mr) = unsafe { (mr.read(), Owned::new(mr, self.0.lib.ibv_dereg_mr)) };
-        Box::new(VerbsKeys { mr, lkey, rkey, _domain: self.0.clone() })
+        Box::new(VerbsRegistration { mr, lkey, rkey, _domain: self.0.clone() })
     }
 
     pub fn open(lib: &'static Library, address: IpAddr, atomics: bool) -> Result<Self> {
         let channel = Channel::new(lib)?;
-        let anchor = channel.bind((address, 0).into(), 0)?;
-        let context = made("finding the address's device", anchor.context())?;
+        let bound_id = channel.bind((address, 0).into(), 0)?;
+        let context = made("finding the address's device", bound_id.context())?;
         // SAFETY: the context is open, and each object is paired with its release call.
         let (pd, completions) = unsafe {
             let pd = Owned::new(made("ibv_alloc_pd", (lib.ibv_alloc_pd)(context))?, lib.ibv_dealloc_pd);
@@ -72,7 +72,7 @@ impl VerbsDevice {
         let served = events.clone();
         let thread =
             thread::Builder::new().name("ignis-verbs".into()).spawn(|| served.run()).map_err(Error::os)?;
-        Ok(Self(Arc::new(Domain { lib, pd, events, anchor, atomics, thread: Some(thread) })))
+        Ok(Self(Arc::new(Domain { lib, pd, events, bound_id, atomics, thread: Some(thread) })))
     }
 }
 
@@ -86,18 +86,18 @@ fn flags(access: Access) -> c_int {
 
 impl Device for VerbsDevice {
     fn handle(&self) -> usize {
-        self.0.anchor.context().expose_provenance()
+        self.0.bound_id.context().expose_provenance()
     }
 
-    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Keys>> {
+    unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>> {
         // SAFETY: the caller keeps the memory valid.
         unsafe {
             let mr = (self.0.lib.ibv_reg_mr)(self.0.pd.get(), start, len, flags(access));
-            Ok(self.keys(locked("ibv_reg_mr", mr, Some(len))?))
+            Ok(self.registration(locked("ibv_reg_mr", mr, Some(len))?))
         }
     }
 
-    unsafe fn register_gpu(&self, memory: &DeviceMemory, access: Access) -> Result<Box<dyn Keys>> {
+    unsafe fn register_gpu(&self, memory: &DeviceMemory, access: Access) -> Result<Box<dyn Registration>> {
         let too_old =
             || Error::new(ErrorKind::Unsupported, "libibverbs has no ibv_reg_dmabuf_mr; update rdma-core");
         let (register, dma_buf) = (self.0.lib.ibv_reg_dmabuf_mr.ok_or_else(too_old)?, memory.dma_buf()?);
@@ -111,7 +111,7 @@ impl Device for VerbsDevice {
                 dma_buf.as_raw_fd(),
                 flags(access),
             );
-            Ok(self.keys(made("ibv_reg_dmabuf_mr", mr)?))
+            Ok(self.registration(made("ibv_reg_dmabuf_mr", mr)?))
         }
     }
 
@@ -126,22 +126,22 @@ impl Device for VerbsDevice {
         options: &QueuePairOptions,
         liveness: Arc<Liveness>,
     ) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(VerbsPair::new(self.0.clone(), [send, receive].map(own_queue), options, liveness)?))
+        Ok(Box::new(VerbsPair::new(self.0.clone(), [send, receive].map(downcast_queue), options, liveness)?))
     }
 
-    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Door>> {
-        Ok(Box::new(VerbsDoor::new(self.0.clone(), port, waiters)?))
+    fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(VerbsListener::new(self.0.clone(), port, waiters)?))
     }
 }
 
-struct VerbsKeys {
+struct VerbsRegistration {
     mr: Owned<Mr>,
     lkey: u32,
     rkey: u32,
     _domain: Arc<Domain>,
 }
 
-impl Keys for VerbsKeys {
+impl Registration for VerbsRegistration {
     fn handle(&self) -> usize {
         self.mr.get().expose_provenance()
     }

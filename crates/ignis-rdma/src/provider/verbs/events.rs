@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use ignis_os::raw_socket::{self, Bell, Watch};
+use ignis_os::raw_socket::{self, PollWaker, Watch};
 
 use super::abi::{self, CompChannel};
 use super::cm::{Channel, Id};
@@ -22,7 +22,7 @@ pub struct Event {
     /// The most reads that this end may be asked to serve, and may issue.
     pub reads: (u8, u8),
     /// For a connection request: its new identifier, and the route that its events take.
-    pub caller: Option<(Id, Route)>,
+    pub request: Option<(Id, Subscription)>,
 }
 
 type Handler = Arc<dyn Fn(Event) + Send + Sync>;
@@ -33,23 +33,23 @@ pub struct Events {
     /// Events name their object by a key rather than an address, since it may be gone by then.
     handlers: Mutex<HashMap<usize, Handler>>,
     next_key: AtomicUsize,
-    bell: Bell,
+    waker: PollWaker,
     stopping: AtomicBool,
 }
 
 /// A key, which leads to a handler until this is dropped.
-pub struct Route {
+pub struct Subscription {
     pub key: usize,
     events: Arc<Events>,
 }
 
-impl Route {
+impl Subscription {
     pub fn handle(&self, handler: impl Fn(Event) + Send + Sync + 'static) {
         lock(&self.events.handlers).insert(self.key, Arc::new(handler));
     }
 }
 
-impl Drop for Route {
+impl Drop for Subscription {
     fn drop(&mut self) {
         let handler = lock(&self.events.handlers).remove(&self.key);
         drop(handler);
@@ -58,9 +58,15 @@ impl Drop for Route {
 
 impl Events {
     pub fn new(channel: Arc<Channel>, completions: Owned<CompChannel>) -> Result<Arc<Self>> {
-        let (bell, next_key) = (Bell::new().map_err(Error::os)?, AtomicUsize::new(1));
-        let events =
-            Self { channel, completions, handlers: Mutex::default(), next_key, bell, stopping: false.into() };
+        let (waker, next_key) = (PollWaker::new().map_err(Error::os)?, AtomicUsize::new(1));
+        let events = Self {
+            channel,
+            completions,
+            handlers: Mutex::default(),
+            next_key,
+            waker,
+            stopping: false.into(),
+        };
         // Destroying an object takes back its unread events, so a read may find none.
         for descriptor in events.descriptors() {
             rustix::io::ioctl_fionbio(descriptor, true).map_err(|error| Error::os(error.into()))?;
@@ -68,13 +74,13 @@ impl Events {
         Ok(Arc::new(events))
     }
 
-    pub fn route(self: &Arc<Self>) -> Route {
-        Route { key: self.next_key.fetch_add(1, SeqCst), events: self.clone() }
+    pub fn subscription(self: &Arc<Self>) -> Subscription {
+        Subscription { key: self.next_key.fetch_add(1, SeqCst), events: self.clone() }
     }
 
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
-        self.bell.ring();
+        self.waker.wake();
     }
 
     fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
@@ -86,7 +92,7 @@ impl Events {
 
     pub fn run(self: Arc<Self>) {
         let [connections, completions] = self.descriptors().map(|fd| Watch::new(&fd, true, false));
-        let mut watches = [connections, completions, self.bell.watch()];
+        let mut watches = [connections, completions, self.waker.watch()];
         while !self.stopping.load(SeqCst) {
             raw_socket::wait(&mut watches, None);
             let connection = watches[0].is_ready().then(|| self.connection_event()).flatten();
@@ -126,14 +132,14 @@ impl Events {
                 true => Vec::new(),
                 false => std::slice::from_raw_parts(conn.private_data, conn.private_data_len.into()).to_vec(),
             };
-            let caller = (kind == abi::RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
-                let route = self.route();
-                (*id).context = route.key;
-                (self.channel.adopt(id), route)
+            let request = (kind == abi::RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
+                let subscription = self.subscription();
+                (*id).context = subscription.key;
+                (self.channel.adopt(id), subscription)
             });
             (lib.rdma_ack_cm_event)(raw);
             let reads = (conn.responder_resources, conn.initiator_depth);
-            Some((key, Event { kind, status, private_data, reads, caller }))
+            Some((key, Event { kind, status, private_data, reads, request }))
         }
     }
 }

@@ -6,70 +6,71 @@ use std::sync::{Arc, Mutex};
 
 use super::cm::Id;
 use super::device::Domain;
-use super::events::Route;
+use super::events::Subscription;
 use super::library::check;
-use crate::provider::{Caller, Door};
+use crate::provider::{ConnectRequest, Listener};
 use crate::waiters::Waiters;
 use crate::{Result, lock};
 
 const BACKLOG: usize = 1024;
 
-pub struct VerbsDoor {
+pub struct VerbsListener {
     id: Id,
-    _route: Route,
-    backlog: Arc<Mutex<VecDeque<VerbsCaller>>>,
+    _subscription: Subscription,
+    backlog: Arc<Mutex<VecDeque<VerbsRequest>>>,
     _domain: Arc<Domain>,
 }
 
-pub struct VerbsCaller {
+pub struct VerbsRequest {
     /// `None` once it has been accepted or rejected.
-    pub id: Option<(Id, Route)>,
+    pub id: Option<(Id, Subscription)>,
     pub reads: (u8, u8),
     peer: SocketAddr,
     private_data: Vec<u8>,
 }
 
-impl VerbsDoor {
+impl VerbsListener {
     pub fn new(domain: Arc<Domain>, port: u16, waiters: Arc<Waiters>) -> Result<Self> {
-        let (route, backlog) = (domain.events.route(), Arc::<Mutex<VecDeque<_>>>::default());
+        let (subscription, backlog) = (domain.events.subscription(), Arc::<Mutex<VecDeque<_>>>::default());
         let shared = backlog.clone();
-        route.handle(move |event| {
-            let Some(id) = event.caller else { return };
+        subscription.handle(move |event| {
+            let Some(id) = event.request else { return };
             let peer = id.0.peer_addr();
-            let caller =
-                VerbsCaller { id: Some(id), reads: event.reads, peer, private_data: event.private_data };
+            let request =
+                VerbsRequest { id: Some(id), reads: event.reads, peer, private_data: event.private_data };
             if lock(&shared).len() < BACKLOG {
-                lock(&shared).push_back(caller);
+                lock(&shared).push_back(request);
                 waiters.wake_all();
             }
         });
-        let id = domain.events.channel.bind((domain.anchor.local_addr().ip(), port).into(), route.key)?;
+        let id =
+            domain.events.channel.bind((domain.bound_id.local_addr().ip(), port).into(), subscription.key)?;
         // SAFETY: the identifier is live.
         check("rdma_listen", unsafe { (domain.lib.rdma_listen)(id.raw(), BACKLOG as i32) })?;
-        Ok(Self { id, _route: route, backlog, _domain: domain })
+        Ok(Self { id, _subscription: subscription, backlog, _domain: domain })
     }
 }
 
-impl Door for VerbsDoor {
+impl Listener for VerbsListener {
     fn local_addr(&self) -> SocketAddr {
         self.id.local_addr()
     }
 
-    fn take_request(&self) -> Result<Option<Box<dyn Caller>>> {
-        Ok(lock(&self.backlog).pop_front().map(|caller| Box::new(caller) as _))
+    fn take_request(&self) -> Result<Option<Box<dyn ConnectRequest>>> {
+        Ok(lock(&self.backlog).pop_front().map(|request| Box::new(request) as _))
     }
 }
 
-impl VerbsCaller {
+impl VerbsRequest {
     fn refuse(&mut self, private_data: &[u8]) -> Result<()> {
-        let Some((id, _route)) = self.id.take() else { return Ok(()) };
+        let Some((id, _subscription)) = self.id.take() else { return Ok(()) };
         let (data, len) = (private_data.as_ptr(), private_data.len() as u8);
         // SAFETY: the identifier is live, and the data has that length.
         check("rdma_reject", unsafe { (id.channel.lib.rdma_reject)(id.raw(), data, len) })
     }
 }
 
-impl Caller for VerbsCaller {
+impl ConnectRequest for VerbsRequest {
     fn peer_addr(&self) -> SocketAddr {
         self.peer
     }
@@ -83,7 +84,7 @@ impl Caller for VerbsCaller {
     }
 }
 
-impl Drop for VerbsCaller {
+impl Drop for VerbsRequest {
     fn drop(&mut self) {
         let _ = self.refuse(&[]);
     }

@@ -17,7 +17,7 @@ use std::ffi::CStr;
 use std::net::IpAddr;
 use std::ptr::null_mut;
 
-use super::{Device, Driver};
+use super::{Backend, Device};
 use crate::{AdapterInfo, Capabilities, Error, ErrorKind, Provider, Result};
 use cm::Channel;
 use library::{Library, Owned, check, library, made};
@@ -27,7 +27,7 @@ const SOFTWARE_VENDORS: [u32; 3] = [0, 0xff_ffff, 0x62_6d74];
 
 pub struct Verbs;
 
-impl Driver for Verbs {
+impl Backend for Verbs {
     fn adapters(&self) -> Result<Vec<AdapterInfo>> {
         let (lib, mut count) = (library()?, 0);
         // SAFETY: the list has `count` entries, and its contexts outlive it.
@@ -118,7 +118,7 @@ unsafe fn inline_limit(lib: &Library, context: *mut abi::Context) -> Result<usiz
         let cq = Owned::new(made("ibv_create_cq", cq)?, lib.ibv_destroy_cq);
         let granted = |&bytes: &usize| {
             let options = crate::QueuePairOptions::default().send_depth(1).recv_depth(1).inline_bytes(bytes);
-            let qp = (lib.ibv_create_qp)(pd.get(), &mut pair::shape(cq.get(), cq.get(), &options));
+            let qp = (lib.ibv_create_qp)(pd.get(), &mut pair::attributes(cq.get(), cq.get(), &options));
             !Owned::new(qp, lib.ibv_destroy_qp).get().is_null()
         };
         Ok([256, 128, 64, 32].into_iter().find(granted).unwrap_or(0))

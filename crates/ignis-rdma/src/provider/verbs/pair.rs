@@ -10,8 +10,8 @@ use super::connection::Connection;
 use super::device::Domain;
 use super::library::{Owned, Shared, check, locked};
 use super::queue::{RECEIVE, VerbsQueue};
-use crate::ledger::Liveness;
-use crate::provider::{Caller, MAX_SGE, Pair, Sge, Verb, Work, own_caller};
+use crate::provider::{ConnectRequest, MAX_SGE, Pair, Sge, Verb, WorkRequest, downcast_request};
+use crate::request_table::Liveness;
 use crate::{QueuePairOptions, Result, lock};
 
 pub struct VerbsPair {
@@ -22,7 +22,7 @@ pub struct VerbsPair {
     domain: Arc<Domain>,
 }
 
-pub fn shape(send_cq: Opaque, recv_cq: Opaque, options: &QueuePairOptions) -> QpInitAttr {
+pub fn attributes(send_cq: Opaque, recv_cq: Opaque, options: &QueuePairOptions) -> QpInitAttr {
     QpInitAttr {
         send_cq,
         recv_cq,
@@ -43,10 +43,10 @@ impl VerbsPair {
         options: &QueuePairOptions,
         liveness: Arc<Liveness>,
     ) -> Result<Self> {
-        let (lib, mut shape) = (domain.lib, shape(queues[0].cq.get(), queues[1].cq.get(), options));
+        let (lib, mut attributes) = (domain.lib, attributes(queues[0].cq.get(), queues[1].cq.get(), options));
         // SAFETY: the domain and the queues outlive the queue pair, which can be read if it is not null.
         let (qp, qp_num, owned) = unsafe {
-            let qp = locked("ibv_create_qp", (lib.ibv_create_qp)(domain.pd.get(), &mut shape), None)?;
+            let qp = locked("ibv_create_qp", (lib.ibv_create_qp)(domain.pd.get(), &mut attributes), None)?;
             (qp, (*qp).qp_num, Owned::new(qp, lib.ibv_destroy_qp))
         };
         let read_limit = options.read_limit as u8;
@@ -57,7 +57,7 @@ impl VerbsPair {
         let mut attributes = QpAttr {
             qp_state: abi::IBV_QPS_INIT,
             qp_access_flags: abi::IBV_ACCESS_REMOTE_READ | abi::IBV_ACCESS_REMOTE_WRITE | atomic,
-            port_num: domain.anchor.port(),
+            port_num: domain.bound_id.port(),
             ..QpAttr::default()
         };
         let mask = abi::IBV_QP_STATE | abi::IBV_QP_ACCESS_FLAGS | abi::IBV_QP_PKEY_INDEX | abi::IBV_QP_PORT;
@@ -74,7 +74,7 @@ fn list(sges: &[Sge]) -> [abi::Sge; MAX_SGE] {
     list
 }
 
-fn request(work: &Work) -> SendWr {
+fn request(work: &WorkRequest) -> SendWr {
     let flag = |on, flag| if on { flag } else { 0 };
     let mut request = SendWr {
         wr_id: work.tag,
@@ -107,15 +107,20 @@ fn request(work: &Work) -> SendWr {
 
 impl Pair for VerbsPair {
     fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
-        let local = SocketAddr::new(self.domain.anchor.local_addr().ip(), 0);
+        let local = SocketAddr::new(self.domain.bound_id.local_addr().ip(), 0);
         self.connection.connect(&self.domain.events, [local, peer], private_data, timeout)
     }
 
-    fn accept(&self, caller: Box<dyn Caller>, private_data: &[u8], timeout: Option<Duration>) -> Result<()> {
-        self.connection.accept(*own_caller(caller), private_data, timeout)
+    fn accept(
+        &self,
+        request: Box<dyn ConnectRequest>,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        self.connection.accept(*downcast_request(request), private_data, timeout)
     }
 
-    unsafe fn post(&self, work: &Work) -> Result<()> {
+    unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
         let (mut sges, post) = (list(work.sges), self.domain.calls().post_send.expect("every driver posts"));
         let mut request =
             SendWr { sg_list: sges.as_mut_ptr(), num_sge: work.sges.len() as i32, ..request(work) };

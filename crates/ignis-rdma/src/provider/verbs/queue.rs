@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::abi::{self, Wc};
 use super::device::Domain;
-use super::events::Route;
+use super::events::Subscription;
 use super::library::{Owned, check, locked};
-use crate::provider::{Outcome, Queue};
+use crate::provider::{Queue, WorkCompletion};
 use crate::waiters::Waiters;
 use crate::{Error, ErrorKind, NativeCode, Result, Status};
 
@@ -42,26 +42,26 @@ pub const RECEIVE: u64 = 1 << 63;
 
 pub struct VerbsQueue {
     pub cq: Owned<c_void>,
-    _route: Route,
+    _subscription: Subscription,
     domain: Arc<Domain>,
 }
 
 impl VerbsQueue {
     pub fn new(domain: Arc<Domain>, depth: usize, waiters: Arc<Waiters>) -> Result<Self> {
-        let (lib, route) = (domain.lib, domain.events.route());
-        route.handle(move |_| waiters.wake_all());
-        let (context, channel) = (domain.anchor.context(), domain.events.completions.get());
+        let (lib, subscription) = (domain.lib, domain.events.subscription());
+        subscription.handle(move |_| waiters.wake_all());
+        let (context, channel) = (domain.bound_id.context(), domain.events.completions.get());
         // SAFETY: `domain` keeps the context and the channel open for longer than the queue.
         let cq = unsafe {
-            let cq = (lib.ibv_create_cq)(context, depth as i32, route.key, channel, 0);
+            let cq = (lib.ibv_create_cq)(context, depth as i32, subscription.key, channel, 0);
             Owned::new(locked("ibv_create_cq", cq, None)?, lib.ibv_destroy_cq)
         };
-        Ok(Self { cq, _route: route, domain })
+        Ok(Self { cq, _subscription: subscription, domain })
     }
 }
 
 impl Queue for VerbsQueue {
-    fn poll(&self, out: &mut Vec<Outcome>) -> Result<()> {
+    fn poll(&self, out: &mut Vec<WorkCompletion>) -> Result<()> {
         let mut batch = [Wc::default(); 16];
         let poll = self.domain.calls().poll_cq.expect("every driver polls");
         // SAFETY: the queue is live, and the count is the array's.
@@ -78,7 +78,7 @@ impl Queue for VerbsQueue {
     }
 }
 
-fn outcome(wc: &Wc) -> Outcome {
+fn outcome(wc: &Wc) -> WorkCompletion {
     let (name, status) = *STATUSES.get(wc.status as usize).unwrap_or(&("ibv_wc_status", Status::LocalError));
     let (tag, is_receive) = (wc.wr_id & !RECEIVE, wc.wr_id & RECEIVE != 0);
     if status != Status::Success {
@@ -86,16 +86,16 @@ fn outcome(wc: &Wc) -> Outcome {
         let status =
             if is_receive && name == "IBV_WC_LOC_QP_OP_ERR" { Status::ReceiveTooSmall } else { status };
         // The other fields mean nothing after a failure.
-        return Outcome {
+        return WorkCompletion {
             native: Some(NativeCode { name, value: wc.status }),
-            ..Outcome::bare(tag, status, 0)
+            ..WorkCompletion::bare(tag, status, 0)
         };
     }
 
-    Outcome {
+    WorkCompletion {
         immediate: (is_receive && wc.wc_flags & abi::IBV_WC_WITH_IMM != 0)
             .then_some(u32::from_be(wc.imm_data)),
         by_write: wc.opcode == abi::IBV_WC_RECV_RDMA_WITH_IMM,
-        ..Outcome::bare(tag, status, wc.byte_len)
+        ..WorkCompletion::bare(tag, status, wc.byte_len)
     }
 }

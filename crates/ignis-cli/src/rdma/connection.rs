@@ -6,11 +6,11 @@ use ignis::rdma::{
     self, Access, Adapter, CompletionQueue, MemoryRegion, QueuePair, QueuePairOptions, Request, Span,
 };
 
-use super::trial::Trial;
+use super::params::TestParams;
 use crate::Result;
 
 /// How long a peer may be silent.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Requests in flight in a bandwidth test.
 pub const WINDOW: u64 = 16;
 /// A stream of sends earns one credit message for this many.
@@ -18,8 +18,8 @@ pub const CREDIT: u64 = WINDOW / 2;
 /// Sleeping is not what is being measured, so a wait polls for this long first.
 const POLL_FOR: Duration = Duration::from_millis(2);
 
-pub struct Station {
-    pub trial: Trial,
+pub struct Connection {
+    pub params: TestParams,
     pub qp: QueuePair,
     pub region: MemoryRegion<Vec<u8>>,
     cq: CompletionQueue,
@@ -29,33 +29,33 @@ pub struct Station {
     pub last_len: usize,
 }
 
-impl Station {
-    pub fn new(adapter: &Adapter, trial: Trial) -> Result<Self> {
+impl Connection {
+    pub fn new(adapter: &Adapter, params: TestParams) -> Result<Self> {
         let cq = adapter.create_completion_queue(CompletionQueue::DEFAULT_DEPTH)?;
         let qp = adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default())?;
-        let mut memory = trial.pattern();
-        memory.resize(2 * trial.bytes, 0);
+        let mut memory = params.pattern();
+        memory.resize(2 * params.bytes, 0);
         let region = adapter.register_memory(memory, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
-        Ok(Self { trial, qp, region, cq, finished: 0, received: 0, last_len: 0 })
+        Ok(Self { params, qp, region, cq, finished: 0, received: 0, last_len: 0 })
     }
 
     pub fn source(&self) -> Result<Span> {
-        Ok(self.region.span(..self.trial.bytes)?)
+        Ok(self.region.span(..self.params.bytes)?)
     }
 
     pub fn sink(&self) -> Result<Span> {
-        Ok(self.region.span(self.trial.bytes..)?)
+        Ok(self.region.span(self.params.bytes..)?)
     }
 
     pub fn sink_holds(&self, expected: &[u8]) -> Result<bool> {
         let mut bytes = vec![0; expected.len()];
-        self.region.read(&mut bytes, self.trial.bytes)?;
+        self.region.read(&mut bytes, self.params.bytes)?;
         Ok(bytes == expected)
     }
 
     /// Sends a message from `offset`, inline if it fits. Only a failure makes a completion.
-    pub fn send_quietly(&self, offset: usize) -> Result<()> {
-        let (len, mut small) = (self.trial.bytes, [0; 64]);
+    pub fn send_unsignalled(&self, offset: usize) -> Result<()> {
+        let (len, mut small) = (self.params.bytes, [0; 64]);
         let request = match small.get_mut(..len).filter(|_| len <= self.qp.inline_bytes()) {
             Some(bytes) => {
                 self.region.read(bytes, offset)?;
@@ -80,7 +80,7 @@ impl Station {
                 std::thread::yield_now();
             }
         }
-        self.sleep(Some(PATIENCE))
+        self.sleep(Some(PEER_TIMEOUT))
     }
 
     /// Counts the next completion, leaving the processor to others.

@@ -71,8 +71,8 @@ fn encode(step: Step, arena: &Arena, crc: bool, stream: &mut Vec<u8>) {
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u16, bool, bool, Vec<Step>)| {
-    let (chunk, crc, dialled, steps) = input;
+    let (chunk, crc, is_active, steps) = input;
     let (mut arena, mut stream) = (Arena::default(), Vec::new());
     steps.into_iter().take(16).for_each(|step| encode(step, &arena, crc, &mut stream));
-    arena.feed(&stream, Conditions { chunk: chunk.into(), crc, dialled });
+    arena.feed(&stream, Conditions { chunk: chunk.into(), crc, is_active });
 });

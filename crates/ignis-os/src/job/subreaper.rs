@@ -1,6 +1,6 @@
 //! A process between the launcher and each command, which clears up after both.
 //!
-//! A parent-death signal reaches children only, and a descendant can leave its process group. The keeper
+//! A parent-death signal reaches children only, and a descendant can leave its process group. The subreaper
 //! is a subreaper, so every orphan below it becomes its child. The command stays in the launcher's
 //! process group, where the terminal reaches it. All of this runs after a fork, and so allocates nothing.
 
@@ -14,31 +14,31 @@ use rustix::process::{
     set_child_subreaper, set_parent_process_death_signal, waitid,
 };
 
-/// Signals that the keeper hands to its command.
+/// Signals that the subreaper hands to its command.
 pub const PASSED_ON: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
-/// Tells the keeper to kill everything. It gets this too when the launcher dies.
+/// Tells the subreaper to kill everything. It gets this too when the launcher dies.
 pub const KILL_ALL: i32 = Signal::USR1.as_raw();
 
-/// Forks. The child returns, to run the command; the parent becomes its keeper.
+/// Forks. The child returns, to run the command; the parent becomes its subreaper.
 ///
 /// # Safety
 /// This process is a forked child of `launcher` that is about to run a command.
 pub unsafe fn interpose(launcher: Pid) -> io::Result<()> {
-    let keeper = getpid();
+    let subreaper = getpid();
     // SAFETY: the sets are live locals, and this process has one thread.
     unsafe {
         let (mut all, mut before) = (zeroed(), zeroed());
         libc::sigfillset(&mut all);
         libc::sigprocmask(libc::SIG_SETMASK, &all, &mut before);
         die_with(launcher, Signal::USR1)?;
-        set_child_subreaper(Some(keeper))?;
+        set_child_subreaper(Some(subreaper))?;
         match libc::fork() {
             -1 => Err(io::Error::last_os_error()),
             0 => {
                 libc::sigprocmask(libc::SIG_SETMASK, &before, null_mut());
-                die_with(keeper, Signal::KILL)
+                die_with(subreaper, Signal::KILL)
             }
-            command => keep(command, &all),
+            command => supervise(command, &all),
         }
     }
 }
@@ -50,7 +50,7 @@ fn die_with(parent: Pid, signal: Signal) -> io::Result<()> {
 
 /// # Safety
 /// Nothing in this process uses a descriptor again, and `blocked` is blocked.
-unsafe fn keep(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
+unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
     // SAFETY: the caller's promise. Every pointer is to a live local or a literal.
     unsafe {
         libc::prctl(libc::PR_SET_NAME, c"ignis-keeper".as_ptr());

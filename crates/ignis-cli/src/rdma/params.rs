@@ -25,14 +25,14 @@ pub enum Measure {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Trial {
+pub struct TestParams {
     pub measure: Measure,
     pub operation: Operation,
     pub bytes: usize,
     pub iterations: u32,
 }
 
-impl Trial {
+impl TestParams {
     /// Untimed iterations that come first.
     pub fn warm_up(&self) -> u32 {
         self.iterations / 10
