@@ -62,7 +62,7 @@ pub fn main(options: &Options) -> Result<i32> {
     Ok(0)
 }
 
-/// Where providers come from, for `ignis info`. Their adapters are under its `rdma`.
+/// Describes where providers come from, for `ignis info`, which lists their adapters under `rdma`.
 #[cfg(windows)]
 pub fn facts() -> Vec<(&'static str, Value)> {
     let unreadable = |error: ignis::rdma::Error| json!({ "available": false, "reason": error.to_string() });

@@ -59,7 +59,7 @@ exports! {
     fn cuMemFreeHost(pointer: *mut u8) {
         stream::drain(device::current()?);
         let range = space::remove("cuMemFreeHost", pointer as u64, |it| it.kind == Kind::HostAllocated)?;
-        // SAFETY: `cuMemHostAlloc` made it with this layout.
+        // SAFETY: `cuMemHostAlloc` allocated the pointer with this layout.
         unsafe { alloc::dealloc(pointer, host_layout(range.len as usize)) };
         Ok(())
     }

@@ -57,12 +57,12 @@ pub fn again(role: &str) -> Command {
 pub struct Process(pub Child);
 
 impl Process {
-    /// Starts it.
+    /// Starts the command.
     pub fn start(command: &mut Command) -> Self {
         Self(command.spawn().expect("the process starts"))
     }
 
-    /// Waits for it to end, for a few minutes at most.
+    /// Waits for the process to end, for a few minutes at most.
     pub fn wait(&mut self) -> ExitStatus {
         let mut status = None;
         eventually("the end of a test's process", || {
@@ -136,7 +136,7 @@ pub fn audit() -> Audit {
         list.push(String::from_utf8_lossy(text).into_owned());
     }
     let mut audit = Audit::default();
-    // SAFETY: the library is this crate, which defines the function so.
+    // SAFETY: the library is built from this crate, which defines the function with this type.
     unsafe {
         let library = libloading::Library::new(library()).expect("the stand-in loads");
         library.get::<extern "C" fn(Report, *mut Audit)>(b"ignis_stand_in_audit").unwrap()(
@@ -159,7 +159,7 @@ impl Gate {
     /// # Safety
     /// `stream` is a live stream that is not a default one.
     pub unsafe fn close(stream: CUstream) -> Self {
-        /// Whole pages, pinned for good, because unpinning would wait for the device.
+        /// The flag gets a whole page, which stays pinned because unpinning would wait for the device.
         #[repr(align(4096))]
         struct Page(AtomicU32);
         let word = &Box::leak(Box::new(Page(AtomicU32::new(0)))).0;

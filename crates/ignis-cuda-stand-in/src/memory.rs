@@ -32,7 +32,7 @@ impl End {
         let address = match self {
             Self::Pageable(address) => return Ok(address as *mut u8),
             Self::Device(address) => address,
-            // Looked up again, to catch memory that was unpinned while the copy waited.
+            // The range is looked up again, to catch memory that was unpinned while the copy waited.
             Self::Pinned(address) => match space::find(address, bytes as u64).map(|it| (it.kind, it.start)) {
                 Some((Kind::Registered { alias }, start)) => alias + address - start,
                 _ => address,

@@ -19,7 +19,7 @@ pub struct Header {
     size: AtomicU64,
     device: AtomicU64,
     serial: AtomicU64,
-    /// How many legacy IPC handles to it are open.
+    /// How many legacy IPC handles to this memory are open.
     pub openers: AtomicU64,
     /// For an event: how often it has been recorded, and how many of those have passed.
     pub recorded: AtomicU64,
@@ -47,7 +47,7 @@ impl Physical {
         Ok(Arc::new(physical))
     }
 
-    /// Maps what another process made. `raw` stays the caller's.
+    /// Maps memory that another process made. The caller still owns the handle `raw`.
     pub fn import(raw: u64) -> Outcome<Arc<Self>> {
         Self::open(os::duplicate(std::process::id(), raw).ok_or(CUDA_ERROR_INVALID_VALUE)?)
     }

@@ -15,16 +15,16 @@ static RANGES: Mutex<BTreeMap<u64, Range>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    /// From `cuMemAlloc`.
+    /// The range came from `cuMemAlloc`.
     Block,
-    /// From `cuIpcOpenMemHandle`, on this device.
+    /// The range came from `cuIpcOpenMemHandle`, on this device.
     Opened(usize),
-    /// From `cuMemMap`.
+    /// The range came from `cuMemMap`.
     Mapped {
         rights: [u32; MOST_DEVICES],
         rdma_capable: bool,
     },
-    /// From `cuMemHostAlloc`.
+    /// The range came from `cuMemHostAlloc`.
     HostAllocated,
     /// Registered host memory, which devices reach only at `alias`.
     Registered {

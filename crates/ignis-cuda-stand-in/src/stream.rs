@@ -1,4 +1,4 @@
-//! Streams. Each is a thread that runs its work in order, and later than a careless caller hopes.
+//! Streams. Each is a thread that runs its work in order, after a delay that exposes missing waits.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -19,12 +19,12 @@ const QUEUE_DEPTH: usize = 1024;
 const START_DELAY: Duration = Duration::from_micros(200);
 
 pub static STREAMS: Table<Arc<Stream>> = Table::new("stream");
-/// Also of destroyed streams, whose work goes on.
+/// The progress of every stream, including destroyed ones, whose work goes on.
 static ALL_PROGRESS: Mutex<Vec<Arc<Progress>>> = Mutex::new(Vec::new());
 
 /// Windows' display driver model holds work back until a query, a wait or a full batch sends it on.
 const BATCH: u64 = if cfg!(windows) { 256 } else { 1 };
-/// How much work this process has queued, and how much of it has been sent on.
+/// How much work this process has queued, and how much of it has been submitted to the streams.
 static BATCHES: Mutex<(u64, u64)> = Mutex::new((0, 0));
 static FLUSHED: Condvar = Condvar::new();
 
@@ -55,7 +55,7 @@ impl Progress {
     }
 }
 
-/// For a call that would ruin a capture, on whichever thread, unless this thread has said that it is harmless.
+/// Refuses a call that would invalidate any thread's capture, unless this thread's mode is relaxed.
 pub fn refuse_during_capture(call: &str) -> Outcome {
     if CAPTURES.load(SeqCst) == 0 || CAPTURE_MODE.get() == CU_STREAM_CAPTURE_MODE_RELAXED {
         return Ok(());
@@ -195,7 +195,7 @@ exports! {
     }
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) {
-        // SAFETY: C says that it is null or writable.
+        // SAFETY: `cuda.h` requires `mode` to be null or writable.
         let mode = unsafe { mode.as_mut() }.ok_or(CUDA_ERROR_INVALID_VALUE)?;
         *mode = CAPTURE_MODE.replace(*mode);
         Ok(())

@@ -53,7 +53,10 @@ fn checked(properties: Option<&CUmemAllocationProp>) -> Outcome<&CUmemAllocation
     Ok(properties)
 }
 
-/// Whether `OBJECT_ATTRIBUTES` carry a self-relative descriptor whose one rule names a user, not a group.
+/// Whether the attributes' security descriptor has a single rule, which names a user and not a group.
+///
+/// # Safety
+/// `attributes` points to `OBJECT_ATTRIBUTES` whose descriptor is null or self-relative.
 #[cfg(windows)]
 unsafe fn admits_one_user(attributes: *const u8) -> bool {
     // SAFETY: the offsets are those of `OBJECT_ATTRIBUTES`, `SECURITY_DESCRIPTOR_RELATIVE`, `ACL`,

@@ -12,7 +12,7 @@ pub struct LoadError(pub(crate) String);
 pub struct DriverError {
     /// The driver function.
     pub call: &'static str,
-    /// Its `CUresult`.
+    /// The `CUresult` that the function returned.
     pub code: CUresult,
     /// The code's name, such as `CUDA_ERROR_OUT_OF_MEMORY`.
     pub name: String,

@@ -29,7 +29,7 @@ fn load(setting: Option<OsString>) -> Result<Driver, String> {
         (None, _) | (_, Some("" | "auto")) => open_system_driver().map_err(|error| {
             format!("no NVIDIA driver: {SYSTEM_DRIVER} cannot be loaded ({error}); install one to use a GPU")
         })?,
-        // SAFETY: whoever names a library as the driver vouches for it.
+        // SAFETY: the user has named this library as the CUDA driver, so its initialisers are trusted.
         (Some(path), _) => unsafe { Library::new(&path) }
             .map_err(|error| format!("{DRIVER_VARIABLE}={} cannot be loaded: {error}", path.display()))?,
     };

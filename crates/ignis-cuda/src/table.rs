@@ -12,7 +12,7 @@ use crate::sys::*;
 /// One function as we declare it, for the comparison with `cuda.h`.
 #[derive(Debug)]
 pub struct EntryPoint {
-    /// Its name in the header.
+    /// The function's name in the header.
     pub name: &'static str,
     /// The symbol that the header maps that name to.
     pub symbol: &'static str,
@@ -44,7 +44,8 @@ macro_rules! entry_points {
                 #[doc = concat!("Calls `", stringify!($name), "`.\n\n# Safety\nAs `cuda.h` says of it.")]
                 pub unsafe fn $name(&self, $($argument: $type),*) -> Result<(), DriverError> {
                     let function = self.$name.ok_or_else(|| missing(stringify!($name)))?;
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the symbol has this signature, and the caller passes arguments that `cuda.h`
+                    // allows.
                     self.check(stringify!($name), unsafe { function($($argument),*) })
                 }
             )*

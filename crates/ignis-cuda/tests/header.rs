@@ -39,7 +39,7 @@ macro_rules! layout {
 
 fn signature(EntryPoint { name, symbol, parameters }: &EntryPoint) -> Vec<String> {
     let mut facts = vec![format!("std::tuple_size_v<PARAMETERS({name})> == {}", parameters.len())];
-    // CUDA 12's header has both versions of this one, and maps the plain name only from 13.
+    // CUDA 12's header has both versions of this function; only CUDA 13 maps the plain name to `_v2`.
     let since = if *name == "cuDeviceGetUuid" { 13_000 } else { 0 };
     facts.push(format!("CUDA_VERSION < {since} || SYMBOL({name}) == \"{symbol}\""));
     for (index, (kind, size)) in parameters.iter().enumerate() {

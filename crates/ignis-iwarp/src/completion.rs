@@ -23,11 +23,11 @@ pub enum Kind {
 /// How a request ended. Anything but success ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
-    /// It was carried out.
+    /// The request was carried out.
     Success,
     /// The connection ended first, for a reason that is not this request's.
     Flushed,
-    /// Its local memory is not in a region that allows the access.
+    /// The request's local memory is not in a region that allows the access.
     LocalAccess,
     /// A Read with a read limit of 0, a Bind of a bound window, or an Invalidate of an unbound one.
     InvalidRequest,
@@ -56,9 +56,9 @@ pub struct Completion {
     pub context: u64,
     /// The value given with the queue pair.
     pub pair_context: u64,
-    /// What was asked.
+    /// The kind of request.
     pub kind: Kind,
-    /// How it ended.
+    /// How the request ended.
     pub status: Status,
     /// The bytes transferred; 0 on failure.
     pub bytes: u32,
@@ -67,11 +67,11 @@ pub struct Completion {
 /// What a notification waits for. An overrun triggers all three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notify {
-    /// Only an overrun.
+    /// The notification fires only on an overrun.
     Errors,
-    /// Any completion.
+    /// The notification fires on any completion.
     Any,
-    /// A failure, or the Receive of a solicited Send.
+    /// The notification fires on a failure, or on the Receive of a solicited Send.
     Solicited,
 }
 
@@ -81,7 +81,7 @@ pub struct CompletionQueue(pub(crate) Arc<Queue>);
 #[derive(Default)]
 pub(crate) struct Queue {
     state: Mutex<State>,
-    /// Replaced rather than changed, so that a poll can walk it without holding the lock.
+    /// The list is replaced, never changed, so that a poll can walk it without holding the lock.
     connections: Mutex<Arc<[Weak<Connection>]>>,
 }
 
@@ -91,7 +91,7 @@ struct State {
     depth: usize,
     overrun: bool,
     waiters: Vec<(Notify, Callback)>,
-    /// Whether entries that have triggered nothing yet are waiting, and solicited ones.
+    /// Whether any entry has yet to trigger a notification, and whether a solicited one has.
     fresh: bool,
     fresh_solicited: bool,
 }
@@ -176,7 +176,7 @@ impl CompletionQueue {
 
     /// Hands up to `max` completions to `each`, which must not call into this crate.
     ///
-    /// With none waiting and no notification pending, the caller's thread serves the queue's sockets.
+    /// If the queue is empty and no notification is pending, the calling thread serves the sockets.
     pub fn poll(&self, max: usize, mut each: impl FnMut(Completion)) -> usize {
         let mut state = lock(&self.0.state);
         if state.entries.is_empty() && !state.wants(Notify::Any) && !state.wants(Notify::Solicited) {
@@ -187,8 +187,8 @@ impl CompletionQueue {
         state.take(max, &mut each)
     }
 
-    /// Calls back once, for an entry that has not triggered a notification before; it may be waiting
-    /// already. One trigger serves every waiter.
+    /// Calls back once, when the queue holds an entry that has not triggered a notification before, which may
+    /// be at once. One entry triggers every pending callback.
     pub fn notify(&self, kind: Notify, callback: Callback) {
         let mut callbacks = ReadyCallbacks::default();
         let mut state = lock(&self.0.state);

@@ -1,7 +1,7 @@
-//! An endpoint and its socket, from dialling to the last byte.
+//! A connection's protocol state and its socket, from the connect to the last byte.
 //!
-//! Waking a thread costs more than a small message does. So while the application polls, it serves
-//! the socket itself, and the progress thread only looks in now and then to see whether it still does.
+//! Waking a thread costs more than a small message does. So while the application polls, it serves the socket
+//! itself, and the progress thread only checks now and then that the polling goes on.
 
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -16,22 +16,22 @@ use crate::protocol::{ByteStream, Negotiated, Protocol};
 use crate::wire::{Role, Setup};
 use crate::{Callback, Error, PeerParams, Result, handshake, lock};
 
-/// How often the progress thread looks in.
+/// How often the progress thread checks that the application is still polling.
 const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 /// How long an ended connection waits for the peer to read its last frames and hang up.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// Who serves the socket. The progress thread does:
+/// The values of `served_by`. With this one, the progress thread serves the socket.
 const BY_THREAD: u8 = 0;
-/// The application has polled since the progress thread last looked.
+/// The application has polled since the progress thread's last check.
 const BY_POLLING: u8 = 1;
-/// It has not, so the thread takes over when it next looks.
+/// The application has not polled since the last check, so the thread takes over at the next.
 const POLLING_IDLE: u8 = 2;
 
 pub(crate) struct Connection {
     state: Mutex<State>,
     served_by: AtomicU8,
-    /// Until when the progress thread stays away.
+    /// When the progress thread next checks that the application is polling.
     next_check: Mutex<Instant>,
     pub progress: Arc<Progress>,
 }
@@ -42,7 +42,7 @@ pub(crate) struct State {
     pub socket: Option<Arc<Socket>>,
     pub deadline: Option<Instant>,
     pub on_disconnect: Vec<Callback>,
-    /// Whether the progress thread has this among its tasks.
+    /// Whether the progress thread has this connection among its tasks.
     pub is_task: bool,
 }
 
@@ -59,8 +59,8 @@ pub(crate) enum Phase {
     /// We have accepted, and wait for the peer's first frame.
     Accepting(Callback),
     Open,
-    /// Closing with unread bytes would reset the connection and could destroy our last frames.
-    /// So they are sent, and the socket is then drained until the peer hangs up.
+    /// Closing with unread bytes would reset the connection and could destroy our last frames. So those
+    /// frames are sent, and the socket is then drained until the peer closes it.
     Closing {
         sent_all: bool,
     },
@@ -69,12 +69,12 @@ pub(crate) enum Phase {
 
 impl ByteStream for &Socket {
     unsafe fn send(&mut self, io_vecs: &[IoVec]) -> io::Result<usize> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait requires every entry to be readable.
         unsafe { raw_socket::send(&***self, io_vecs) }
     }
 
     unsafe fn receive(&mut self, io_vecs: &[IoVec]) -> io::Result<usize> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait requires every entry to be writable.
         unsafe { raw_socket::receive(&***self, io_vecs) }
     }
 }
@@ -95,7 +95,7 @@ impl Connection {
         result
     }
 
-    /// Follows up on a change, unlocks, and runs the callbacks that became due.
+    /// Updates the phase after a change, unlocks, and runs the callbacks that have become ready.
     fn unlock(&self, mut state: MutexGuard<State>, by_application: bool) {
         let moved_on = state.update_phase();
         let unsent =
@@ -117,12 +117,12 @@ impl Connection {
         if self.served_by.swap(BY_POLLING, SeqCst) == BY_THREAD {
             self.progress.wake();
         }
-        // A receipt can wait for the next post or poll, and so share a reply's system call.
+        // An ack can wait for the next post or poll, and so share a system call with the reply.
         state.exchange(true);
         self.unlock(state, true);
     }
 
-    /// The application is going to sleep.
+    /// Returns the socket to the progress thread, because the application is going to sleep.
     pub fn hand_over(&self) {
         if self.served_by.load(SeqCst) != BY_THREAD {
             self.hand_over_now();
@@ -134,7 +134,7 @@ impl Connection {
         self.progress.wake();
     }
 
-    /// When to look in again, or `None` if the socket is the progress thread's to serve.
+    /// When to check on the polling application again, or `None` if the progress thread serves the socket.
     fn next_poller_check(&self, now: Instant) -> Option<Instant> {
         let mut next_check = lock(&self.next_check);
         let step = |from, to| self.served_by.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
@@ -208,7 +208,7 @@ impl State {
         }
     }
 
-    /// Moves to the phase that the endpoint's state calls for. Returns whether it did.
+    /// Moves to the phase that the protocol's state calls for. Returns whether the phase changed.
     fn update_phase(&mut self) -> bool {
         let ended = self.protocol.has_ended();
         let next = match self.phase {
@@ -257,7 +257,7 @@ impl State {
         }
     }
 
-    /// Abandons setup or lingering. A queue pair that was dialling may dial again.
+    /// Abandons setup or lingering. A queue pair that was connecting may try again.
     pub fn give_up(&mut self, error: Error) {
         match std::mem::replace(&mut self.phase, Phase::Closed) {
             Phase::Connecting { done, .. } => {

@@ -39,7 +39,7 @@ impl Device {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.progress.stop();
-        // A callback may drop the last handle on the thread itself.
+        // A callback may drop the last handle on the progress thread, which cannot join itself.
         if let Some(thread) = self.thread.take().filter(|it| it.thread().id() != thread::current().id()) {
             let _ = thread.join();
         }

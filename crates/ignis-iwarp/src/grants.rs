@@ -24,11 +24,11 @@ bitflags::bitflags! {
 /// Who may present a token.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Holder {
-    /// This process, in scatter/gather lists.
+    /// This process presents the token, in scatter/gather lists.
     Local,
-    /// Any connected peer.
+    /// Any connected peer may present the token.
     AnyPeer,
-    /// The peer of one queue pair, through a window on the region with this local token.
+    /// One queue pair's peer may present it. It names a window on the region with this local token.
     Window { pair: u64, region: u32 },
 }
 
@@ -83,7 +83,7 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// Files `grant` under a new, unpredictable token.
+    /// Stores `grant` under a new, unpredictable token.
     pub fn add(&mut self, grant: Grant) -> Result<u32> {
         loop {
             let token = getrandom::u32().map_err(std::io::Error::from)?;
@@ -129,7 +129,7 @@ impl Table {
             .is_some_and(|it| it.holder == Holder::Local && it.reach(address, len, need).is_ok())
     }
 
-    /// Where an access by the peer of `pair` lands. The pointer is good while the lock is held.
+    /// Finds the memory that `pair`'s peer names. The pointer is valid while the table is locked.
     pub fn reach(
         &self,
         pair: u64,

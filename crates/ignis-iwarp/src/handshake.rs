@@ -18,9 +18,9 @@ const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many Reads may be under way at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReadLimits {
-    /// The peer's, served here.
+    /// The limit on the peer's Reads, which this end serves.
     pub inbound: u16,
-    /// This end's.
+    /// The limit on this end's Reads.
     pub outbound: u16,
 }
 
@@ -41,11 +41,11 @@ impl ReadLimits {
 /// What this end asks of a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Params<'a> {
-    /// For the peer's application.
+    /// The bytes to pass to the peer's application.
     pub private_data: &'a [u8],
-    /// Lowered to what both ends allow.
+    /// The limits to ask for, which are lowered to what both ends allow.
     pub read_limits: ReadLimits,
-    /// Ask for a CRC on every frame. It is also used if the peer asks.
+    /// Whether to ask for a CRC on every frame. CRCs are also used if the peer asks.
     pub crc: bool,
     /// How long the peer may take to answer.
     pub timeout: Option<Duration>,
@@ -54,9 +54,9 @@ pub struct Params<'a> {
 /// What the peer said during setup.
 #[derive(Clone, Debug)]
 pub struct PeerParams {
-    /// From the peer's application.
+    /// The bytes that the peer's application passed.
     pub private_data: Vec<u8>,
-    /// The most that this end can have.
+    /// The highest limits that this end can have.
     pub read_limits: ReadLimits,
     /// This end's address.
     pub local: SocketAddr,
@@ -75,7 +75,7 @@ impl PeerParams {
     }
 }
 
-/// A TCP port, held for listening or dialling.
+/// A bound TCP port, to listen on or to connect from.
 pub struct Port {
     pub(crate) socket: raw_socket::Socket,
     address: SocketAddr,
@@ -85,7 +85,7 @@ impl Port {
     /// Takes `address`. Port 0 picks a free one.
     pub fn bind(address: SocketAddr) -> Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        // Windows rebinds after a close without this option, and there it would let others in.
+        // Windows needs no such option to rebind, and there it would let other sockets share the port.
         socket.set_reuse_address(cfg!(unix) && address.port() != 0)?;
         socket.bind(&address.into())?;
         Ok(Self { address: ip(socket.local_addr())?, socket: raw_socket::Socket::adopt(socket)? })
@@ -103,7 +103,7 @@ fn ip(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> {
 
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
-    // Where these are missing, a dead host only takes longer to notice.
+    // If the system lacks these options, a dead host only takes longer to notice.
     let _ = socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(UNREACHABLE_TIMEOUT / 2).with_interval(UNREACHABLE_TIMEOUT / 20),
     );
@@ -113,7 +113,7 @@ pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
 
 pub(crate) fn send_frame(socket: &Socket, frame: &Setup, role: Role) -> Result<()> {
     let bytes = frame.encode(role);
-    // SAFETY: the piece is `bytes`.
+    // SAFETY: the one entry describes `bytes`, which outlives the call.
     match unsafe { raw_socket::send(socket, &[io_vec(&bytes)]) } {
         // A new socket has room for these few bytes.
         Ok(sent) if sent == bytes.len() => Ok(()),
@@ -141,7 +141,7 @@ pub(crate) fn private_data(bytes: &[u8]) -> Result<Vec<u8>> {
     if bytes.len() > MAX_PRIVATE_DATA { Err(Error::TooLong) } else { Ok(bytes.to_vec()) }
 }
 
-/// The dialler's frame. It offers a Read as its first message, which also finds out who the peer is.
+/// Builds the MPA request. It offers a Read as the first message, which shows whether the peer is Ignis.
 pub(crate) fn request(params: &Params) -> Result<Setup> {
     let ReadLimits { inbound, outbound } = params.read_limits.within(&Setup::default());
     let enhanced = Enhanced {
@@ -157,7 +157,7 @@ pub(crate) fn request(params: &Params) -> Result<Setup> {
     Ok(Setup { crc: params.crc, reject: false, enhanced: Some(enhanced), private_data })
 }
 
-/// What the dialler goes by once `reply` has answered `request`.
+/// Works out the connecting end's settings from its `request` and the listener's `reply`.
 pub(crate) fn conclude(request: &Setup, reply: &Setup) -> Result<Negotiated> {
     if reply.reject {
         return Err(Error::Rejected(reply.private_data.clone()));
@@ -176,13 +176,13 @@ pub(crate) fn conclude(request: &Setup, reply: &Setup) -> Result<Negotiated> {
     })
 }
 
-/// The listener's frame, and what it then goes by.
+/// Builds the listener's MPA reply, and the settings that the listener then uses.
 pub(crate) fn reply(request: &Setup, params: &Params) -> Result<(Setup, Negotiated)> {
     let limits = params.read_limits.within(request);
     let enhanced = request.enhanced.map(|offered| {
         let peer_to_peer = offered.peer_to_peer;
         let ready_by_read = peer_to_peer && offered.ready_by_read;
-        // Never a Send, which would use up a Receive.
+        // The listener never picks a Send, which would use up a Receive.
         let ready_by_write = peer_to_peer && !ready_by_read;
         let ReadLimits { inbound, outbound } = limits;
         Enhanced { inbound, outbound, peer_to_peer, ready_by_read, ready_by_write, ready_by_send: false }

@@ -51,13 +51,13 @@ pub const MAX_QUEUE_DEPTH: usize = 1 << 14;
 pub const MAX_COMPLETION_DEPTH: usize = 1 << 20;
 /// The most Reads under way in one direction. Linux's soft-iWARP stops here too.
 pub const MAX_READS: u16 = 128;
-/// The most private data: with enhanced setup's 4 bytes, the 256 that Linux allows.
+/// The most bytes of private data. With enhanced setup's 4 bytes, this is the 256 that Linux allows.
 pub const MAX_PRIVATE_DATA: usize = 252;
 
 /// Receives the outcome of something that finishes later.
 pub type Callback<T = ()> = Box<dyn FnOnce(Result<T>) + Send>;
 
-/// Callbacks that are due, to be run once no lock is held.
+/// Callbacks that have their outcomes, and run once no lock is held.
 #[derive(Default)]
 struct ReadyCallbacks(Vec<Box<dyn FnOnce() + Send>>);
 
@@ -84,7 +84,7 @@ fn cancel_all<T>(callbacks: impl IntoIterator<Item = Callback<T>>) {
     }
 }
 
-/// Teardown must still reach the state after a panic, or memory would stay granted.
+/// Ignores poisoning: teardown must still reach the state after a panic, or memory would stay granted.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

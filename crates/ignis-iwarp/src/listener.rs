@@ -12,9 +12,9 @@ use crate::progress::{Interest, Progress, Task};
 use crate::wire::{Role, Setup};
 use crate::{Callback, Device, Error, PeerParams, Port, Result, handshake, lock};
 
-/// How long a caller may take to send its request.
+/// How long a peer may take to send its MPA request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// How many callers may be silent at once. One more pushes out the oldest.
+/// How many peers may be part way through their requests. One more closes the oldest connection.
 const MAX_INCOMPLETE: usize = 256;
 /// The pause after a failed `accept`, which would otherwise spin while descriptors are short.
 const BACK_OFF: Duration = Duration::from_millis(50);
@@ -59,7 +59,7 @@ impl Device {
     /// Listens on `port`. Requests beyond `backlog` that nobody has taken are rejected.
     pub fn listen(&self, port: Port, backlog: usize) -> Result<Listener> {
         let address = port.local_addr();
-        // So that the port can be taken again while its old connections time out.
+        // This lets the port be bound again while its old connections time out.
         port.socket.set_reuse_address(cfg!(unix))?;
         port.socket.listen(1024)?;
         let state = Mutex::new(State { socket: Some(Arc::new(port.socket)), ..State::default() });
@@ -70,7 +70,7 @@ impl Device {
 }
 
 impl Listener {
-    /// The address that peers dial.
+    /// The address that peers connect to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
@@ -95,7 +95,7 @@ impl Drop for Listener {
         let State { socket, incomplete, waiters, .. } = std::mem::take(&mut *lock(&self.acceptor.state));
         incomplete.iter().for_each(|incoming| *lock(incoming) = None);
         self.acceptor.progress.wake();
-        // The port must be free on return. The progress thread lets go of it on waking.
+        // The port must be free on return. The progress thread drops its reference when it wakes.
         while socket.as_ref().is_some_and(|socket| Arc::strong_count(socket) > 1) {
             std::thread::sleep(Duration::from_micros(50));
         }

@@ -83,12 +83,12 @@ pub struct Window {
 #[derive(Default)]
 struct Binding {
     token: u32,
-    /// False as soon as an Invalidate is posted, so that a Bind may be posted behind it.
+    /// This is cleared as soon as an Invalidate is posted, so that a Bind may be posted behind it.
     bound: bool,
 }
 
 impl Window {
-    /// The token of the latest Bind, good from the moment that was posted. 0 before the first.
+    /// The token of the latest Bind, which is valid once that has been posted. It is 0 before the first.
     pub fn remote_token(&self) -> u32 {
         lock(&self.binding).token
     }

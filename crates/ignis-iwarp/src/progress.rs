@@ -13,7 +13,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
 /// What a task waits for. It runs when its socket is ready or its deadline has passed.
 #[derive(Default)]
 pub(crate) struct Interest {
-    /// Held during the wait, so that the descriptor is not closed and reused under it.
+    /// The thread holds this during its wait, so that the descriptor is not closed and reused.
     pub socket: Option<Arc<Socket>>,
     pub read: bool,
     pub write: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Interest {
 }
 
 pub(crate) trait Task: Send + Sync {
-    /// `None` once the task is over.
+    /// What the task waits for now, or `None` once the task is over.
     fn interest(&self, now: Instant) -> Option<Interest>;
     fn run(&self, now: Instant);
 }

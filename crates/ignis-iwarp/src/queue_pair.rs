@@ -27,27 +27,27 @@ pub struct QueuePairConfig<'a> {
     pub receive_queue: &'a CompletionQueue,
     /// The most requests outstanding, Receives aside.
     pub send_depth: usize,
-    /// The longest list in such a request.
+    /// The longest scatter/gather list in a request other than a Receive.
     pub send_sge: usize,
     /// The most bytes in an inline request.
     pub max_inline: usize,
     /// Where Receives come from.
     pub receives: Receives<'a>,
-    /// Repeated in every completion.
+    /// A value that every completion repeats.
     pub context: u64,
 }
 
 /// Where a queue pair's Receives come from.
 #[derive(Clone, Copy)]
 pub enum Receives<'a> {
-    /// Its own queue. A Send that finds it empty ends the connection.
+    /// The queue pair has its own queue. A Send that finds it empty ends the connection.
     Own {
         /// The most Receives outstanding.
         depth: usize,
-        /// The longest list in one.
+        /// The longest scatter/gather list in a Receive.
         sge: usize,
     },
-    /// A shared queue.
+    /// The queue pair draws on a shared queue.
     Shared(&'a SharedReceiveQueue),
 }
 
@@ -83,8 +83,8 @@ impl Device {
 }
 
 impl QueuePair {
-    /// Dials `peer` from `port`. After `done` has succeeded, call [`complete_connect`]; after it
-    /// has failed, the queue pair may dial again. If this call fails, `done` is dropped uncalled.
+    /// Connects to `peer` from `port`. After `done` has succeeded, call [`complete_connect`]; after it
+    /// has failed, the queue pair may try again. If this call fails, `done` is dropped uncalled.
     ///
     /// [`complete_connect`]: Self::complete_connect
     pub fn connect(
@@ -156,7 +156,7 @@ impl QueuePair {
         })
     }
 
-    /// Ends a pending connect, accept and disconnect notices with `Cancelled`.
+    /// Ends a pending connect or accept, and the `on_disconnect` callbacks, with `Cancelled`.
     pub fn cancel(&self) {
         self.connection.with(|state| {
             for callback in state.on_disconnect.drain(..) {
@@ -213,26 +213,27 @@ impl QueuePair {
     /// The memory stays readable until the request has completed or the queue pair has been
     /// disconnected; for an inline request, until this call returns.
     pub unsafe fn send(&self, context: u64, sges: &[Sge], flags: Flags) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory readable until the request has ended.
         unsafe { self.transfer(context, Kind::Send, Action::Send, sges, flags) }
     }
 
     /// Posts a Write.
     ///
     /// # Safety
-    /// As for [`send`](Self::send).
+    /// The memory stays readable until the request has completed or the queue pair has been disconnected; for
+    /// an inline request, until this call returns.
     pub unsafe fn write(&self, context: u64, sges: &[Sge], to: Remote, flags: Flags) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory readable until the request has ended.
         unsafe { self.transfer(context, Kind::Write, Action::Write(to), sges, flags) }
     }
 
     /// Posts a Read.
     ///
     /// # Safety
-    /// As for [`receive`](Self::receive).
+    /// The memory stays writable and unborrowed until the Read completes or the queue pair disconnects.
     pub unsafe fn read(&self, context: u64, sges: &[Sge], from: Remote, flags: Flags) -> Result<()> {
         require(!flags.inline, "flag: a Read cannot be inline")?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory writable and unborrowed until the request has ended.
         unsafe { self.transfer(context, Kind::Read, Action::Read(from), sges, flags) }
     }
 
@@ -266,7 +267,7 @@ impl QueuePair {
     }
 
     /// # Safety
-    /// The contract of the public call for `kind`.
+    /// The memory stays readable, or for a Read writable and unborrowed, until the request has ended.
     unsafe fn transfer(
         &self,
         context: u64,
@@ -276,7 +277,7 @@ impl QueuePair {
         flags: Flags,
     ) -> Result<()> {
         let (data, allowed) = if flags.inline {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps an inline request's memory readable during this call.
             (unsafe { Data::inline(sges, self.max_inline) }?, true)
         } else {
             let need = if kind == Kind::Read { Access::LOCAL_WRITE } else { Access::empty() };

@@ -33,13 +33,13 @@ pub struct Remote {
 /// How a request is carried out.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flags {
-    /// Make a completion only on failure.
+    /// The request makes a completion only if it fails.
     pub silent: bool,
-    /// Start only once earlier Reads have finished.
+    /// The request starts only once earlier Reads have finished.
     pub read_fence: bool,
-    /// For a Send: trigger the peer's [`Notify::Solicited`](crate::Notify::Solicited).
+    /// A Send triggers the peer's [`Notify::Solicited`](crate::Notify::Solicited).
     pub solicited: bool,
-    /// For a Send or Write: copy the data during the post, from any memory.
+    /// A Send or Write copies its data during the post, from any memory.
     pub inline: bool,
 }
 
@@ -60,7 +60,7 @@ unsafe impl Send for Data {}
 impl Data {
     pub const EMPTY: Self = Self { len: 0, store: Store::Inline([0; MAX_INLINE]) };
 
-    /// Also tells whether every entry lies in a region that allows `need`.
+    /// Stores a list, and also returns whether every entry lies in a region that allows `need`.
     pub fn list(sges: &[Sge], max_sge: usize, grants: &Grants, need: Access) -> Result<(Self, bool)> {
         if sges.len() > max_sge {
             return Err(Error::TooManySges);
@@ -82,14 +82,14 @@ impl Data {
         let (mut bytes, mut at) = ([0; MAX_INLINE], 0);
         for sge in sges.iter().filter(|sge| sge.len > 0) {
             let place = &mut bytes[at..at + sge.len as usize];
-            // SAFETY: the caller's promise, and `place` is as long as the entry.
+            // SAFETY: the caller passes readable entries, and `place` is as long as this one.
             unsafe { atomic_copy::copy(sge.start, place.as_mut_ptr(), place.len()) };
             at += place.len();
         }
         Ok(Self { len, store: Store::Inline(bytes) })
     }
 
-    /// Adds the pieces that make up `len` bytes from `offset`. Inline ones last until `self` moves.
+    /// Adds the entries that cover `len` bytes from `offset`. Inline ones are valid until `self` moves.
     pub fn io_vecs(&self, offset: usize, len: usize, out: &mut Vec<IoVec>) {
         match &self.store {
             Store::List(list) => out.extend(cut(list, offset, len)),
@@ -103,12 +103,12 @@ fn total(sges: &[Sge], limit: usize) -> Result<usize> {
     if total > limit as u64 { Err(Error::TooLong) } else { Ok(total as usize) }
 }
 
-/// A piece that must only be read.
+/// Describes a slice as an entry, which must only be read.
 pub(crate) fn io_vec(bytes: &[u8]) -> IoVec {
     IoVec::new(bytes.as_ptr().cast_mut(), bytes.len() as u32)
 }
 
-/// The `len` bytes from `offset` of a list of pieces.
+/// The entries that cover `len` bytes from `offset` of a list.
 pub(crate) fn cut(io_vecs: &[IoVec], mut offset: usize, mut len: usize) -> impl Iterator<Item = IoVec> {
     let cut_one = move |entry: &IoVec| {
         let (start, size) = entry.parts();
@@ -132,7 +132,7 @@ pub(crate) enum Action {
     Invalidate {
         token: u32,
     },
-    /// Found faulty when posted. As on hardware, it fails when its turn comes.
+    /// The request was invalid when it was posted. As on hardware, it fails when its turn comes.
     Fail(Status),
 }
 

@@ -7,8 +7,8 @@ use crate::error::require;
 use crate::request::{Data, Occupancy, Receive};
 use crate::{Access, Callback, Device, Error, MAX_QUEUE_DEPTH, MAX_SGE, ReadyCallbacks, Result, Sge, lock};
 
-/// While it is empty, a connection with a Send to deliver waits instead of failing.
-/// Dropping it cancels its notifications; its queue pairs go on using what was posted.
+/// A receive queue for several queue pairs. While it is empty, a Send waits instead of failing. Dropping it
+/// cancels its notifications; its queue pairs go on using what was posted.
 pub struct SharedReceiveQueue {
     pub(crate) shared: Arc<SharedReceives>,
     device: Device,
@@ -27,7 +27,7 @@ struct State {
     depth: usize,
     threshold: usize,
     waiters: Vec<Callback>,
-    /// A connection found it empty.
+    /// Whether a connection has found the queue empty, and waits for the next post.
     missed: bool,
 }
 
@@ -48,7 +48,7 @@ impl SharedReceives {
         receive
     }
 
-    /// If so, the next post wakes the progress thread.
+    /// Whether no Receive is posted. If none is, the next post wakes the progress thread.
     pub fn is_empty(&self) -> bool {
         let mut state = lock(&self.state);
         state.missed |= state.receives.is_empty();

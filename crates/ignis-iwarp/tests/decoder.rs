@@ -1,4 +1,4 @@
-//! The wire formats, and an endpoint fed with whatever a peer might send.
+//! The wire formats, and the protocol fed with whatever a peer might send.
 
 use ignis_iwarp::Status;
 use ignis_iwarp::harness::{AREA, Arena, Conditions, READABLE, WRITABLE};

@@ -50,7 +50,7 @@ pub enum Error {
     #[error("CUDA is not available: {reason}")]
     #[non_exhaustive]
     NoCuda {
-        /// Why not, and what to do.
+        /// Why CUDA is not available, and what to do.
         reason: String,
     },
     /// No GPU has this ordinal.
@@ -68,7 +68,7 @@ pub enum Error {
     #[error("GPU {device} does not support {what}; `ignis info` shows what it does support")]
     #[non_exhaustive]
     Unsupported {
-        /// Its ordinal.
+        /// The GPU's ordinal.
         device: usize,
         /// The feature.
         what: &'static str,
@@ -77,7 +77,7 @@ pub enum Error {
     #[error("GPU {device} has no room for {bytes} bytes; ask for less, or free other buffers")]
     #[non_exhaustive]
     OutOfDeviceMemory {
-        /// Its ordinal.
+        /// The GPU's ordinal.
         device: usize,
         /// The size asked for.
         bytes: usize,
@@ -103,7 +103,7 @@ pub enum Error {
     #[error("the stream is not in GPU {device}'s primary context; make it after cudaSetDevice({device})")]
     #[non_exhaustive]
     ForeignStream {
-        /// The ordinal of the GPU that it should belong to.
+        /// The ordinal of the GPU that the stream should belong to.
         device: usize,
     },
     /// The stream is being captured into a graph.
@@ -113,7 +113,7 @@ pub enum Error {
     #[error("this needs a buffer that this process allocated with {needed}")]
     #[non_exhaustive]
     WrongAllocation {
-        /// The way that it needs.
+        /// The kind of allocation that the call needs.
         needed: &'static str,
     },
     /// Imported memory does not hold a whole number of elements.

@@ -63,7 +63,7 @@ impl PinnedMemory {
         Ok(Self { pages: Some(Pages::Os(pages)), size, pinning: Pinning::Os })
     }
 
-    /// Who pinned it.
+    /// Who pinned the memory.
     pub fn pinning(&self) -> Pinning {
         self.pinning
     }
@@ -132,7 +132,7 @@ impl DerefMut for PinnedMemory {
         if self.is_freed() {
             return &mut [];
         }
-        // SAFETY: as in `deref`, and the borrow is exclusive.
+        // SAFETY: the pages hold `size` initialised bytes, and `self` is borrowed exclusively.
         unsafe { slice::from_raw_parts_mut(self.host_ptr(), self.size) }
     }
 }

@@ -12,7 +12,7 @@ pub struct PinnedPool(Arc<Inner>);
 
 struct Inner {
     most_idle_bytes: usize,
-    /// Oldest first.
+    /// The idle blocks, oldest first.
     idle: Mutex<Vec<PinnedMemory>>,
 }
 
@@ -78,7 +78,7 @@ impl fmt::Debug for PinnedPool {
     }
 }
 
-/// Whole pages, in four steps from each power of two to the next, so that at most a fifth is wasted.
+/// Rounds up to whole pages, in four steps between powers of two, so at most a fifth is wasted.
 fn size_class(size: usize) -> usize {
     size.checked_next_multiple_of((1 << size.ilog2() >> 2).max(4096)).unwrap_or(size)
 }
@@ -86,14 +86,14 @@ fn size_class(size: usize) -> usize {
 /// Pinned bytes on loan from a [`PinnedPool`]. It dereferences to them.
 #[derive(Debug)]
 pub struct PooledMemory {
-    /// Present until it is dropped.
+    /// This is `None` only during the drop.
     block: Option<PinnedMemory>,
     size: usize,
     pool: PinnedPool,
 }
 
 impl PooledMemory {
-    /// Who keeps it in RAM.
+    /// Who keeps the memory in RAM.
     pub fn pinning(&self) -> Pinning {
         self.block.as_ref().map_or(Pinning::Os, PinnedMemory::pinning)
     }

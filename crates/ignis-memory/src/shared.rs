@@ -37,7 +37,8 @@ impl<T: Element> Deref for SharedMemory<T> {
 
 impl<T: Element> DerefMut for SharedMemory<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`. Peers read through their own mappings, and only during a call.
+        // SAFETY: the mapping holds `len` elements and is borrowed exclusively. Peers read only during a
+        // call.
         unsafe { slice::from_raw_parts_mut(self.region.mapping().start().cast(), self.len) }
     }
 }

@@ -65,7 +65,7 @@ struct Shape {
     receive_queue: Object,
     initiator_queue: Object,
     context: usize,
-    /// The initiator's depth, list length and inline size, each with the status for too much.
+    /// The send queue's depth, list length and inline size, each with the status for exceeding it.
     limits: [(u32, Status); 3],
 }
 
@@ -78,7 +78,7 @@ impl Adapter {
     /// # Safety
     /// The queues are null or live COM objects.
     unsafe fn queue_pair(&self, shape: Shape, receives: Receives) -> Result<QueuePair> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes queues that are null or live COM objects.
         let queue = |object| unsafe { ours::<CompletionQueue>(object) }.filter(|it| it.domain.is(&self.0));
         let receive = queue(shape.receive_queue).ok_or(Status::INVALID_PARAMETER_2)?;
         let initiator = queue(shape.initiator_queue).ok_or(Status::INVALID_PARAMETER_3)?;
@@ -106,13 +106,13 @@ impl IND2Adapter_Impl for Adapter_Impl {
     unsafe fn CreateOverlappedFile(&self, file: *mut HANDLE) -> Status {
         answer(|| {
             require(!file.is_null(), Status::INVALID_PARAMETER_1)?;
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes a writable `file`.
             unsafe { put(file, self.0.files.create().map_err(of_os_error)?) }
         })
     }
 
     unsafe fn Query(&self, info: *mut AdapterInfo, size: *mut u32) -> Status {
-        // SAFETY: the SPI's contract, and `claim` has checked the room.
+        // SAFETY: the application passes `*size` bytes at `info`, and `claim` checks that they suffice.
         answer(|| unsafe {
             claim(info, size, size_of::<AdapterInfo>())?;
             // The documentation asks for 1, and Microsoft's programs pass the SPI's version.
@@ -123,7 +123,7 @@ impl IND2Adapter_Impl for Adapter_Impl {
     }
 
     unsafe fn QueryAddressList(&self, list: *mut SOCKET_ADDRESS_LIST, size: *mut u32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: `size` is null or valid, and the application passes that many writable bytes at `list`.
         answer(|| unsafe { addresses::write_list(list, size) })
     }
 
@@ -141,18 +141,18 @@ impl IND2Adapter_Impl for Adapter_Impl {
             let queue = queue.map_err(|_| Status::INVALID_PARAMETER_3)?;
             Ok(CompletionQueue { queue, notifier: self.0.files.attach(file)?, domain: self.0.clone() })
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid` and an `out` that are null or valid.
         unsafe { create(iid, out, make) }
     }
 
     unsafe fn CreateMemoryRegion(&self, iid: *const GUID, file: HANDLE, out: *mut Object) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid` and an `out` that are null or valid.
         unsafe { create(iid, out, || self.0.files.attach(file).map(|_| Region::new(self.0.clone()))) }
     }
 
     unsafe fn CreateMemoryWindow(&self, iid: *const GUID, out: *mut Object) -> Status {
         let make = || Ok(Window { window: self.0.device.create_window(), domain: self.0.clone() });
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid` and an `out` that are null or valid.
         unsafe { create(iid, out, make) }
     }
 
@@ -174,7 +174,7 @@ impl IND2Adapter_Impl for Adapter_Impl {
             let queue = queue.map_err(|_| Status::INVALID_PARAMETER_3)?;
             Ok(SharedReceiveQueue { queue, notifier: self.0.files.attach(file)?, domain: self.0.clone() })
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid` and an `out` that are null or valid.
         unsafe { create(iid, out, make) }
     }
 
@@ -196,7 +196,7 @@ impl IND2Adapter_Impl for Adapter_Impl {
             (initiator_sge, Status::INVALID_PARAMETER_8),
             (inline_size, Status::INVALID_PARAMETER_9),
         ];
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid`, an `out` and queues that are null or valid.
         unsafe {
             create(iid, out, || {
                 let depth =
@@ -227,7 +227,7 @@ impl IND2Adapter_Impl for Adapter_Impl {
             (initiator_sge, Status::INVALID_PARAMETER_7),
             (inline_size, Status::INVALID_PARAMETER_8),
         ];
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid`, an `out` and queues that are null or valid.
         unsafe {
             create(iid, out, || {
                 let shared = ours::<SharedReceiveQueue>(shared_queue).filter(|it| it.domain.is(&self.0));
@@ -241,12 +241,12 @@ impl IND2Adapter_Impl for Adapter_Impl {
     }
 
     unsafe fn CreateConnector(&self, iid: *const GUID, file: HANDLE, out: *mut Object) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid` and an `out` that are null or valid.
         unsafe { create(iid, out, || Ok(Connector::new(self.0.clone(), self.0.files.attach(file)?))) }
     }
 
     unsafe fn CreateListener(&self, iid: *const GUID, file: HANDLE, out: *mut Object) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid` and an `out` that are null or valid.
         unsafe { create(iid, out, || Ok(Listener::new(self.0.clone(), self.0.files.attach(file)?))) }
     }
 }

@@ -8,7 +8,7 @@ use ignis_nd_sys::{SOCKET_ADDRESS, SOCKET_ADDRESS_LIST, Sockaddr, Status};
 use crate::arguments::claim;
 use crate::status::{Result, of_error, of_os_error};
 
-/// Loopback last, IPv4 before IPv6, and no link-local IPv6.
+/// Lists the host's addresses: loopback last, IPv4 before IPv6, and no link-local IPv6.
 fn local() -> Result<Vec<IpAddr>> {
     let mut all = if_addrs::get_if_addrs().map_err(of_os_error)?;
     all.retain(|interface| interface.ip().is_ipv4() || !interface.is_link_local());
@@ -30,7 +30,7 @@ pub fn is_local(mut address: SocketAddr) -> bool {
 /// # Safety
 /// `address` is null or has `size` readable bytes.
 pub unsafe fn bind(address: *const Sockaddr, size: u32) -> Result<Port> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `address` is null or has `size` readable bytes.
     Port::bind(unsafe { Sockaddr::read(address, size) }.ok_or(Status::INVALID_ADDRESS)?).map_err(of_error)
 }
 
@@ -42,7 +42,7 @@ pub unsafe fn write_list(list: *mut SOCKET_ADDRESS_LIST, size: *mut u32) -> Resu
     let addresses: Vec<_> = local()?.into_iter().map(|ip| Sockaddr::from(SocketAddr::new(ip, 0))).collect();
     let entries_at = std::mem::offset_of!(SOCKET_ADDRESS_LIST, Address);
     let addresses_at = entries_at + addresses.len() * size_of::<SOCKET_ADDRESS>();
-    // SAFETY: the caller's promise, and every write is inside the size that `claim` has checked.
+    // SAFETY: `list` has `*size` writable bytes, and `claim` checks that every write lies inside them.
     unsafe {
         claim(list, size, addresses_at + size_of_val(&*addresses))?;
         list.cast::<i32>().write_unaligned(addresses.len() as i32);

@@ -1,4 +1,4 @@
-//! The caller's pointers, coming in and going out.
+//! Reading and writing through the application's pointers.
 
 use std::net::SocketAddr;
 use std::{ptr, slice};
@@ -20,7 +20,7 @@ where
 {
     answer(|| {
         require(!iid.is_null(), Status::INVALID_PARAMETER_1)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `out` is null or valid.
         unsafe { put(out, ptr::null_mut()) }?;
         let object: IUnknown = ComObject::new(make()?).into_interface();
         // SAFETY: both pointers are valid, as checked above.
@@ -37,7 +37,7 @@ where
     T: ComObjectInner,
     T::Outer: IUnknownImpl<Impl = T> + 'static,
 {
-    // SAFETY: the caller's promise.
+    // SAFETY: `object` is null or a live COM object.
     unsafe { IUnknown::from_raw_borrowed(&object) }?.cast_object().ok()
 }
 
@@ -45,7 +45,7 @@ where
 /// `out` is null or writable.
 pub unsafe fn put<T>(out: *mut T, value: T) -> Result {
     require(!out.is_null(), Status::INVALID_PARAMETER)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a writable `out`, and it is not null.
     unsafe { out.write_unaligned(value) };
     Ok(())
 }
@@ -55,7 +55,7 @@ pub unsafe fn put<T>(out: *mut T, value: T) -> Result {
 /// # Safety
 /// `size` is null or valid.
 pub unsafe fn claim<T>(out: *mut T, size: *mut u32, needed: usize) -> Result {
-    // SAFETY: the caller's promise.
+    // SAFETY: `size` is null or valid.
     let size = unsafe { size.as_mut() }.ok_or(Status::INVALID_PARAMETER_2)?;
     let room = std::mem::replace(size, needed as u32) as usize;
     require(needed == 0 || !out.is_null() && room >= needed, Status::BUFFER_OVERFLOW)
@@ -66,7 +66,7 @@ pub unsafe fn claim<T>(out: *mut T, size: *mut u32, needed: usize) -> Result {
 pub unsafe fn put_address(out: *mut Sockaddr, size: *mut u32, address: SocketAddr) -> Result {
     let address = Sockaddr::from(address);
     let bytes = address.bytes();
-    // SAFETY: the caller's promise, and `claim` has checked the room.
+    // SAFETY: `out` has `*size` writable bytes, and `claim` checks that the address fits in them.
     unsafe { claim(out, size, bytes.len()).map(|()| out.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len())) }
 }
 
@@ -74,7 +74,7 @@ pub unsafe fn put_address(out: *mut Sockaddr, size: *mut u32, address: SocketAdd
 /// `data` is null or has `size` bytes that are readable for `'a`.
 pub unsafe fn private_data<'a>(data: *const u8, size: u32) -> Result<&'a [u8]> {
     require(size as usize <= iwarp::MAX_PRIVATE_DATA, Status::INVALID_BUFFER_SIZE)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` is null or has `size` readable bytes.
     unsafe { array(data, size) }.ok_or(Status::ACCESS_VIOLATION)
 }
 
@@ -82,7 +82,7 @@ pub unsafe fn private_data<'a>(data: *const u8, size: u32) -> Result<&'a [u8]> {
 /// `sges` is null or has `count` entries that are readable for `'a`.
 pub unsafe fn list<'a>(sges: *const Sge, count: u32) -> Result<&'a [iwarp::Sge]> {
     const { assert!(size_of::<Sge>() == size_of::<iwarp::Sge>()) };
-    // SAFETY: the caller's promise, and the engine's entries have the same layout.
+    // SAFETY: `sges` is null or has `count` readable entries, which have the layout of `iwarp::Sge`.
     unsafe { array(sges.cast(), count) }.ok_or(Status::INVALID_PARAMETER_2)
 }
 
@@ -92,6 +92,6 @@ unsafe fn array<'a, T>(start: *const T, count: u32) -> Option<&'a [T]> {
     if count == 0 {
         return Some(&[]);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `start` is aligned and not null, so the caller has given `count` readable items.
     (!start.is_null() && start.is_aligned()).then(|| unsafe { slice::from_raw_parts(start, count as usize) })
 }

@@ -29,7 +29,7 @@ pub struct Connector {
 #[derive(Default)]
 struct State {
     phase: Phase,
-    /// From `Bind`, until `Connect` uses it up.
+    /// The port that `Bind` took, until `Connect` uses it.
     port: Option<Port>,
     local: Option<SocketAddr>,
     peer: Option<SocketAddr>,
@@ -41,16 +41,16 @@ struct State {
 enum Phase {
     #[default]
     New,
-    /// Given to a listener.
+    /// A listener has the connector, and will give it a request.
     Awaiting,
     Requested(ConnectionRequest),
-    /// In `Connect` or `Accept`.
+    /// A `Connect` or an `Accept` is under way.
     Connecting(Pair),
     /// The peer has accepted, and waits for `CompleteConnect`.
     Answered(Pair),
-    /// It is connected, or has been.
+    /// The connector is connected, or has been.
     Connected(Pair),
-    /// Rejected, abandoned or released.
+    /// The connector has been rejected, abandoned or released.
     Closed,
 }
 
@@ -83,7 +83,7 @@ impl State {
         }
     }
 
-    /// The port to dial from. A second attempt gets a new one at the same address.
+    /// The port to connect from. A second attempt gets a new one at the same address.
     fn take_port(&mut self, peer: SocketAddr) -> Result<Port> {
         let any: IpAddr =
             if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
@@ -131,7 +131,7 @@ impl Connector {
     /// # Safety
     /// `pair` is null or a live COM object.
     unsafe fn own_pair(&self, pair: Object) -> Result<Pair> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `pair` is null or a live COM object.
         let pair = unsafe { ours::<QueuePair>(pair) }.filter(|it| it.domain.is(&self.domain));
         pair.map(|it| it.pair.clone()).ok_or(Status::INVALID_PARAMETER_1)
     }
@@ -157,7 +157,7 @@ impl Connector {
                     state.private_data = Some(private_data);
                     Status::CONNECTION_REFUSED
                 }
-                // A listener that closes takes its callers with it.
+                // A listener that closes drops the requests that were waiting at it.
                 Err(iwarp::Error::Aborted) => Status::CONNECTION_REFUSED,
                 Err(error) => of_error(error),
             };
@@ -187,7 +187,7 @@ impl Connector {
             });
             pending.complete(match outcome {
                 Ok(()) => Status::SUCCESS,
-                // What Microsoft's tests expect when the peer leaves instead of completing.
+                // Microsoft's tests expect this status when the peer leaves instead of completing.
                 Err(iwarp::Error::Aborted) => Status::CONNECTION_REFUSED,
                 Err(error) => of_error(error),
             });
@@ -221,7 +221,7 @@ impl IND2Overlapped_Impl for Connector_Impl {
     }
 
     unsafe fn GetOverlappedResult(&self, overlapped: *mut OVERLAPPED, wait: i32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { overlapped::result(overlapped, wait != 0) }
     }
 }
@@ -231,7 +231,7 @@ impl IND2Connector_Impl for Connector_Impl {
         answer(|| {
             let mut state = lock(&self.state);
             require(state.local.is_none(), Status::ADDRESS_ALREADY_ASSOCIATED)?;
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes an `address` that is null or has `size` readable bytes.
             let port = unsafe { addresses::bind(address, size) }?;
             (state.local, state.port) = (Some(port.local_addr()), Some(port));
             Ok(())
@@ -249,7 +249,7 @@ impl IND2Connector_Impl for Connector_Impl {
         data_size: u32,
         overlapped: *mut OVERLAPPED,
     ) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: each pointer is null or valid for its size, and `overlapped` lasts until completion.
         unsafe {
             self.notifier.begin(overlapped, |pending| {
                 let peer = Sockaddr::read(peer, peer_size).ok_or(Status::INVALID_ADDRESS)?;
@@ -268,7 +268,7 @@ impl IND2Connector_Impl for Connector_Impl {
             drop(state);
             pair.complete_connect().map_err(of_error)
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { at_once(overlapped, complete) }
     }
 
@@ -281,7 +281,7 @@ impl IND2Connector_Impl for Connector_Impl {
         data_size: u32,
         overlapped: *mut OVERLAPPED,
     ) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: each pointer is null or valid for its size, and `overlapped` lasts until completion.
         unsafe {
             self.notifier.begin(overlapped, |pending| {
                 let params = params(private_data(data, data_size)?, inbound_reads, outbound_reads);
@@ -292,7 +292,7 @@ impl IND2Connector_Impl for Connector_Impl {
 
     unsafe fn Reject(&self, data: *const u8, data_size: u32) -> Status {
         answer(|| {
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes `data` that is null or has `data_size` readable bytes.
             let data = unsafe { private_data(data, data_size) }?;
             let mut state = lock(&self.state);
             require(
@@ -303,7 +303,7 @@ impl IND2Connector_Impl for Connector_Impl {
             drop(state);
             match phase {
                 Phase::Requested(mut request) => request.reject(data).map_err(of_error)?,
-                // iWARP has no message for this, so the data stays here.
+                // iWARP has no message for a rejection by the connecting end, so `data` is not sent.
                 Phase::Answered(pair) => pair.disconnect(),
                 _ => {}
             }
@@ -319,14 +319,14 @@ impl IND2Connector_Impl for Connector_Impl {
         let Some(limits) = connected.map(|pair| pair.read_limits()).or(offered) else {
             return Status::CONNECTION_INVALID;
         };
-        // SAFETY: the SPI's contract. Either may be null.
+        // SAFETY: the application passes two pointers that are each null or writable.
         let _ = unsafe { (put(inbound, limits.inbound.into()), put(outbound, limits.outbound.into())) };
         Status::SUCCESS
     }
 
     unsafe fn GetPrivateData(&self, data: *mut u8, size: *mut u32) -> Status {
         let Some(bytes) = &lock(&self.state).private_data else { return Status::CONNECTION_INVALID };
-        // SAFETY: the SPI's contract. A buffer that is too small still gets what fits.
+        // SAFETY: `data` is null or has `*size` writable bytes. A buffer that is too small gets what fits.
         answer(|| unsafe {
             if let Some(&room) = size.as_ref().filter(|_| !data.is_null()) {
                 data.copy_from(bytes.as_ptr(), bytes.len().min(room as usize));
@@ -337,13 +337,13 @@ impl IND2Connector_Impl for Connector_Impl {
 
     unsafe fn GetLocalAddress(&self, address: *mut Sockaddr, size: *mut u32) -> Status {
         let local = lock(&self.state).local;
-        // SAFETY: the SPI's contract.
+        // SAFETY: `size` is null or valid, and `address` is null or has that many writable bytes.
         answer(|| unsafe { put_address(address, size, local.ok_or(Status::CONNECTION_INVALID)?) })
     }
 
     unsafe fn GetPeerAddress(&self, address: *mut Sockaddr, size: *mut u32) -> Status {
         let peer = lock(&self.state).peer;
-        // SAFETY: the SPI's contract.
+        // SAFETY: `size` is null or valid, and `address` is null or has that many writable bytes.
         answer(|| unsafe { put_address(address, size, peer.ok_or(Status::CONNECTION_INVALID)?) })
     }
 
@@ -353,11 +353,11 @@ impl IND2Connector_Impl for Connector_Impl {
             pair.ok_or(Status::CONNECTION_INVALID)?.on_disconnect(pending.into_callback());
             Ok(())
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: `overlapped` is null, or the application keeps it valid until the request completes.
         unsafe { self.notifier.begin(overlapped, start) }
     }
 
-    /// Over at once, but cards answer `PENDING`, and some programs wait for the packet regardless.
+    /// This ends at once but answers `PENDING`, as cards do, since some programs always await the packet.
     unsafe fn Disconnect(&self, overlapped: *mut OVERLAPPED) -> Status {
         let pair = lock(&self.state).pair();
         let start = |pending: Pending| {
@@ -365,7 +365,7 @@ impl IND2Connector_Impl for Connector_Impl {
             pending.complete(Status::SUCCESS);
             Ok(())
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: `overlapped` is null, or the application keeps it valid until the request completes.
         unsafe { self.notifier.begin(overlapped, start) }
     }
 }

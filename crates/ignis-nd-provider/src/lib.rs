@@ -1,7 +1,8 @@
 //! `ignis_nd_provider.dll`: NetworkDirect SPI v2 in software, over the iWARP engine of `soft`.
 //!
-//! Each interface is a thin translation of one engine object. Every method trusts its caller's
-//! pointers as far as the SPI does, and checks for null. On other systems the library is empty.
+//! Each interface is a thin translation of one engine object. Every method is unsafe, with one contract: each
+//! pointer is null or valid for its stated size, an `OVERLAPPED` and posted memory stay valid until their
+//! request completes, and registered memory until it is deregistered. On other systems the library is empty.
 #![cfg(windows)]
 
 mod adapter;
@@ -34,7 +35,7 @@ pub unsafe extern "system" fn DllGetClassObject(
     iid: *const GUID,
     out: *mut Object,
 ) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: the application passes an `iid` and an `out` that are null or valid.
     unsafe { arguments::create(iid, out, || Ok(provider::Provider::default())) }
 }
 

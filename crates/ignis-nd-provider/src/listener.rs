@@ -41,7 +41,7 @@ impl IND2Overlapped_Impl for Listener_Impl {
     }
 
     unsafe fn GetOverlappedResult(&self, overlapped: *mut OVERLAPPED, wait: i32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { overlapped::result(overlapped, wait != 0) }
     }
 }
@@ -51,7 +51,7 @@ impl IND2Listener_Impl for Listener_Impl {
         answer(|| {
             let mut phase = lock(&self.phase);
             require(matches!(*phase, Phase::New), Status::ADDRESS_ALREADY_ASSOCIATED)?;
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes an `address` that is null or has `size` readable bytes.
             *phase = Phase::Bound(unsafe { addresses::bind(address, size) }?);
             Ok(())
         })
@@ -74,12 +74,12 @@ impl IND2Listener_Impl for Listener_Impl {
 
     unsafe fn GetLocalAddress(&self, address: *mut Sockaddr, size: *mut u32) -> Status {
         let Phase::Listening(listener) = &*lock(&self.phase) else { return Status::INVALID_DEVICE_STATE };
-        // SAFETY: the SPI's contract.
+        // SAFETY: `size` is null or valid, and `address` is null or has that many writable bytes.
         answer(|| unsafe { put_address(address, size, listener.local_addr()) })
     }
 
     unsafe fn GetConnectionRequest(&self, connector: Object, overlapped: *mut OVERLAPPED) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes a `connector` that is null or a live COM object.
         let connector = unsafe { ours::<Connector>(connector) }.filter(|it| it.domain.is(&self.domain));
         let start = |pending| {
             let Phase::Listening(listener) = &*lock(&self.phase) else {
@@ -88,7 +88,7 @@ impl IND2Listener_Impl for Listener_Impl {
             listener.next_request(connector.ok_or(Status::INVALID_PARAMETER_1)?.await_request(pending)?);
             Ok(())
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: `overlapped` is null, or the application keeps it valid until the request completes.
         unsafe { self.notifier.begin(overlapped, start) }
     }
 }

@@ -1,6 +1,7 @@
 //! `IND2MemoryRegion` and `IND2MemoryWindow`.
 //!
-//! A remote token is the four bytes that travel, where the engine's is the number that they spell.
+//! NetworkDirect's remote token holds four bytes in wire order. `ignis-iwarp` reads them as a big-endian
+//! number.
 
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
@@ -53,7 +54,7 @@ fn access(flags: u32) -> Result<Access> {
     require(known == flags, Status::INVALID_PARAMETER_3).map(|()| access)
 }
 
-/// A driver would find bad pages when it locked them.
+/// Checks that the pages are accessible, which a real driver would find out by locking them.
 fn is_mapped(start: *const c_void, size: usize, writable: bool) -> bool {
     const WRITABLE: u32 = PAGE_READWRITE | PAGE_WRITECOPY | PAGE_EXECUTE_READWRITE | PAGE_EXECUTE_WRITECOPY;
     let (mut at, Some(end)) = (start.addr(), start.addr().checked_add(size)) else { return false };
@@ -72,13 +73,13 @@ fn is_mapped(start: *const c_void, size: usize, writable: bool) -> bool {
 }
 
 impl IND2Overlapped_Impl for Region_Impl {
-    /// Nothing is ever pending.
+    /// A region never has a pending request, so there is nothing to cancel.
     unsafe fn CancelOverlappedRequests(&self) -> Status {
         Status::SUCCESS
     }
 
     unsafe fn GetOverlappedResult(&self, overlapped: *mut OVERLAPPED, wait: i32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { overlapped::result(overlapped, wait != 0) }
     }
 }
@@ -98,12 +99,12 @@ impl IND2MemoryRegion_Impl for Region_Impl {
             require(is_mapped(start, size, access.contains(Access::LOCAL_WRITE)), Status::ACCESS_VIOLATION)?;
             let mut registration = lock(&self.registration);
             require(registration.is_none(), Status::INVALID_DEVICE_STATE)?;
-            // SAFETY: the caller keeps registered memory valid.
+            // SAFETY: the application keeps the memory valid until it deregisters or releases the region.
             let region = unsafe { self.domain.device.register(start.cast_mut().cast(), size, access) };
             *registration = Some((region.map_err(of_error)?, access));
             Ok(())
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { at_once(overlapped, register) }
     }
 
@@ -114,7 +115,7 @@ impl IND2MemoryRegion_Impl for Region_Impl {
             *registration = None;
             Ok(())
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { at_once(overlapped, deregister) }
     }
 

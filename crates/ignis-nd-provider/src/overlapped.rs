@@ -38,7 +38,7 @@ const LONGEST: usize = Status::ALL.len();
 /// `FILE_SKIP_COMPLETION_PORT_ON_SUCCESS` and `FILE_SKIP_SET_EVENT_ON_HANDLE`, as the SPI demands.
 const SKIP_MODES: u8 = 3;
 
-/// Where every read lands. Nobody looks at it.
+/// The buffer for every read of the pipe. Its contents are never used.
 static SINK: [AtomicU8; LONGEST] = [const { AtomicU8::new(0) }; LONGEST];
 
 /// The files that an adapter has handed out.
@@ -138,7 +138,8 @@ impl Notifier {
         if overlapped.is_null() {
             return Status::INVALID_PARAMETER;
         }
-        // SAFETY: the caller's promise. After a successful start, `overlapped` is not touched.
+        // SAFETY: the application keeps `overlapped` valid until completion. After `start`, this leaves it
+        // alone.
         unsafe {
             if !(*overlapped).hEvent.is_null() {
                 ResetEvent((*overlapped).hEvent);
@@ -167,7 +168,7 @@ impl Pending {
             } else if status == Status::CANCELED || far.write(&[0; LONGEST][..=code]).is_err() {
                 CancelIoEx(near, overlapped);
             } else if status != Status::SUCCESS {
-                // The byte left over. An event with its low bit set keeps this from the port.
+                // This read takes the leftover byte. The event's low bit keeps it from the completion port.
                 let event = notifier.far.drained.as_raw_handle().map_addr(|event| event | 1);
                 let mut own = OVERLAPPED { hEvent: event, ..Default::default() };
                 if read_pends(near, 1, &mut own) {
@@ -188,7 +189,7 @@ impl Pending {
 /// # Safety
 /// `pipe` is open, `overlapped` is valid until the read has ended, and `len` is at most `LONGEST`.
 unsafe fn read_pends(pipe: HANDLE, len: usize, overlapped: *mut OVERLAPPED) -> bool {
-    // SAFETY: the caller's promise, and `SINK` is for ever.
+    // SAFETY: the pipe is open, `overlapped` outlives the read, and the static `SINK` has `len` bytes.
     unsafe {
         ReadFile(pipe, SINK.as_ptr().cast_mut().cast(), len as u32, null_mut(), overlapped) == 0
             && GetLastError() == ERROR_IO_PENDING
@@ -204,7 +205,7 @@ pub unsafe fn at_once(overlapped: *mut OVERLAPPED, body: impl FnOnce() -> Result
         return Status::INVALID_PARAMETER;
     }
     let status = crate::status::answer(body);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a valid `overlapped`, and it is not null.
     unsafe {
         (*overlapped).InternalHigh = 0;
         state(overlapped).store(status.0 as usize, SeqCst);
@@ -221,7 +222,7 @@ pub unsafe fn result(overlapped: *mut OVERLAPPED, wait: bool) -> Status {
         return Status::INVALID_PARAMETER_1;
     }
     loop {
-        // SAFETY: the caller's promise. Windows writes the count before the state.
+        // SAFETY: `overlapped` is valid and not null. Windows writes the count before the state.
         unsafe {
             match Status(state(overlapped).load(SeqCst) as u32) {
                 Status::BUFFER_OVERFLOW if (*overlapped).InternalHigh > 0 => {
@@ -243,6 +244,6 @@ pub unsafe fn result(overlapped: *mut OVERLAPPED, wait: bool) -> Status {
 /// # Safety
 /// `overlapped` is valid for `'a`.
 unsafe fn state<'a>(overlapped: *mut OVERLAPPED) -> &'a AtomicUsize {
-    // SAFETY: the caller's promise.
+    // SAFETY: `overlapped` is valid for `'a`, and `Internal` is an aligned `usize`.
     unsafe { AtomicUsize::from_ptr(&raw mut (*overlapped).Internal) }
 }

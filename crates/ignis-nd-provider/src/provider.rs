@@ -16,12 +16,12 @@ pub struct Provider {
 
 impl IND2Provider_Impl for Provider_Impl {
     unsafe fn QueryAddressList(&self, list: *mut SOCKET_ADDRESS_LIST, size: *mut u32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: `size` is null or valid, and the application passes that many writable bytes at `list`.
         answer(|| unsafe { addresses::write_list(list, size) })
     }
 
     unsafe fn ResolveAddress(&self, address: *const Sockaddr, size: u32, adapter_id: *mut u64) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: `address` is null or has `size` readable bytes, and `adapter_id` is null or writable.
         answer(|| unsafe {
             require(Sockaddr::read(address, size).is_some_and(addresses::is_local), Status::INVALID_ADDRESS)?;
             put(adapter_id, INFO.adapter_id)
@@ -35,7 +35,7 @@ impl IND2Provider_Impl for Provider_Impl {
             ignis_os::library::keep_loaded();
             Adapter::open()
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `iid` and an `out` that are null or valid.
         unsafe { create(iid, out, open) }
     }
 }

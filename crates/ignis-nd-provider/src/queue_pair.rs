@@ -15,7 +15,7 @@ use crate::status::{Result, answer, of_error, require};
 
 #[implement(IND2QueuePair)]
 pub struct QueuePair {
-    /// Shared with its connector.
+    /// The connector that connects this queue pair also holds it.
     pub pair: Arc<iwarp::QueuePair>,
     pub domain: Arc<Domain>,
 }
@@ -26,7 +26,7 @@ impl Drop for QueuePair {
     }
 }
 
-/// `own` is what this kind of request allows beyond the flags that all do.
+/// Converts a request's flags. `own` lists those that only this kind of request allows.
 fn parse(flags: u32, own: u32, otherwise: Status) -> Result<Flags> {
     require(flags & !(own | ND_OP_FLAG_SILENT_SUCCESS | ND_OP_FLAG_READ_FENCE) == 0, otherwise)?;
     Ok(Flags {
@@ -48,13 +48,13 @@ impl IND2QueuePair_Impl for QueuePair_Impl {
         answer(|| {
             let own = ND_OP_FLAG_INLINE | ND_OP_FLAG_SEND_AND_SOLICIT_EVENT;
             let flags = parse(flags, own, Status::INVALID_PARAMETER_4)?;
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes `count` entries, and keeps their memory until completion.
             unsafe { self.pair.send(context as u64, list(sges, count)?, flags) }.map_err(of_error)
         })
     }
 
     unsafe fn Receive(&self, context: usize, sges: *const Sge, count: u32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes `count` entries, and leaves their memory alone until completion.
         answer(|| unsafe { self.pair.receive(context as u64, list(sges, count)?) }.map_err(of_error))
     }
 
@@ -68,7 +68,7 @@ impl IND2QueuePair_Impl for QueuePair_Impl {
         flags: u32,
     ) -> Status {
         answer(|| {
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes a region and a window that are null or live COM objects.
             let (region, window) = unsafe { (ours::<Region>(region), ours::<Window>(window)) };
             let region = region.filter(|it| it.domain.is(&self.domain)).ok_or(Status::INVALID_PARAMETER_2)?;
             let window = window.filter(|it| it.domain.is(&self.domain)).ok_or(Status::INVALID_PARAMETER_3)?;
@@ -82,7 +82,8 @@ impl IND2QueuePair_Impl for QueuePair_Impl {
             let registration = lock(&region.registration);
             let allowed = registration.as_ref().filter(|(_, access)| access.contains(need));
             let (region, _) = allowed.ok_or(Status::ACCESS_VIOLATION)?;
-            // SAFETY: the engine checks that the range is registered, and the caller keeps that valid.
+            // SAFETY: `bind` checks that the range is registered, and the application keeps such memory
+            // valid.
             unsafe { self.pair.bind(context as u64, &window.window, region, range, access, flags) }
                 .map_err(of_error)
         })
@@ -90,7 +91,7 @@ impl IND2QueuePair_Impl for QueuePair_Impl {
 
     unsafe fn Invalidate(&self, context: usize, window: Object, flags: u32) -> Status {
         answer(|| {
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes a `window` that is null or a live COM object.
             let window = unsafe { ours::<Window>(window) }.filter(|it| it.domain.is(&self.domain));
             let window = window.ok_or(Status::INVALID_PARAMETER_2)?;
             let flags = parse(flags, 0, Status::INVALID_PARAMETER_3)?;
@@ -110,7 +111,7 @@ impl IND2QueuePair_Impl for QueuePair_Impl {
         answer(|| {
             let flags = parse(flags, 0, Status::INVALID_PARAMETER_6)?;
             let from = Remote { address, token: u32::from_be(token) };
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes `count` entries, and leaves their memory alone until completion.
             unsafe { self.pair.read(context as u64, list(sges, count)?, from, flags) }.map_err(of_error)
         })
     }
@@ -127,7 +128,7 @@ impl IND2QueuePair_Impl for QueuePair_Impl {
         answer(|| {
             let flags = parse(flags, ND_OP_FLAG_INLINE, Status::INVALID_PARAMETER_6)?;
             let to = Remote { address, token: u32::from_be(token) };
-            // SAFETY: the SPI's contract.
+            // SAFETY: the application passes `count` entries, and keeps their memory until completion.
             unsafe { self.pair.write(context as u64, list(sges, count)?, to, flags) }.map_err(of_error)
         })
     }

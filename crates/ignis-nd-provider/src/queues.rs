@@ -36,13 +36,13 @@ impl IND2Overlapped_Impl for CompletionQueue_Impl {
     }
 
     unsafe fn GetOverlappedResult(&self, overlapped: *mut OVERLAPPED, wait: i32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { overlapped::result(overlapped, wait != 0) }
     }
 }
 
 impl IND2CompletionQueue_Impl for CompletionQueue_Impl {
-    /// There is no interrupt to steer.
+    /// A software adapter has no interrupt, and so no affinity.
     unsafe fn GetNotifyAffinity(&self, _: *mut u16, _: *mut usize) -> Status {
         Status::NOT_SUPPORTED
     }
@@ -62,13 +62,13 @@ impl IND2CompletionQueue_Impl for CompletionQueue_Impl {
             self.queue.notify(kind, pending.into_callback());
             Ok(())
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: `overlapped` is null, or the application keeps it valid until the request completes.
         unsafe { self.notifier.begin(overlapped, start) }
     }
 
     unsafe fn GetResults(&self, mut results: *mut RequestResult, count: u32) -> u32 {
         let room = if results.is_null() { 0 } else { count as usize };
-        // SAFETY: the caller has room for `count` results, and no more come.
+        // SAFETY: the application has room for `count` results, and `poll` gives no more than that.
         let append = |done| unsafe {
             results.write_unaligned(of_completion(done));
             results = results.add(1);
@@ -84,7 +84,7 @@ impl IND2Overlapped_Impl for SharedReceiveQueue_Impl {
     }
 
     unsafe fn GetOverlappedResult(&self, overlapped: *mut OVERLAPPED, wait: i32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes an `overlapped` that is null or valid.
         unsafe { overlapped::result(overlapped, wait != 0) }
     }
 }
@@ -104,12 +104,12 @@ impl IND2SharedReceiveQueue_Impl for SharedReceiveQueue_Impl {
             self.queue.notify(pending.into_callback());
             Ok(())
         };
-        // SAFETY: the SPI's contract.
+        // SAFETY: `overlapped` is null, or the application keeps it valid until the request completes.
         unsafe { self.notifier.begin(overlapped, start) }
     }
 
     unsafe fn Receive(&self, context: usize, sges: *const Sge, count: u32) -> Status {
-        // SAFETY: the SPI's contract.
+        // SAFETY: the application passes `count` entries, and leaves their memory alone until completion.
         answer(|| unsafe { self.queue.receive(context as u64, list(sges, count)?) }.map_err(of_error))
     }
 }

@@ -11,17 +11,17 @@ const V6_LEN: usize = 28;
 pub struct Sockaddr([u8; V6_LEN]);
 
 impl Sockaddr {
-    /// The bytes that its family uses.
+    /// The bytes that the address's family uses.
     pub fn bytes(&self) -> &[u8] {
         &self.0[..if self.0[..2] == AF_INET { V4_LEN } else { V6_LEN }]
     }
 
-    /// How many those are.
+    /// The length of [`bytes`](Self::bytes).
     pub fn size(&self) -> u32 {
         self.bytes().len() as u32
     }
 
-    /// `None` for another family.
+    /// Converts the address, or gives `None` if it is neither IPv4 nor IPv6.
     pub fn get(&self) -> Option<SocketAddr> {
         let port = u16::from_be_bytes(self.field(2));
         match self.field(0) {
@@ -43,7 +43,7 @@ impl Sockaddr {
         if start.is_null() {
             return None;
         }
-        // SAFETY: the caller's promise, and no more is copied than fits.
+        // SAFETY: `start` has `size` readable bytes, and no more is copied than `copy` holds.
         unsafe { copy.0.as_mut_ptr().copy_from(start.cast(), V6_LEN.min(size as usize)) };
         copy.get().filter(|_| size >= copy.size())
     }

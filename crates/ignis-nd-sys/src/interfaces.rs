@@ -200,7 +200,7 @@ macro_rules! free_threaded {
     ($($interface:ident)*) => {$(
         // SAFETY: NetworkDirect has no apartments, and every call is `unsafe` in its own right.
         unsafe impl Send for $interface {}
-        // SAFETY: as above.
+        // SAFETY: each call is `unsafe`, and its caller answers for any ordering between threads.
         unsafe impl Sync for $interface {}
     )*};
 }

@@ -65,7 +65,7 @@ statuses! {
         CONNECTION_ABORTED = 0xC000_0241,
         DEVICE_REMOVED = 0xC000_02B6,
     }
-    // Not in the SPI, but Microsoft's tests expect them of cards.
+    // The SPI lacks these two, but Microsoft's tests expect them of cards.
     "STATUS_" {
         DATA_ERROR = 0xC000_003E,
         ADDRESS_ALREADY_ASSOCIATED = 0xC000_0238,

@@ -10,7 +10,7 @@ pub const ND_VERSION_2: u32 = 0x2_0000;
 
 pub const ND_MR_FLAG_ALLOW_LOCAL_WRITE: u32 = 0x1;
 pub const ND_MR_FLAG_ALLOW_REMOTE_READ: u32 = 0x2;
-/// Includes local write.
+/// This flag includes local write.
 pub const ND_MR_FLAG_ALLOW_REMOTE_WRITE: u32 = 0x5;
 pub const ND_MR_FLAG_RDMA_READ_SINK: u32 = 0x8;
 pub const ND_MR_FLAG_DO_NOT_SECURE_VM: u32 = 0x8000_0000;
@@ -58,7 +58,7 @@ pub struct Sge {
 #[repr(C)]
 pub struct RequestResult {
     pub status: Status,
-    /// Defined only for a Receive.
+    /// This is defined only for a Receive.
     pub bytes_transferred: u32,
     pub queue_pair_context: usize,
     pub request_context: usize,

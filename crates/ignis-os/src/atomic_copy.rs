@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 /// made by the kernel or a device.
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
-    // SAFETY: the caller's promise. The instruction behaves as the loop below, only faster.
+    // SAFETY: both ranges are valid for `len` bytes, and the instruction acts as atomics of one byte.
     unsafe {
         std::arch::asm!(
             "rep movsb",
@@ -22,7 +22,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
     for index in 0..len {
-        // SAFETY: the caller's promise. A relaxed load is also allowed on read-only memory.
+        // SAFETY: both ranges are valid, and racing accesses are atomic. A relaxed load may read read-only
+        // memory.
         unsafe {
             let byte = AtomicU8::from_ptr(from.add(index).cast_mut()).load(Ordering::Relaxed);
             AtomicU8::from_ptr(to.add(index)).store(byte, Ordering::Relaxed);

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 pub struct Caches {
     /// The largest cache that a core has to itself.
     pub private: usize,
-    /// The last level.
+    /// The last-level cache.
     pub shared: usize,
 }
 

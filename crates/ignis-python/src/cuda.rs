@@ -72,7 +72,7 @@ pub struct DeviceMemory {
     /// The size in bytes.
     #[pyo3(get)]
     size: usize,
-    /// The number of its GPU.
+    /// The number of the memory's GPU.
     #[pyo3(get)]
     device: usize,
 }
@@ -195,7 +195,7 @@ impl DeviceMemory {
         self.with(py, |inner| inner.buffer.write(&inner.stream, data.as_slice(), range.start))
     }
 
-    /// Frees it, unless it is viewed or in a call. Calling it again does nothing.
+    /// Frees the memory, unless it is viewed or in a call. Calling it again does nothing.
     fn free(&self, py: Python<'_>) -> PyResult<()> {
         let mut inner = lock(&self.inner);
         let (taken, is_kept) = (inner.take_if(|inner| Arc::strong_count(inner) == 1), inner.is_some());
@@ -221,7 +221,7 @@ impl DeviceMemory {
         (dlpack::CUDA, self.device)
     }
 
-    /// Its own copies have ended when they return, so the taker's stream need wait for nothing.
+    /// This object's copies have ended when they return, so the consumer's stream need not wait.
     #[pyo3(signature = (*, stream=None))]
     fn __dlpack__<'py>(&self, py: Python<'py>, stream: Option<i64>) -> PyResult<Bound<'py, PyAny>> {
         let _ = stream;

@@ -47,7 +47,7 @@ struct Versioned {
     tensor: Tensor,
 }
 
-/// The capsule is left unconsumed, so its own destructor gives the memory back.
+/// Views a DLPack tensor. The capsule is left unconsumed, so its own destructor releases the memory.
 pub fn import(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
     let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
     let on_gpu = matches!(device_type, CUDA | CUDA_MANAGED);
@@ -130,11 +130,11 @@ pub fn export(
     data_type: DataType,
 ) -> PyResult<Bound<'_, PyAny>> {
     unsafe extern "C" fn delete(managed: *mut ManagedTensor) {
-        // SAFETY: it came from `Box::into_raw`, and DLPack deletes it once.
+        // SAFETY: the pointer came from `Box::into_raw`, and DLPack deletes it once.
         drop(unsafe { Box::from_raw(managed) });
     }
     unsafe extern "C" fn delete_unless_taken(capsule: *mut ffi::PyObject) {
-        // SAFETY: whoever takes the tensor over renames the capsule.
+        // SAFETY: a consumer renames the capsule, so one that still has this name owns its tensor.
         unsafe {
             if ffi::PyCapsule_IsValid(capsule, c"dltensor".as_ptr()) != 0 {
                 delete(ffi::PyCapsule_GetPointer(capsule, c"dltensor".as_ptr()).cast());
@@ -163,7 +163,7 @@ pub fn export(
         _owner: owner,
     };
     let managed = Box::into_raw(Box::new(managed));
-    // SAFETY: `managed` is live until the capsule or its taker deletes it.
+    // SAFETY: `managed` is live until the capsule or its consumer deletes it.
     unsafe {
         ((*managed).tensor.shape, (*managed).tensor.strides) =
             (&raw const (*managed).length, &raw const (*managed).stride);

@@ -29,7 +29,7 @@ unsafe fn lend(
     flags: c_int,
 ) -> PyResult<()> {
     let lease = Bound::new(py, Lease(owner))?;
-    // SAFETY: the caller's promise. The view takes a reference to the lease.
+    // SAFETY: `view` is writable, and it keeps the lease, whose `owner` keeps the bytes.
     match unsafe { ffi::PyBuffer_FillInfo(view, lease.as_ptr(), address as _, bytes as _, 0, flags) } {
         0 => Ok(()),
         _ => Err(PyErr::fetch(py)),
@@ -89,7 +89,7 @@ impl PinnedMemory {
         memory.ok_or_else(|| Error::Freed.raise())
     }
 
-    /// For Ignis's own use, which lets go of the address with the view.
+    /// A view for Ignis's own calls, which never keep the address longer than the view.
     pub fn view(&self) -> PyResult<View> {
         let memory = self.memory()?;
         let (address, element) = (memory.host_ptr() as usize, Element::Number(ignis::DataType::U8));
@@ -154,7 +154,7 @@ impl PinnedMemory {
         Ok(())
     }
 
-    /// Frees it, unless it is viewed, registered or in a call. Calling it again does nothing.
+    /// Frees the memory, unless it is viewed, registered or in a call. Calling it again does nothing.
     fn free(&self) -> PyResult<()> {
         let mut state = lock(&self.state);
         if state.memory.as_ref().is_some_and(|memory| Arc::strong_count(memory) > 1) {
@@ -183,7 +183,7 @@ impl PinnedMemory {
         unsafe { lend(py, memory.clone(), memory.host_ptr() as usize, self.size, view, flags) }
     }
 
-    /// `numpy.frombuffer` holds its view only of types that have this.
+    /// This does nothing, but `numpy.frombuffer` keeps its view only of types that define it.
     unsafe fn __releasebuffer__(&self, _view: *mut ffi::Py_buffer) {}
 }
 

@@ -24,7 +24,7 @@ pub struct View {
     pub _owner: Box<dyn Any + Send + Sync>,
 }
 
-/// Memory that the caller vouches for. Tensors come this way, since DLPack costs microseconds.
+/// Memory that the Python package describes itself. Tensors come this way, as DLPack costs microseconds.
 #[pyclass(frozen, module = "ignis._native")]
 pub struct Raw {
     _owner: Py<PyAny>,
@@ -43,23 +43,23 @@ impl Raw {
     }
 }
 
-/// Boxed, since an exporter may point into it.
+/// A buffer-protocol view. It is boxed, since its exporter may point into it.
 struct Exported(Box<ffi::Py_buffer>);
 
-// SAFETY: it is only read, and is released with the GIL held.
+// SAFETY: the view is tied to no thread, and is released with the GIL held.
 unsafe impl Send for Exported {}
-// SAFETY: as above.
+// SAFETY: a shared reference only reads the view's fields, which never change.
 unsafe impl Sync for Exported {}
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        // SAFETY: it was filled by `PyObject_GetBuffer`, and is released once.
+        // SAFETY: `PyObject_GetBuffer` filled the view, and it is released once.
         Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
     }
 }
 
 impl View {
-    /// GPU memory is made ready for use on `stream`.
+    /// Views a buffer or a DLPack tensor. GPU memory is made ready for use on `stream`.
     pub fn of(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
         if let Ok(raw) = object.cast::<Raw>() {
             let &Raw { address, bytes, element, on_gpu, .. } = raw.get();
@@ -86,7 +86,7 @@ impl View {
         Self::of_buffer(object)
     }
 
-    /// Host memory only.
+    /// Views an object through the buffer protocol, which covers host memory only.
     pub fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         if let Ok(pinned) = object.cast::<PinnedMemory>() {
             return pinned.get().view();
@@ -128,7 +128,7 @@ impl View {
         if self.bytes == 0 {
             &[]
         } else {
-            // SAFETY: the keeper holds them. Python cannot rule out a race on their contents.
+            // SAFETY: `_owner` keeps the bytes alive. Python cannot rule out a race on their contents.
             unsafe { std::slice::from_raw_parts(self.address as *const u8, self.bytes) }
         }
     }

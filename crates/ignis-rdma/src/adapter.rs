@@ -10,7 +10,7 @@ use ignis_os::fork::Generation;
 use crate::provider::Device;
 use crate::{AdapterBuilder, AdapterInfo, Capabilities, Error, ErrorKind, Guard, Provider, Result, lock};
 
-/// An open RDMA adapter. What it creates can be used only with what else it has created.
+/// An open RDMA adapter. Objects from different adapters cannot be used together.
 ///
 /// Clones share the adapter. Its children keep it open, so they may be dropped in any order.
 /// In a forked child they all give errors, and dropping them leaves the parent's alone.
@@ -36,7 +36,7 @@ pub(crate) enum Stage {
 }
 
 pub(crate) trait Child: Send + Sync {
-    /// Releases the provider's object. Repeatable.
+    /// Releases the provider's object. Calling it again does nothing.
     fn close(&self) -> Result<()>;
 }
 
@@ -64,27 +64,27 @@ impl Adapter {
         }))
     }
 
-    /// Its name, addresses and the like, as they were when it was opened.
+    /// The adapter's name, addresses and the like, as they were when it was opened.
     pub fn info(&self) -> &AdapterInfo {
         &self.0.info
     }
 
-    /// Who supplies it.
+    /// The provider that supplies the adapter.
     pub fn provider(&self) -> Provider {
         self.0.info.provider
     }
 
-    /// The provider's number for it.
+    /// The provider's number for the adapter.
     pub fn id(&self) -> u64 {
         self.0.info.id
     }
 
-    /// The local address that it listens on and connects from.
+    /// The local address that the adapter listens on and connects from.
     pub fn address(&self) -> IpAddr {
         self.0.address
     }
 
-    /// Its limits and optional operations.
+    /// The adapter's limits and optional operations.
     pub fn capabilities(&self) -> &Capabilities {
         &self.0.info.capabilities
     }
@@ -94,14 +94,14 @@ impl Adapter {
         std::ptr::with_exposed_provenance_mut(self.with_device(|device| Ok(device.handle())).unwrap_or(0))
     }
 
-    /// Closes listeners, queue pairs, completion queues, regions and then the adapter. Repeatable.
+    /// Closes listeners, queue pairs, completion queues, regions and then the adapter. It may be repeated.
     ///
     /// Outstanding requests complete as flushed, and can still be polled to get their buffers back.
     /// Memory stays valid. Any other use of a child gives [`Closed`](crate::ErrorKind::Closed).
     /// If a provider will not let go of some memory, that memory is leaked and this reports why.
     pub fn close(&self) -> Result<()> {
         self.check_process()?;
-        // Dropping the device joins its thread, where a waker may be calling this. So it outlasts the lock.
+        // Dropping the device joins its thread, where a waker may be in `close`. So the lock drops first.
         let _device;
         let _one_at_a_time = lock(&self.0.closing);
         _device = Guard::new(self.0.device.write()).take();
@@ -117,7 +117,7 @@ impl Adapter {
         self.with_device(|_| Ok(())).is_err()
     }
 
-    /// A forked child has none of the providers' threads, and perhaps their locks held for ever.
+    /// Fails in a forked child, which has none of the providers' threads and may find their locks held.
     pub(crate) fn check_process(&self) -> Result<()> {
         if self.0.generation.is_inherited() {
             let message = "a forked child cannot use its parent's adapter; open one after the fork";

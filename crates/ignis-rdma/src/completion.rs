@@ -28,13 +28,13 @@ pub enum Operation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
-    /// It was carried out.
+    /// The request was carried out.
     Success,
     /// The connection ended first. The request may have been carried out, in whole or in part.
     Flushed,
-    /// The local adapter refused it.
+    /// The local adapter refused the request.
     LocalError,
-    /// The peer closed, vanished or stopped answering while it was under way.
+    /// The peer closed, vanished or stopped answering while the request was under way.
     TransportError,
     /// The peer had no receive posted. Sends are never retried.
     ReceiverNotReady,
@@ -50,7 +50,7 @@ pub enum Status {
     OutOfBounds,
     /// The peer's region lacks the right.
     AccessDenied,
-    /// The peer failed it in another way.
+    /// The peer failed the request in another way.
     RemoteError,
 }
 
@@ -105,7 +105,7 @@ impl Completion {
         self.operation
     }
 
-    /// How it ended.
+    /// How the request ended.
     pub fn status(&self) -> Status {
         self.status
     }

@@ -14,7 +14,7 @@ use crate::request_table::RequestTable;
 use crate::waiters::Waiters;
 use crate::{Adapter, Completion, Error, ErrorKind, Guard, Result, lock, queue_pair};
 
-/// Places in the provider's queue beyond the user's: one, for the marker of a flush.
+/// The provider's queue has one slot beyond the user's depth, for the marker request of a flush.
 pub(crate) const FLUSH_SLOTS: usize = 1;
 /// How long a wait polls before it sleeps: a few round trips, and about what sleeping would cost.
 const SPIN: Duration = Duration::from_micros(50);
@@ -26,18 +26,18 @@ pub struct CompletionQueue(pub(crate) Arc<Core>);
 
 pub(crate) struct Core {
     pub waiters: Arc<Waiters>,
-    /// Held by whoever uses the spare place.
+    /// A flush holds this lock while it uses the extra slot.
     pub flush_slot: Mutex<()>,
     state: Mutex<State>,
     depth: usize,
-    /// Last, so that it is released last.
+    /// This field is last, so that the adapter outlives the provider's queue.
     pub adapter: Adapter,
 }
 
 pub(crate) struct State {
     pub requests: RequestTable,
     pub queue: Option<Arc<dyn Queue>>,
-    /// The queue pair of each lane.
+    /// The queue pair that each work queue belongs to.
     pub pairs: BTreeMap<u32, Weak<queue_pair::Core>>,
     outcomes: Vec<WorkCompletion>,
 }
@@ -67,8 +67,8 @@ impl Core {
 }
 
 impl State {
-    /// Books the provider's completions. Adds the queue pairs that have failed to `failed`, and
-    /// returns whether there were any completions.
+    /// Moves the provider's completions into the request table. Adds the queue pairs that have failed to
+    /// `failed`, and returns whether there were any completions.
     pub fn collect(&mut self, failed: &mut Vec<Weak<queue_pair::Core>>) -> Result<bool> {
         let polled = self.queue.as_ref().ok_or_else(Error::closed)?.poll(&mut self.outcomes);
         let any = !self.outcomes.is_empty();
@@ -81,7 +81,7 @@ impl State {
     }
 }
 
-/// Some providers leave a failed connection standing, and the peer would wait for ever.
+/// Disconnects failed queue pairs. Some providers would leave them connected, with the peer waiting.
 pub(crate) fn end_connections(failed: Vec<Weak<queue_pair::Core>>) {
     for pair in failed.iter().filter_map(Weak::upgrade) {
         pair.end_connection();
@@ -101,7 +101,7 @@ impl CompletionQueue {
     /// A depth that suits two default queue pairs.
     pub const DEFAULT_DEPTH: usize = 256;
 
-    /// How many completions it has room for.
+    /// How many completions the queue has room for.
     pub fn depth(&self) -> usize {
         self.0.depth
     }

@@ -1,4 +1,4 @@
-//! Joining two queue pairs.
+//! Connecting two queue pairs.
 #![forbid(unsafe_code)]
 
 use std::fmt;

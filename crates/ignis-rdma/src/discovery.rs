@@ -65,22 +65,22 @@ impl FromStr for Provider {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AdapterInfo {
-    /// Who supplies it.
+    /// The provider that supplies the adapter.
     pub provider: Provider,
     /// The device's name, such as `mlx5_0`. For `soft`, the network interface's.
     pub name: String,
-    /// The provider's number for it: the node GUID on verbs.
+    /// The provider's number for the adapter: the node GUID on verbs.
     pub id: u64,
-    /// Its local addresses. Without one it cannot be opened.
+    /// The adapter's local addresses. Without one it cannot be opened.
     pub addresses: Vec<IpAddr>,
     /// False for `soft`, Soft-RoCE and other adapters that the CPU stands in for.
     pub is_hardware: bool,
-    /// What it can do.
+    /// What the adapter can do.
     pub capabilities: Capabilities,
 }
 
 impl AdapterInfo {
-    /// Takes from a provider's limits what this crate cannot pass on.
+    /// Lowers a provider's limits to what this crate can pass on.
     pub(crate) fn into_offered(mut self) -> Self {
         let limits = &mut self.capabilities;
         limits.max_sge = limits.max_sge.min(provider::MAX_SGE);
@@ -96,9 +96,9 @@ impl AdapterInfo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
-    /// The maker's number; 0 in software.
+    /// The vendor's identifier, or 0 for a software adapter.
     pub vendor_id: u32,
-    /// The maker's number for the model.
+    /// The vendor's identifier for the model.
     pub device_id: u32,
     /// The largest memory region.
     pub max_registration_bytes: usize,
@@ -192,7 +192,7 @@ impl AdapterBuilder {
                 Err(error) => reasons.push(format!("{provider}: {error}")),
             }
         }
-        // Another software adapter talks only to its own kind, so it is used only when asked for.
+        // A software adapter other than `soft` reaches only its own kind, so it comes last.
         found.sort_by_key(|adapter| (!adapter.is_hardware, adapter.provider != Provider::Soft));
         for adapter in found {
             let address = self.address.unwrap_or(adapter.addresses[0]);

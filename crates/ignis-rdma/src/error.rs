@@ -51,7 +51,7 @@ pub enum ErrorKind {
 pub struct NativeCode {
     /// The name in the provider's header, such as `IBV_WC_REM_ACCESS_ERR`.
     pub name: &'static str,
-    /// Its value there.
+    /// The status's value in that header.
     pub value: u32,
 }
 

@@ -3,7 +3,7 @@
 use crate::error::check_limit;
 use crate::{Capabilities, Result};
 
-/// The shape of a queue pair. [`Capabilities`] has the limits.
+/// The sizes and settings of a queue pair. [`Capabilities`] has the limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct QueuePairOptions {

@@ -28,7 +28,7 @@ pub(crate) struct Core {
     receive: WorkQueueRef,
     liveness: Arc<Liveness>,
     pair: RwLock<Option<Box<dyn Pair>>>,
-    /// Held through a post, so that the provider and the ledger see the same order.
+    /// This is locked through a post, so that the provider and the request table see the same order.
     phase: Mutex<Phase>,
     adapter: Adapter,
 }
@@ -100,7 +100,7 @@ impl QueuePair {
     pub fn receive(&self, into: impl Into<Buffers>, id: u64) -> Result<(), Refused<Buffers>> {
         let buffers = into.into();
         let request = Posted { id, operation: Operation::Receive, len: 0, buffers, wants_completion: true };
-        // SAFETY: the ledger holds the buffers for as long as the provider needs.
+        // SAFETY: the request table keeps the buffers until the receive completes or the pair is destroyed.
         self.0.submit(&self.0.receive, request, |pair, tag, _, sges| unsafe { pair.receive(tag, sges) })
     }
 
@@ -137,7 +137,8 @@ impl QueuePair {
         let request = Posted { id, operation, len, buffers, wants_completion: signalled };
         self.0.submit(&self.0.send, request, |pair, tag, signalled, sges| {
             let sges = inline.as_ref().map_or(sges, |sges| sges);
-            // SAFETY: inline bytes outlive this call, and the ledger holds the buffers.
+            // SAFETY: inline bytes outlive this call, and the request table keeps the buffers until
+            // completion.
             unsafe {
                 pair.post(&WorkRequest {
                     tag,
@@ -179,7 +180,7 @@ impl QueuePair {
         self.0.close()
     }
 
-    /// Whether it has been connected, and the connection is not known to have ended.
+    /// Whether the queue pair has been connected, and the connection is not known to have ended.
     pub fn is_connected(&self) -> bool {
         *lock(&self.0.phase) == Phase::Connected && !self.0.liveness.has_ended()
     }
@@ -277,7 +278,7 @@ impl Core {
 
     pub fn end_connection(&self) {
         self.liveness.end();
-        // Whoever is destroying the pair has disconnected it already.
+        // If the lock is taken, another thread is destroying the pair and disconnects it.
         if let Ok(slot) = self.pair.try_read()
             && let Some(pair) = Guard::new(Ok(slot)).as_deref()
         {
@@ -299,7 +300,7 @@ impl Core {
                 signalled: true,
                 fenced: false,
             };
-            // SAFETY: it names no memory.
+            // SAFETY: the marker names no memory.
             if unsafe { pair.post(&marker) }.is_err() {
                 self.send.queue.state().requests.retract(self.send.id);
             }
@@ -324,7 +325,7 @@ impl Core {
 impl Child for Core {
     fn close(&self) -> Result<()> {
         self.liveness.explain();
-        // This also ends a connect that holds the lock.
+        // Disconnecting first also ends a connect that holds the lock.
         self.end_connection();
         let mut slot = Guard::new(self.pair.write());
         let Some(pair) = slot.take() else { return Ok(()) };

@@ -71,7 +71,7 @@ impl<'a> Request<'a> {
         Self::new(Verb::CompareSwap { target: target(at), expected, new }, old.into(), at.size())
     }
 
-    /// Sets the number that its completion will carry. The default is 0.
+    /// Sets the number that the request's completion will carry. The default is 0.
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }
     }

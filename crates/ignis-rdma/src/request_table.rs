@@ -1,7 +1,7 @@
-//! The record of posted requests. It owns their buffers for as long as a device may use them.
+//! The table of outstanding requests. It owns their buffers for as long as a device may use them.
 //!
-//! Each completion queue has one ledger. Each send or receive queue that completes there is a *lane*.
-//! A request's *tag*, which the provider hands back, is its lane and its number in the lane.
+//! Each completion queue has one table, which covers every work queue (send or receive queue) that completes
+//! there. A request's *tag*, which the provider hands back, is its work queue and its number in that queue.
 #![forbid(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
@@ -12,7 +12,7 @@ use crate::provider::WorkCompletion;
 use crate::waiters::Waiters;
 use crate::{Buffers, Completion, Error, ErrorKind, Operation, Result, Status};
 
-/// Leaves the top bit of a tag clear, for a provider's own use.
+/// This limit leaves the top bit of a tag clear, for a provider's own use.
 const MAX_WORK_QUEUES: u32 = 1 << 31;
 /// The longest run of requests that a provider is told not to signal.
 const MAX_UNSIGNALLED_RUN: usize = 16;
@@ -21,7 +21,7 @@ const MAX_UNSIGNALLED_RUN: usize = 16;
 #[derive(Default)]
 pub(crate) struct Liveness {
     ended: AtomicBool,
-    /// The end has a cause that the user knows: their own call, or a failed request.
+    /// Whether the user knows why the connection ended: by their own call, or by a failed request.
     explained: AtomicBool,
     pub waiters: Waiters,
 }
@@ -36,7 +36,7 @@ impl Liveness {
         self.ended.load(SeqCst)
     }
 
-    /// Returns whether the end had been explained before.
+    /// Marks the end as explained, and returns whether it had been before.
     pub fn explain(&self) -> bool {
         self.explained.swap(true, SeqCst)
     }
@@ -54,7 +54,7 @@ pub(crate) struct Posted {
 struct Entry {
     number: u32,
     signalled: bool,
-    /// `None` for a marker, which only shows that all before it has finished.
+    /// This is `None` for a marker, whose completion only shows that earlier requests have finished.
     request: Option<Posted>,
 }
 
@@ -120,8 +120,8 @@ impl RequestTable {
 
     /// Records a request that `check_room` has allowed. Returns its tag, and whether to signal it.
     ///
-    /// A silent request's place is freed only by a later completion. So silence is granted only
-    /// while the lane and the queue are under half full, and neither can fill up with it.
+    /// An unsignalled request's slot is freed only by a later completion. So a request goes unsignalled only
+    /// while both queues are under half full, and neither can fill up with such requests.
     pub fn record(&mut self, work_queue: u32, request: Posted) -> (u64, bool) {
         self.reserved += 1;
         let half_full = 2 * self.reserved > self.depth;
@@ -132,7 +132,7 @@ impl RequestTable {
         (self.push(work_queue, signalled, Some(request)), signalled)
     }
 
-    /// Records a marker if the lane ends in a request that may never be heard of, and returns its tag.
+    /// Records a marker if the work queue ends in an unsignalled request, and returns the marker's tag.
     pub fn record_marker(&mut self, work_queue: u32) -> Option<u64> {
         let needed = self.work_queue(work_queue).entries.back().is_some_and(|entry| !entry.signalled);
         needed.then(|| self.push(work_queue, true, None))
@@ -153,13 +153,13 @@ impl RequestTable {
         request.map(|request| request.buffers).unwrap_or_default()
     }
 
-    /// Books a completion from the provider. Returns its lane if it reports a failure.
+    /// Applies a completion from the provider. Returns its work queue if it reports a failure.
     pub fn complete(&mut self, outcome: WorkCompletion) -> Option<u32> {
         let id = (outcome.tag >> 32) as u32;
         let work_queue = self.work_queues.get_mut(&id)?;
         let mut at = work_queue.entries.iter().position(|entry| entry.number == outcome.tag as u32)?;
         let entry = work_queue.entries.remove(at)?;
-        // A failure is always reported, so the silent requests before this one have succeeded.
+        // A failure is always reported, so the unsignalled requests before this one have succeeded.
         let first_unsignalled =
             work_queue.entries.range(..at).rposition(|entry| entry.signalled).map_or(0, |at| at + 1);
         while at > first_unsignalled {
@@ -211,7 +211,7 @@ impl RequestTable {
         self.work_queue(work_queue).reclaimed.pop_front()
     }
 
-    /// Whether a completion is still to come for this lane.
+    /// Whether a completion is still to come for this work queue.
     pub fn awaits(&mut self, work_queue: u32) -> bool {
         self.work_queue(work_queue).entries.iter().any(|entry| entry.signalled)
     }
@@ -230,7 +230,7 @@ impl RequestTable {
         }
     }
 
-    /// Forgets a lane that has been written off, or never posted to.
+    /// Forgets a work queue that has been flushed, or never posted to.
     pub fn remove_work_queue(&mut self, work_queue: u32) {
         self.flush(work_queue, false);
         self.work_queues.remove(&work_queue);

@@ -1,4 +1,4 @@
-//! Alone in its process, because it forks.
+//! This test has its own process, because it forks.
 #![cfg(target_os = "linux")]
 
 use std::time::Duration;
@@ -27,7 +27,7 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
             [from.send(Buffers::new(), 0).err().map(Into::into), cq.poll().err(), adapter.close().err()];
         let refused = errors.iter().flatten().filter(|error| error.kind() == ErrorKind::Closed).count();
         drop((from, to, listener, region, cq, adapter));
-        // SAFETY: as above.
+        // SAFETY: `_exit` ends the child without running the test harness's code.
         unsafe { libc::_exit(i32::from(refused != 3)) };
     }
     let mut status = -1;

@@ -1,4 +1,4 @@
-//! Alone in its process, because it lowers the process's limit.
+//! This test has its own process, because it lowers the process's limit.
 #![cfg(target_os = "linux")]
 
 use ignis_rdma::{Access, Adapter, ErrorKind, Provider};

@@ -5,20 +5,20 @@ use std::ptr::copy_nonoverlapping;
 use crate::instructions::{InstructionSet, Instructions, finish_streaming, prefetch_far};
 use crate::kernel::LINE;
 
-/// Below this, the fence that follows streaming costs more than it saves.
+/// Below this many bytes, the fence that follows non-temporal stores costs more than they save.
 const WORTH_STREAMING: usize = 4 << 10;
-/// From this, the source is seldom in the core's own cache, and the C library's copy waits at every page.
+/// From this size on, the source is seldom in the core's cache, and `memcpy` stalls at every page.
 const WORTH_PREFETCHING: usize = 64 << 10;
-/// Processors do not prefetch past the end of a page by themselves.
+/// How far ahead to prefetch. Processors do not prefetch past the end of a page by themselves.
 const AHEAD: usize = 4 << 10;
 
 /// Copies bytes, past the cache if `streamed`.
 ///
 /// # Safety
-/// As for `ptr::copy_nonoverlapping`.
+/// `from` is readable and `into` is writable for `bytes` bytes, and the two do not overlap.
 #[inline]
 pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool) {
-    // SAFETY: the caller's promise, and the processor has its best instruction set.
+    // SAFETY: both ranges are valid and disjoint, and the processor has its best instruction set.
     unsafe {
         if bytes < if streamed { WORTH_STREAMING } else { WORTH_PREFETCHING } {
             copy_nonoverlapping(from, into, bytes);
@@ -29,7 +29,7 @@ pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool)
 }
 
 /// # Safety
-/// As for `copy`. `bytes` is at least a line, and the processor has the instructions `I`.
+/// Both ranges are valid and disjoint, `bytes` is at least a line, and the processor has `I`.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) unsafe fn copy_by_lines<I: Instructions, const STREAMS: bool>(
@@ -38,11 +38,11 @@ pub(crate) unsafe fn copy_by_lines<I: Instructions, const STREAMS: bool>(
     bytes: usize,
 ) {
     let mut at = into.addr().wrapping_neg() % LINE;
-    // SAFETY: the caller's promise. The ranges together are `0..bytes`, and the lines written are aligned.
+    // SAFETY: both ranges are valid for `0..bytes`, which the steps cover, and whole lines are aligned.
     unsafe {
         copy_nonoverlapping(from, into, at);
         while bytes - at >= LINE {
-            // What lies beyond the source may be a peer's to write.
+            // Prefetching stops at the source's end, since a peer may be writing what lies beyond.
             if at + AHEAD < bytes {
                 prefetch_far(from.add(at + AHEAD));
             }

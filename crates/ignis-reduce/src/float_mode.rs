@@ -25,7 +25,7 @@ mod register {
     #[inline]
     pub fn read() -> u32 {
         let mut value = 0;
-        // SAFETY: it writes four bytes to `value`.
+        // SAFETY: the instruction writes four bytes to `value`.
         unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut value, options(nostack, preserves_flags)) };
         value
     }
@@ -46,7 +46,7 @@ mod register {
     #[inline]
     pub fn read() -> u64 {
         let value;
-        // SAFETY: it only reads a register.
+        // SAFETY: the instruction only reads a register.
         unsafe { asm!("mrs {}, fpcr", out(reg) value, options(nostack, preserves_flags)) };
         value
     }

@@ -21,14 +21,14 @@ pub enum InstructionSet {
 }
 
 impl InstructionSet {
-    /// Those of this architecture, slowest first.
+    /// The instruction sets of this architecture, slowest first.
     pub const ALL: &[Self] = if cfg!(target_arch = "x86_64") {
         &[Self::Baseline, Self::Avx2, Self::Avx512]
     } else {
         &[Self::Baseline]
     };
 
-    /// Whether this processor has it.
+    /// Whether this processor has the instruction set.
     pub fn is_available(self) -> bool {
         #[cfg(target_arch = "x86_64")]
         {
@@ -41,7 +41,7 @@ impl InstructionSet {
         matches!(self, Self::Baseline)
     }
 
-    /// The fastest that this processor has.
+    /// The fastest instruction set that this processor has.
     pub fn best() -> Self {
         static BEST: std::sync::OnceLock<InstructionSet> = std::sync::OnceLock::new();
         *BEST.get_or_init(|| {
@@ -91,9 +91,9 @@ impl fmt::Display for InstructionSet {
     }
 }
 
-/// An instruction set, as a type. Every method needs the processor to have it.
+/// An instruction set, as a type. Each method is unsafe because the processor must have the set.
 pub trait Instructions {
-    /// The part of it that converts eight elements at a time.
+    /// The subset of these instructions that converts eight elements at a time.
     type ForEight: Instructions;
 
     #[inline(always)]
@@ -106,10 +106,10 @@ pub trait Instructions {
         each(numbers, f32_to_f16)
     }
 
-    /// Writes whole cache lines, aligned, without first reading them into the cache.
+    /// Writes whole cache lines without first reading them. `to` must be writable and aligned to a line.
     #[inline(always)]
     unsafe fn stream<B>(to: *mut B, block: B) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a `to` that is writable for one block.
         unsafe { to.write_unaligned(block) }
     }
 }
@@ -130,7 +130,7 @@ pub fn prefetch(_address: *const u8) {
     }
 }
 
-/// As `prefetch`, into the second level, which can wait for more lines at once.
+/// Like `prefetch`, but into the L2 cache, which can wait for more lines at once.
 #[inline(always)]
 pub fn prefetch_far(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -162,13 +162,13 @@ mod x86 {
 
             #[target_feature(enable = $features)]
             pub unsafe fn $fold<T: Stored, C: Combine<T::Wide>, const N: usize>(fold: &Fold<'_>) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller passes a valid fold, on a processor that has these features.
                 unsafe { fold_all::<$name, T, C, N>(fold) }
             }
 
             #[target_feature(enable = $features)]
             pub unsafe fn $copy<const STREAMS: bool>(from: *const u8, into: *mut u8, bytes: usize) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller passes valid, disjoint ranges, on a processor that has these features.
                 unsafe { copy_by_lines::<$name, STREAMS>(from, into, bytes) }
             }
 

@@ -17,7 +17,7 @@ const AHEAD: usize = 32 * LINE;
 pub struct Operand {
     /// The first element.
     pub start: *const u8,
-    /// Whether it was written with [`Store::Partial`].
+    /// Whether the operand was written with [`Store::Partial`].
     pub partial: bool,
 }
 
@@ -32,7 +32,7 @@ pub enum Store {
     StreamedResult,
     /// Finished elements, written to a second place as well.
     Twice {
-        /// As `Fold::into`, and never streamed.
+        /// The second destination, which need not be aligned and is never streamed.
         also: *mut u8,
         /// Whether `Fold::into` is written past the cache.
         streamed: bool,
@@ -44,7 +44,7 @@ pub enum Store {
 pub struct Fold<'a> {
     /// Where the result goes. It need not be aligned.
     pub into: *mut u8,
-    /// At least one.
+    /// The inputs, of which there is at least one.
     pub operands: &'a [Operand],
     /// The number of elements.
     pub count: usize,
@@ -61,7 +61,7 @@ pub(crate) type EdgeLoop = unsafe fn(&Fold<'_>, usize, usize);
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     function: unsafe fn(&Fold<'_>),
-    /// For fewer elements than any vector holds.
+    /// The loop for fewer elements than any vector holds.
     few: EdgeLoop,
     averages: bool,
 }
@@ -72,7 +72,7 @@ impl Kernel {
         Self::using(InstructionSet::best(), data_type, op)
     }
 
-    /// As `new`, for one instruction set. `None` if the processor lacks it.
+    /// Like `new`, but for one instruction set. It gives `None` if the processor lacks the set.
     pub fn using(set: InstructionSet, data_type: DataType, op: Op) -> Option<Self> {
         macro_rules! integer {
             // Only ordering and division tell signed from unsigned, so the rest is compiled once.
@@ -128,7 +128,7 @@ impl Kernel {
         if !self.averages {
             fold.ranks = 1;
         }
-        // SAFETY: the caller's promise, and `using` checked the instruction set.
+        // SAFETY: the caller's pointers are valid for `count` elements, and `using` checked the instructions.
         float_mode::with_default(|| unsafe {
             if fold.count < FEW { (self.few)(&fold, 0, fold.count) } else { (self.function)(&fold) }
         });
@@ -148,18 +148,18 @@ pub unsafe fn scale(data_type: DataType, from: *const u8, into: *mut u8, count: 
         let operands =
             &[from.wrapping_add(at * size), factors.as_ptr()].map(|start| Operand { start, partial: false });
         let (into, count) = (into.wrapping_add(at * size), STEP.min(count - at));
-        // SAFETY: the caller's promise, and `factors` holds at least `count` elements.
+        // SAFETY: `at + count` stays within the caller's ranges, and `factors` holds `count` elements.
         unsafe { product.run(Fold { into, operands, count, ranks: 1, store: Store::Result }) };
     }
 }
 
 /// # Safety
-/// As for [`Kernel::run`], and the processor has the instructions `I`.
+/// The fold has an operand, its pointers are valid for `count` elements, and the processor has `I`.
 #[inline(always)]
 pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: usize>(
     fold: &Fold<'_>,
 ) {
-    // Below this, reaching a line's start costs more than stores that straddle lines.
+    // Below this many bytes, aligning to a cache line costs more than stores that straddle lines.
     const WORTH_ALIGNING: usize = 4096;
     let (fold, converts) = (*fold, size_of::<T>() != size_of::<T::Wide>());
     let to_line = fold.into.addr().wrapping_neg() % LINE;
@@ -168,7 +168,7 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
         && to_line.is_multiple_of(size_of::<T>());
     let streams = aligns && matches!(fold.store, Store::StreamedResult | Store::Twice { streamed: true, .. });
     let mut at = if aligns { to_line / size_of::<T>() } else { 0 };
-    // SAFETY: the caller's promise. The ranges together are `0..count`, and streamed blocks are aligned lines.
+    // SAFETY: the pointers are valid for `0..count`, which the steps cover, and streamed lines are aligned.
     unsafe {
         if at > 0 {
             fold_edge::<T, C>(&fold, 0, at);
@@ -194,7 +194,7 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
             fold_block::<I, T, C, N>(&fold, at, streams);
             at += N;
         }
-        // The edge would convert in software.
+        // Smaller blocks come next, because `fold_edge` converts elements without vector instructions.
         while converts && fold.count - at >= FEW {
             fold_block::<I::ForEight, T, C, FEW>(&fold, at, false);
             at += FEW;
@@ -208,10 +208,13 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
     }
 }
 
-/// What is left around the whole blocks. All instruction sets share it.
+/// Folds the elements before or after the whole blocks. All instruction sets share this loop.
+///
+/// # Safety
+/// The fold has an operand, and its pointers are valid for the elements `at..end`.
 #[inline(never)]
 pub(crate) unsafe fn fold_edge<T: Stored, C: Combine<T::Wide>>(fold: &Fold<'_>, mut at: usize, end: usize) {
-    // SAFETY: the caller's promise for `at..end`.
+    // SAFETY: every block lies in `at..end`, for which the pointers are valid.
     unsafe {
         while end - at >= 4 {
             fold_block::<Baseline, T, C, 4>(fold, at, false);
@@ -229,7 +232,7 @@ unsafe fn fold_block<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: u
     at: usize,
     streams: bool,
 ) {
-    // SAFETY: the caller's promise for `at..at + N`, and there is at least one operand.
+    // SAFETY: the pointers are valid for `at..at + N`, and there is at least one operand.
     unsafe {
         let (first, rest) = fold.operands.split_first().unwrap_unchecked();
         let mut total = load::<I, T, N>(first, at);
@@ -255,7 +258,7 @@ unsafe fn fold_block<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: u
 
 #[inline(always)]
 unsafe fn load<I: Instructions, T: Stored, const N: usize>(operand: &Operand, at: usize) -> [T::Wide; N] {
-    // SAFETY: the caller's promise for `at..at + N`.
+    // SAFETY: the operand is valid for `at..at + N`, and the processor has the instructions `I`.
     unsafe {
         if size_of::<T>() != size_of::<T::Wide>() && operand.partial {
             operand.start.cast::<T::Wide>().add(at).cast::<[T::Wide; N]>().read_unaligned()

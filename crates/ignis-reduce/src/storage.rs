@@ -22,7 +22,7 @@ pub trait Stored: Copy + Default {
     unsafe fn narrow<I: Instructions, const N: usize>(numbers: [Self::Wide; N]) -> [Self; N];
 }
 
-/// `array::map` is not always inlined, and so would miss the caller's instruction set.
+/// Maps an array. `array::map` is not always inlined, and so would miss the caller's instruction set.
 #[inline(always)]
 pub fn each<A: Copy, B: Copy + Default, const N: usize>(from: [A; N], convert: impl Fn(A) -> B) -> [B; N] {
     let mut to = [B::default(); N];
@@ -71,13 +71,13 @@ impl Stored for f16 {
 
     #[inline(always)]
     unsafe fn widen<I: Instructions, const N: usize>(elements: [Self; N]) -> [f32; N] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has checked that the processor has the instructions `I`.
         unsafe { I::widen_f16(elements) }
     }
 
     #[inline(always)]
     unsafe fn narrow<I: Instructions, const N: usize>(numbers: [f32; N]) -> [Self; N] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has checked that the processor has the instructions `I`.
         unsafe { I::narrow_f16(each(numbers, canonical_f32)) }
     }
 }
@@ -142,14 +142,14 @@ fn f32_to_bf16(value: f32) -> bf16 {
     bf16::from_bits((rounded_to_bf16(value) >> 16) as u16)
 }
 
-/// The result is in the high half.
+/// Rounds to nearest even, and leaves the bf16 in the high half of the result.
 #[inline(always)]
 fn rounded_to_bf16(value: f32) -> u32 {
     let bits = canonical_f32(value).to_bits();
     bits + if bits & 0x1_0000 == 0 { 0x7fff } else { 0x8000 }
 }
 
-/// For processors with no instruction for it.
+/// Widens in software, for processors that have no instruction for it.
 #[inline(always)]
 pub fn f16_to_f32(value: f16) -> f32 {
     const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
@@ -163,7 +163,7 @@ pub fn f16_to_f32(value: f16) -> f32 {
     f32::from_bits(magnitude | (bits & 0x8000) << 16)
 }
 
-/// For processors with no instruction for it.
+/// Rounds in software, for processors that have no instruction for it.
 #[inline(always)]
 pub fn f32_to_f16(value: f32) -> f16 {
     let magnitude = value.to_bits() & 0x7fff_ffff;

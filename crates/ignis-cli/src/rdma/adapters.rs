@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{Result, info};
 
-/// One provider's adapters, each as `show` has it, or why there are none.
+/// Describes each of a provider's adapters with `show`, or says why the provider has none.
 pub fn describe(provider: Provider, show: fn(&AdapterInfo) -> Value) -> Value {
     match provider.adapters() {
         Ok(adapters) => {

@@ -130,7 +130,7 @@ impl Client {
         Ok(start.elapsed())
     }
 
-    /// Takes a completion, and replaces the receive if it was a credit's.
+    /// Takes a completion. If a credit message arrived, this posts a new receive for the next one.
     fn step(&mut self) -> Result<()> {
         let before = self.connection.received;
         self.connection.step()?;

@@ -13,7 +13,7 @@ use crate::Result;
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Requests in flight in a bandwidth test.
 pub const WINDOW: u64 = 16;
-/// A stream of sends earns one credit message for this many.
+/// The server returns one credit message for this many sends.
 pub const CREDIT: u64 = WINDOW / 2;
 /// Sleeping is not what is being measured, so a wait polls for this long first.
 const POLL_FOR: Duration = Duration::from_millis(2);
@@ -23,7 +23,7 @@ pub struct Connection {
     pub qp: QueuePair,
     pub region: MemoryRegion<Vec<u8>>,
     cq: CompletionQueue,
-    /// Completions so far, and the length of the last message.
+    /// The numbers of completed requests and of received messages, and the last message's length.
     pub finished: u64,
     pub received: u64,
     pub last_len: usize,

@@ -101,8 +101,8 @@ fn route_to(server: SocketAddr) -> io::Result<IpAddr> {
 }
 
 impl Options {
-    /// The adapter that was asked for. If none was: the one that leads to `server`, or else the
-    /// best, with `soft` on loopback.
+    /// Opens the adapter that was asked for. Otherwise it opens the one that routes to `server`, or else the
+    /// best one, taking loopback if that is `soft`.
     fn open(&self, server: Option<SocketAddr>) -> Result<Adapter> {
         let mut builder = Adapter::builder();
         builder = self.provider.into_iter().fold(builder, |builder, it| builder.provider(it));
@@ -206,7 +206,7 @@ fn measure(options: &Options, test: &Test, measure: Measure) -> Result<()> {
 }
 
 fn both_ends(adapter: &Adapter, params: TestParams) -> Result<Report> {
-    // An adapter of its own, as another process would have.
+    // The server gets an adapter of its own, as another process would.
     let other = Adapter::builder().provider(adapter.provider()).address(adapter.address()).open()?;
     let listener = other.listen(0)?;
     std::thread::scope(|scope| {

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::Result;
 
-/// A server allocates twice this for a client that it knows nothing about.
+/// The largest request. A server allocates twice this for a client that it knows nothing about.
 pub const MAX_BYTES: usize = 256 << 20;
 const MAGIC: [u8; 6] = *b"ignis\x01";
 
@@ -33,7 +33,7 @@ pub struct TestParams {
 }
 
 impl TestParams {
-    /// Untimed iterations that come first.
+    /// The number of untimed iterations that come first.
     pub fn warm_up(&self) -> u32 {
         self.iterations / 10
     }
@@ -49,7 +49,7 @@ impl TestParams {
         bytes
     }
 
-    /// The client's private data.
+    /// Encodes the parameters as the private data of the client's connect.
     pub fn encode(&self) -> Vec<u8> {
         let kind = [self.measure as u8, self.operation as u8];
         [&MAGIC[..], &kind, &(self.bytes as u32).to_be_bytes(), &self.iterations.to_be_bytes()].concat()

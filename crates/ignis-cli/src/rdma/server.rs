@@ -35,7 +35,7 @@ pub fn serve(adapter: &Adapter, request: ConnectionRequest) -> Result<()> {
         }
         connection.await_message(params.total() + 1)?;
     } else {
-        // One-sided operations show nothing here, so there is no telling how long they should take.
+        // The server sees no completions for reads and writes, so it cannot set a timeout for them.
         connection.sleep(None)?;
     }
     let checked_by_client = params.operation == Operation::Read
@@ -49,7 +49,7 @@ pub fn serve(adapter: &Adapter, request: ConnectionRequest) -> Result<()> {
 
 fn prepare(adapter: &Adapter, params: TestParams) -> Result<Connection> {
     let connection = Connection::new(adapter, params)?;
-    // One more than the window, for the client's last message.
+    // The extra receive is for the client's last message.
     for _ in 0..=WINDOW {
         connection.qp.receive(connection.sink()?, 0)?;
     }

@@ -48,28 +48,28 @@ pub fn main(options: &Options) -> Result<i32> {
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).envs(shared.clone());
         command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
-        // Under torchrun, this would send the ranks to a store that is not at their port.
+        // Under torchrun, this variable would send the ranks to a store that is not at their port.
         command.env_remove("TORCHELASTIC_USE_AGENT_STORE");
         if rank > 0 {
             command.stdin(Stdio::null());
         }
         if !options.no_prefix {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
-            // Python holds back what it writes to a pipe.
+            // Python would otherwise buffer what it writes to a pipe.
             command
                 .env("PYTHONUNBUFFERED", std::env::var_os("PYTHONUNBUFFERED").unwrap_or_else(|| "1".into()));
         }
         if let Err(error) = supervisor.start(command) {
             crate::complain(format_args!("cannot start {:?} as rank {rank}: {error}", options.command[0]));
-            // As shells have it.
+            // Shells use these two statuses for a command that is missing or cannot run.
             return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
         }
     }
     supervisor.wait()
 }
 
-/// For programs that open a store of their own, as PyTorch does. Ignis meets by the job's name,
-/// so a machine with no loopback address still runs jobs.
+/// Finds a port for programs that open a store of their own, as PyTorch does. Ignis finds its ranks by the
+/// job's name, so a machine with no loopback address still runs jobs.
 fn free_port() -> u16 {
     let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
     bound.map_or(29500, |address| address.port())

@@ -13,7 +13,7 @@ use crate::{Result, complain};
 
 /// How long ranks get to report their own error, and then again to obey a request to stop.
 const GRACE: Duration = Duration::from_secs(3);
-/// How often it looks for Ctrl-C.
+/// How often the supervisor checks for Ctrl-C.
 const TICK: Duration = Duration::from_millis(50);
 const TERMINATE: i32 = 15;
 
@@ -27,13 +27,13 @@ enum Phase {
     Running,
     /// A rank has failed. The others are asked to stop at this time.
     Reporting(Instant),
-    /// They have been asked, and are killed at this time.
+    /// The ranks have been asked to stop, and are killed at this time.
     Stopping(Instant),
     Killed,
 }
 
 pub struct Supervisor {
-    /// `None` once a rank has ended.
+    /// Each rank's processes, or `None` once the rank has ended.
     ranks: Vec<Option<Tree>>,
     open_outputs: usize,
     events: (Sender<Event>, Receiver<Event>),
@@ -90,7 +90,7 @@ impl Supervisor {
     pub fn wait(mut self) -> Result<i32> {
         while self.living().next().is_some() || self.open_outputs > 0 {
             let event = self.events.1.recv_timeout(TICK);
-            // First, so that ranks which the same Ctrl-C ended are not taken for failures.
+            // Interruptions come first, so that ranks which the same Ctrl-C ended do not count as failures.
             if let Some(interruption) = job::take_interruption() {
                 self.interrupt(interruption);
                 if self.living().next().is_none() {

@@ -31,7 +31,7 @@ pub struct Program {
 struct Instruction {
     opcode: Opcode,
     kind: Kind,
-    /// In the order written, with vectors flattened. The base of an address counts as one.
+    /// The operands in the order written, with vectors flattened. An address's base counts as one.
     operands: [Register; 5],
 }
 

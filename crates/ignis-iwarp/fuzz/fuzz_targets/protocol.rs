@@ -1,4 +1,4 @@
-//! Feeds an endpoint raw bytes mixed with well-formed frames, which reach past the first checks.
+//! Feeds the protocol raw bytes mixed with well-formed frames, which reach past the first checks.
 //! The harness asserts that only granted bytes change and that every request completes once.
 #![no_main]
 

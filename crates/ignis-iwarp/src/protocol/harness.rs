@@ -1,4 +1,4 @@
-//! Runs an endpoint against arbitrary bytes, with no socket. For the property tests and the fuzzer.
+//! Runs the protocol against arbitrary bytes, with no socket, for the property tests and the fuzzer.
 
 use std::io;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub struct Conditions {
     pub chunk: usize,
     /// Whether frames carry CRCs.
     pub crc: bool,
-    /// Whether the endpoint dialled.
+    /// Whether this end is the one that connected, not the one that accepted.
     pub is_active: bool,
 }
 
@@ -52,7 +52,7 @@ struct Script<'a> {
 impl ByteStream for Script<'_> {
     unsafe fn send(&mut self, io_vecs: &[IoVec]) -> io::Result<usize> {
         let before = self.output.len();
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait requires readable entries, and none of them lies in `output`.
         unsafe { append(&mut self.output, crate::request::cut(io_vecs, 0, self.chunk.max(509))) };
         Ok(self.output.len() - before)
     }
@@ -61,7 +61,7 @@ impl ByteStream for Script<'_> {
         let (before, count) = (self.input.len(), self.chunk.min(self.input.len()));
         for (start, len) in crate::request::cut(io_vecs, 0, count).map(IoVec::parts) {
             let (bytes, rest) = self.input.split_at(len);
-            // SAFETY: the caller's promise.
+            // SAFETY: the trait requires writable entries, and `bytes` is as long as this one.
             unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), len) };
             self.input = rest;
         }
@@ -80,12 +80,11 @@ impl Arena {
         &self.0[(2 * index + 1) * AREA..][..AREA]
     }
 
-    /// Feeds `input` to a new endpoint, and returns the statuses of its two Receives, its Read and
+    /// Feeds `input` to a new `Protocol`, and returns the statuses of its two Receives, its Read and
     /// its Write.
     ///
-    /// # Panics
-    /// If a byte changes that was not granted, a request does not complete exactly once, or the
-    /// endpoint sends a frame that it would not accept.
+    /// # Panics If a byte changes that was not granted, a request does not complete exactly once, or the
+    /// protocol sends a frame that it would not accept.
     pub fn feed(&mut self, input: &[u8], conditions: Conditions) -> [Status; 4] {
         for role in [Role::Request, Role::Reply] {
             if let Ok(setup) = Setup::decode(role, input) {

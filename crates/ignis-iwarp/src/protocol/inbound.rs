@@ -9,7 +9,7 @@ use ignis_os::raw_socket::IoVec;
 use super::{ByteStream, Protocol, is_transient};
 use crate::wire::{self, Fault, Header, MAX_HEADER, Terminate};
 
-/// Holds the longest frame that the length field allows.
+/// The size of the staging buffer, which holds the longest frame that the length field allows.
 const STAGING: usize = 65544;
 /// How much to stage at once without CRCs: more would only be copied twice.
 const READ_AHEAD: usize = 16 << 10;
@@ -29,13 +29,13 @@ pub(super) struct Inbox {
     skip: usize,
     /// A Send is waiting for the shared receive queue.
     stalled: bool,
-    /// Everything is staged, since a socket may fill a buffer in any order.
+    /// Whether every byte goes through staging, since a socket may fill a buffer in any order.
     in_order: bool,
-    /// How many Sends and Reads have arrived, and how much of the next Send.
+    /// How many Sends and Reads have arrived, and how many bytes of the next Send.
     pub sends: u32,
     pub reads: u32,
     pub send_offset: usize,
-    /// How many Sends and Writes have been accepted, and the count in the peer's last receipt.
+    /// How many Sends and Writes this end has accepted, and the count in the peer's last ack.
     pub accepted: u32,
     pub acked: u32,
 }
@@ -78,7 +78,7 @@ impl Protocol {
         self.inbox.in_order = true;
     }
 
-    /// `Some` while reading is held up by the shared receive queue: whether it could go on now.
+    /// Whether reading can resume, or `None` if it is not waiting for the shared receive queue.
     pub fn stall(&self) -> Option<bool> {
         self.queues
             .shared
@@ -131,7 +131,7 @@ impl Protocol {
         }
         let inbox = &mut self.inbox;
         self.io_vecs.push(IoVec::new(inbox.staging[inbox.end..].as_mut_ptr(), staging as u32));
-        // SAFETY: the pieces are staging space, a posted request's memory, or granted under `table`.
+        // SAFETY: each entry is staging space, a posted request's memory, or granted while `table` is locked.
         let result = unsafe { stream.receive(&self.io_vecs) };
         drop(table);
 
@@ -180,7 +180,7 @@ impl Protocol {
         let copy = if self.inbox.in_order { atomic_copy::copy_in_order } else { atomic_copy::copy };
         for (to, len) in io_vecs.iter().map(|entry| entry.parts()) {
             let (bytes, rest) = from.split_at(len);
-            // SAFETY: the piece is a posted request's memory, or granted under `table`.
+            // SAFETY: `to` is a posted request's memory, or is granted while `table` is locked.
             unsafe { copy(bytes.as_ptr(), to, len) };
             from = rest;
         }

@@ -1,11 +1,11 @@
 //! One connection's DDP and RDMAP state, driven through a [`ByteStream`].
 //!
-//! **Receipts.** iWARP has no acknowledgements: a Write is complete once TCP has it, even if the
+//! **Acks.** iWARP has no acknowledgements: a Write is complete once TCP has it, even if the
 //! target then refuses it. So an Ignis end tells another how many Sends and Writes it has accepted,
-//! and they complete only then. A receipt is an empty Write whose address holds the count. One goes
+//! and they complete only then. An ack is an empty Write whose address holds the count. One goes
 //! out before any Terminate or close, so the oldest request left is the one that was refused.
 //!
-//! **Recognising Ignis.** The dialler's ready-to-receive message is an empty Read, the *probe*, whose
+//! **Recognising Ignis.** The connecting end's ready-to-receive message is an empty Read, the *probe*, whose
 //! sink is [`HELLO`]. An Ignis listener sends an empty Write to `HELLO` before it answers. Any other
 //! listener just answers, and neither gets nor owes acks.
 
@@ -31,20 +31,20 @@ use inbound::Inbox;
 use outbound::Outbox;
 use queues::Queues;
 
-/// "Ignis", and the version of the scheme above.
+/// The probe's sink, which spells "Ignis" and the version of the ack scheme.
 const HELLO: Remote = Remote { token: 1, address: u64::from_be_bytes(*b"Ignis\0\0\x01") };
-/// The sink named in our other Reads. Answers are matched to requests, so it grants nothing.
+/// The sink that our other Reads name. Responses are matched to requests, so it grants nothing.
 const SINK: Remote = Remote { token: 0x100, address: 0 };
-/// A receipt's target. The count, modulo 2^32, is added to the address.
+/// The target of an ack. The count, modulo 2^32, is added to the address.
 const ACK: Remote = Remote { token: 2, address: u64::from_be_bytes(*b"Igns\0\0\0\0") };
 
 /// A byte stream that never blocks.
 pub(crate) trait ByteStream {
     /// # Safety
-    /// The pieces are readable.
+    /// Every entry describes memory that is readable during the call.
     unsafe fn send(&mut self, io_vecs: &[IoVec]) -> io::Result<usize>;
     /// # Safety
-    /// The pieces are writable.
+    /// Every entry describes memory that is writable during the call.
     unsafe fn receive(&mut self, io_vecs: &[IoVec]) -> io::Result<usize>;
 }
 
@@ -56,14 +56,14 @@ pub(crate) struct Negotiated {
     pub first_message: FirstMessage,
 }
 
-/// How this end begins.
+/// What this end sends first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FirstMessage {
     Probe,
     EmptyWrite,
-    /// With whatever the application posts.
+    /// The first message is whatever the application posts.
     Any,
-    /// Silent until the peer has sent a frame.
+    /// This end sends nothing until the peer has sent a frame.
     AwaitPeer,
 }
 
@@ -80,7 +80,7 @@ enum Peer {
 /// A Read of ours that has not been answered in full.
 struct PendingRead {
     sink: Remote,
-    /// The request, unless this is the probe.
+    /// The number of the request, or `None` for the probe.
     request: Option<u64>,
 
     received: usize,
@@ -160,7 +160,7 @@ impl Protocol {
         self.ended
     }
 
-    /// Queues a request. `prepare` runs only if there is room, and may then fail no more.
+    /// Queues a request. `prepare` runs only if there is room, and the post cannot fail after that.
     pub fn post(
         &mut self,
         context: u64,
@@ -193,13 +193,13 @@ impl Protocol {
         Ok(())
     }
 
-    /// Ends the connection from this side. A last receipt is still sent.
+    /// Ends the connection from this side. A last ack is still sent.
     pub fn close(&mut self) {
         self.responses.clear();
         self.end();
     }
 
-    /// The stream has closed or broken.
+    /// Ends the connection because the stream has closed or broken.
     pub fn lose(&mut self) {
         self.discard_output();
         if !self.ended {
@@ -208,17 +208,17 @@ impl Protocol {
         }
     }
 
-    /// The peer broke a rule. What it asked before is still answered, and then it is told.
+    /// Ends the connection because the peer broke a rule. Its earlier Reads are still answered first.
     fn terminate(&mut self, terminate: Terminate) {
         if self.peer != Peer::Ignis {
-            // Others may not expect an answer behind a message that was broken off.
+            // Other implementations may not expect a response behind a message that was broken off.
             self.responses.clear();
         }
         self.outbox.terminate = Some(terminate);
         self.end();
     }
 
-    /// The peer says that we broke a rule.
+    /// Ends the connection because the peer's Terminate says that this end broke a rule.
     fn terminated(&mut self, fault: Fault) {
         self.complete_request(match fault {
             Fault::READ_TOKEN | Fault::TAGGED_TOKEN => Status::InvalidToken,

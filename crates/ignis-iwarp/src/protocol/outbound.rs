@@ -25,11 +25,11 @@ static ZEROS: [u8; 8] = [0; 8];
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    /// Whole frames, but for a first that the socket has taken part of.
+    /// Frames that wait to be sent. The socket may already have taken the start of the first.
     bytes: Vec<u8>,
     /// The message being sent, and how much of its payload has been framed.
     current: Option<(Source, usize)>,
-    /// The count in our last receipt.
+    /// The count in our last ack.
     acked: u32,
     /// A Read was answered last, so a request of ours goes next.
     our_turn: bool,
@@ -80,7 +80,7 @@ impl Protocol {
         self.outbox = Outbox { acked: self.inbox.accepted, ..Outbox::default() };
     }
 
-    /// Sends what the pipe will take.
+    /// Sends as much as the stream will take.
     pub fn transmit(&mut self, stream: &mut impl ByteStream) {
         let mut total = 0;
         while total < BYTES_PER_TURN {
@@ -89,7 +89,7 @@ impl Protocol {
                 Some((source, offset)) => self.send_long(stream, source, offset),
                 None if self.outbox.bytes.is_empty() => break,
                 None => {
-                    // SAFETY: the piece is the outbox.
+                    // SAFETY: the one entry describes the outbox, which does not change during the call.
                     let sent = unsafe { stream.send(&[io_vec(&self.outbox.bytes)]) };
                     sent.map(|sent| {
                         self.outbox.bytes.drain(..sent);
@@ -140,7 +140,7 @@ impl Protocol {
             Action::Bind { .. } | Action::Invalidate { .. } => true,
             Action::Fail(_) => self.queues.first == self.queues.next,
             _ if self.peer == Peer::Unknown => false,
-            // Others count the probe against their limit.
+            // Other implementations count the probe against their read limit.
             Action::Read(_) => self.peer != Peer::Probed && reads() < usize::from(self.limits.outbound),
             Action::Send | Action::Write(_) => true,
         }
@@ -177,7 +177,7 @@ impl Protocol {
         None
     }
 
-    /// Starts the next request. Returns whether it has a payload to send; if not, it is dealt with.
+    /// Starts the next request. Returns true if it has a payload to send, and otherwise carries it out.
     fn start_request(&mut self) -> bool {
         let request = &self.queues.requests[(self.queues.next - self.queues.first) as usize];
         match request.action {
@@ -214,8 +214,8 @@ impl Protocol {
         }
     }
 
-    /// Adds the pieces of the frame at `offset`, without its trailer, and returns its payload's
-    /// length. The pieces are good while `table` is locked and `head` stays put.
+    /// Adds the entries of the frame at `offset`, without its trailer, and returns its payload's length. The
+    /// entries are valid while `table` is locked and `head` does not move.
     fn frame(
         &self,
         table: &Table,
@@ -241,7 +241,7 @@ impl Protocol {
         }
         let request = &self.queues.requests[(self.queues.next - self.queues.first) as usize];
         put_header(match request.action {
-            // An empty Write's target is never checked, but it must not pass for a receipt.
+            // An empty Write's target is never checked, but the peer must not mistake it for an ack.
             Action::Write(Remote { token, .. }) if len == 0 && token == ACK.token => {
                 Header::Write { token, address: 0, last }
             }
@@ -264,7 +264,7 @@ impl Protocol {
         let framed = self.frame(&table, source, offset, &mut head, &mut io_vecs);
         if framed.is_ok() {
             let start = self.outbox.bytes.len();
-            // SAFETY: the pieces are `head`, a posted request's memory, or granted under `table`.
+            // SAFETY: each entry is `head`, a posted request's memory, or granted while `table` is locked.
             unsafe { append(&mut self.outbox.bytes, io_vecs.iter().copied()) };
             wire::seal(&mut self.outbox.bytes, start, self.crc);
         }
@@ -305,13 +305,14 @@ impl Protocol {
             count += 1;
             ends[count] = (in_batch + io_vecs[first].parts().1 + len + trailer, in_message + len);
         }
-        // SAFETY: the pieces are our own buffers, a posted request's memory, or granted under `table`.
+        // SAFETY: each entry is our own buffer, a posted request's memory, or granted while `table` is
+        // locked.
         let result = unsafe { stream.send(&io_vecs) };
         let sent = *result.as_ref().unwrap_or(&0);
         let begun = ends[..count].iter().take_while(|(end, _)| *end < sent).count();
         self.outbox.bytes.drain(..sent.min(ends[0].0));
         if begun > 0 {
-            // SAFETY: as above; the range lies behind the outbox's own piece.
+            // SAFETY: the table is still locked, and the range starts behind the entry for the outbox.
             unsafe { append(&mut self.outbox.bytes, cut(&io_vecs, sent, ends[begun].0 - sent)) };
         }
         drop(table);
@@ -377,11 +378,11 @@ impl Protocol {
 }
 
 /// # Safety
-/// The pieces are readable, and not part of `bytes`.
+/// Every entry describes readable memory that is not part of `bytes`.
 pub(super) unsafe fn append(bytes: &mut Vec<u8>, io_vecs: impl Iterator<Item = IoVec>) {
     for (start, len) in io_vecs.map(IoVec::parts) {
         bytes.reserve(len);
-        // SAFETY: the caller's promise. There is room for `len` more bytes, and the copy fills it.
+        // SAFETY: the entry is readable, and the copy initialises the `len` bytes that were reserved.
         unsafe {
             atomic_copy::copy(start, bytes.as_mut_ptr().add(bytes.len()), len);
             bytes.set_len(bytes.len() + len);

@@ -35,7 +35,7 @@ impl Protocol {
         if to.token != read.sink.token {
             return Err(Fault::TAGGED_TOKEN);
         }
-        // Soft-iWARP may answer an empty Read with stray bytes. They go nowhere.
+        // Linux's soft-iWARP may answer an empty Read with stray bytes, which are discarded.
         let Some(request) = read.request.and_then(|number| self.queues.request(number)) else {
             return Ok(());
         };
@@ -77,7 +77,7 @@ impl Protocol {
         if self.peer == Peer::Unknown {
             self.peer = Peer::Other;
             if read.len == 0 {
-                // The ready-to-receive message, which is answered whatever the read limit.
+                // This Read is the ready-to-receive message, which is answered whatever the read limit.
                 let sink = Remote { token: read.sink_token, address: read.sink_address };
                 if sink == HELLO {
                     self.peer = Peer::Ignis;
@@ -150,7 +150,7 @@ impl Protocol {
         Ok(())
     }
 
-    /// A frame's payload is in place.
+    /// Acts on a frame whose payload has been placed.
     pub(super) fn finish(&mut self, frame: Frame) -> Result<(), Terminate> {
         match frame.header {
             Header::Send { last: false, .. } => self.inbox.send_offset += frame.len,

@@ -17,12 +17,12 @@ pub(super) struct Queues {
     pub first: u64,
     /// The first request that has not been sent in full.
     pub next: u64,
-    /// Sends and Writes that have gone out and have no receipt yet.
+    /// How many Sends and Writes have gone out and have no ack yet.
     pub unacknowledged: u32,
-    /// Sends and Writes that have a receipt, and Reads that have their data, yet to complete.
+    /// How many acknowledged Sends and Writes, and how many answered Reads, have yet to complete.
     pub acknowledged: u32,
     pub answered: u32,
-    /// With a shared queue, at most the one Receive that is being filled.
+    /// The posted Receives. With a shared queue, this holds only the one that is being filled.
     pub receives: VecDeque<Receive>,
     pub shared: Option<Arc<SharedReceives>>,
     send: Side,

@@ -136,10 +136,10 @@ pub struct ReadRequest {
 }
 
 impl ReadRequest {
-    /// Its size on the wire.
+    /// The payload's size on the wire.
     pub const SIZE: usize = 28;
 
-    /// Its bytes.
+    /// Encodes the payload.
     pub fn encode(&self) -> [u8; Self::SIZE] {
         let mut bytes = [0; Self::SIZE];
         bytes[..4].copy_from_slice(&self.sink_token.to_be_bytes());
@@ -150,7 +150,7 @@ impl ReadRequest {
         bytes
     }
 
-    /// Reads one from the start of `bytes`.
+    /// Decodes the payload from the start of `bytes`.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         (bytes.len() >= Self::SIZE).then(|| Self {
             sink_token: u32_at(bytes, 0),

@@ -17,9 +17,9 @@ const COUNT: u16 = 0x3fff;
 /// Which of the two frames this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// The dialler's.
+    /// The frame of the end that connects.
     Request,
-    /// The listener's.
+    /// The frame of the end that listens.
     Reply,
 }
 
@@ -39,13 +39,13 @@ pub struct Enhanced {
     pub inbound: u16,
     /// How many Reads the sender issues at once (ORD).
     pub outbound: u16,
-    /// The dialler's first message says that it is ready to receive.
+    /// The connecting end's first message says that it is ready to receive.
     pub peer_to_peer: bool,
-    /// That message may be an empty Send.
+    /// The ready-to-receive message may be an empty Send.
     pub ready_by_send: bool,
-    /// That message may be an empty Write.
+    /// The ready-to-receive message may be an empty Write.
     pub ready_by_write: bool,
-    /// That message may be an empty Read.
+    /// The ready-to-receive message may be an empty Read.
     pub ready_by_read: bool,
 }
 
@@ -56,7 +56,7 @@ pub struct Setup {
     pub crc: bool,
     /// The reply refuses the connection.
     pub reject: bool,
-    /// Present in revision 2.
+    /// The fields that only revision 2 has.
     pub enhanced: Option<Enhanced>,
     /// The application's bytes.
     pub private_data: Vec<u8>,
@@ -82,7 +82,7 @@ impl Setup {
         bytes
     }
 
-    /// How long the frame is that starts with `bytes`, as far as they tell.
+    /// The length of the frame that starts with `bytes`, or the header's if too few have arrived to tell.
     pub fn expected_len(role: Role, bytes: &[u8]) -> Result<usize, &'static str> {
         if !role.key().starts_with(&bytes[..bytes.len().min(16)]) {
             return Err("its first bytes are not an MPA frame");

@@ -17,7 +17,7 @@ impl Fault {
     pub const READ_BOUNDS: Self = Self(0x0101);
     pub const RIGHTS: Self = Self(0x0102);
     pub const CANNOT_INVALIDATE: Self = Self(0x0109);
-    /// The standard's "unspecified protection error". Between Ignis ends: the token was withdrawn.
+    /// The standard's "unspecified protection error". Ignis uses it for a token that was withdrawn.
     pub const REVOKED: Self = Self(0x01ff);
     pub const RDMAP_VERSION: Self = Self(0x0205);
     pub const OPCODE: Self = Self(0x0206);
@@ -41,7 +41,7 @@ pub struct Terminate {
     pub fault: Fault,
     /// The header and payload length of the frame at fault.
     pub frame: Option<(Header, usize)>,
-    /// That frame's payload, if it is a Read Request.
+    /// The payload of the frame at fault, if that is a Read Request.
     pub read: Option<ReadRequest>,
 }
 
@@ -51,7 +51,7 @@ impl Terminate {
         Self { fault, frame: None, read: None }
     }
 
-    /// Its bytes.
+    /// Encodes the payload.
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = self.fault.0.to_be_bytes().to_vec();
         let Some((header, payload)) = self.frame else {

@@ -14,12 +14,12 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Allocation {
-    /// With `cuMemAlloc`. Other processes reach it only by a legacy IPC handle.
+    /// The memory comes from `cuMemAlloc`. Other processes reach it only by a legacy IPC handle.
     #[default]
     Plain,
-    /// With the VMM calls, rounded up to their granularity (often 2 MiB). It can be exported.
+    /// The memory can be exported. It comes from the VMM calls, in their granularity (often 2 MiB).
     Shareable,
-    /// As `Shareable`, and an RDMA adapter can register it.
+    /// The memory is `Shareable`, and an RDMA adapter can register it.
     RdmaCapable,
 }
 
@@ -41,7 +41,7 @@ impl<T: Element> DeviceBuffer<T> {
         Self::allocate(stream, len, Allocation::Plain)
     }
 
-    /// As [`zeroed`](Self::zeroed), with a choice of how.
+    /// Like [`zeroed`](Self::zeroed), but `allocation` chooses the kind of memory.
     pub fn allocate(stream: &Stream, len: usize, allocation: Allocation) -> Result<Self> {
         stream.refuse_capture()?;
         let bytes = len.saturating_mul(size_of::<T>());
@@ -73,17 +73,17 @@ impl<T: Element> DeviceBuffer<T> {
         self.memory.size() / size_of::<T>()
     }
 
-    /// Whether it has no elements.
+    /// Whether the buffer has no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The GPU that it was allocated on, or mapped for.
+    /// The GPU that the buffer was allocated on, or mapped for.
     pub fn device(&self) -> Device {
         self.memory.device()
     }
 
-    /// The `CUdeviceptr` of its first element.
+    /// The `CUdeviceptr` of the buffer's first element.
     pub fn device_ptr(&self) -> u64 {
         self.memory.address()
     }
@@ -102,13 +102,13 @@ impl<T: Element> DeviceBuffer<T> {
     pub fn read(&self, stream: &Stream, elements: &mut [T], offset: usize) -> Result<()> {
         let (to, bytes) = (elements.as_mut_ptr().cast(), size_of_val(elements));
         let from = self.address_of(offset, bytes)?;
-        // SAFETY: as in `write`, and any bits are an element.
+        // SAFETY: the range was checked, `elements` is borrowed until the copy ends, and any bits are valid.
         let queued = self
             .queue(stream, |driver| unsafe { driver.cuMemcpyDtoHAsync(to, from, bytes, stream.as_raw()) });
         queued.and_then(|()| stream.synchronize())
     }
 
-    /// All its elements. It blocks as [`read`](Self::read) does.
+    /// Copies out all the elements. It blocks as [`read`](Self::read) does.
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
         let mut elements = vec![T::default(); self.len()];
         self.read(stream, &mut elements, 0)?;
@@ -125,7 +125,7 @@ impl<T: Element> DeviceBuffer<T> {
         })
     }
 
-    /// Its memory, for adapters.
+    /// The buffer's memory, for adapters.
     #[doc(hidden)]
     pub fn memory(&self) -> &DeviceMemory {
         &self.memory
@@ -155,7 +155,7 @@ impl<T: Element> DeviceBuffer<T> {
         let ordered =
             if std::mem::replace(uses, *uses + 1) == awaited { Ok(()) } else { stream.wait_for(event) };
         if let Err(error) = ordered.and_then(|()| event.record(stream)) {
-            // With no record of the work, it must be over before anything is freed.
+            // No event covers the work, so it must end before anything is freed.
             let _ = stream.synchronize();
             return Err(error.into());
         }
@@ -185,7 +185,7 @@ impl<T: Element> DeviceBuffer<T> {
 
 impl<T: Element> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        // It fails only when the context is gone or ruined, and then nothing runs any more.
+        // This fails only if the context is gone or has faulted, and then no work runs any more.
         let _ = self.synchronize();
     }
 }

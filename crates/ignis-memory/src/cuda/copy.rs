@@ -11,7 +11,7 @@ use crate::{Error, PinnedMemory, PooledMemory, Result};
 
 mod sealed {
     pub trait Bytes {
-        /// Where its bytes are, even after it is moved, and how many.
+        /// The address and length of the bytes. Moving the buffer does not change them.
         fn bytes(&mut self) -> crate::Result<(*mut u8, usize)>;
     }
 }
@@ -44,7 +44,7 @@ impl<T: Element> sealed::Bytes for Pinned<T> {
 #[error("{error}")]
 #[non_exhaustive]
 pub struct Refused<B> {
-    /// Why it failed.
+    /// Why the call failed.
     pub error: Error,
     /// The buffer, unchanged.
     pub buffer: B,
@@ -74,7 +74,7 @@ impl<B> From<Refused<B>> for Error {
 #[derive(Debug)]
 #[must_use = "dropping it waits for the copy, and frees the host memory"]
 pub struct Copying<B: PinnedBuffer> {
-    // Fields drop in this order.
+    // Fields drop in order, so the copy ends before the host memory is freed.
     end: AwaitedEvent,
     host: B,
 }
@@ -84,7 +84,7 @@ struct AwaitedEvent(Event);
 
 impl Drop for AwaitedEvent {
     fn drop(&mut self) {
-        // It fails only when the context is gone or ruined, and then nothing runs any more.
+        // This fails only if the context is gone or has faulted, and then no work runs any more.
         let _ = self.0.synchronize();
     }
 }
@@ -123,7 +123,7 @@ impl<T: Element> DeviceBuffer<T> {
         host: B,
         offset: usize,
     ) -> Result<Copying<B>, Refused<B>> {
-        // SAFETY: as in `start_write`.
+        // SAFETY: `start` checks the range, and keeps the host memory until the copy has run.
         self.start(stream, host, offset, |driver, device, host, bytes| unsafe {
             driver.cuMemcpyDtoHAsync(host, device, bytes, stream.as_raw())
         })
@@ -139,10 +139,10 @@ impl<T: Element> DeviceBuffer<T> {
         let queued = host.bytes().and_then(|(start, bytes)| {
             let (address, end) = (self.address_of(offset, bytes)?, Event::new(self.device())?);
             self.queue(stream, |driver| copy(driver, address, start.cast(), bytes))?;
-            // With no record of the copy, it must be over before the host memory goes back.
+            // If no event covers the copy, the copy must end before the host memory goes back.
             end.record(stream).inspect_err(|_| _ = stream.synchronize())?;
             if cfg!(windows) {
-                // WDDM holds queued work back until someone asks after it.
+                // Windows' display driver model (WDDM) holds queued work back until something queries it.
                 let _ = end.is_complete();
             }
             Ok(AwaitedEvent(end))

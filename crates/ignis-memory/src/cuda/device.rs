@@ -30,23 +30,23 @@ struct State {
 pub struct DeviceInfo {
     /// The product's name.
     pub name: String,
-    /// The same in every process, whatever `CUDA_VISIBLE_DEVICES` says.
+    /// The GPU's identifier, which is the same in every process whatever `CUDA_VISIBLE_DEVICES` says.
     pub uuid: [u8; 16],
-    /// The size of its memory.
+    /// The size of the GPU's memory.
     pub memory_bytes: usize,
-    /// Major and minor.
+    /// The major and minor version of the GPU's architecture.
     pub compute_capability: (u32, u32),
-    /// How many streaming multiprocessors it has.
+    /// How many streaming multiprocessors the GPU has.
     pub multiprocessors: u32,
-    /// Whether it has the virtual memory management (VMM) calls.
+    /// Whether the GPU has the virtual memory management (VMM) calls.
     pub vmm: bool,
     /// Whether VMM memory can be exported as this system's kind of handle: a descriptor or a Win32 handle.
     pub shareable_handles: bool,
-    /// Whether it has legacy IPC handles.
+    /// Whether the GPU has legacy IPC handles.
     pub legacy_ipc: bool,
     /// Whether VMM memory can be made RDMA-capable.
     pub rdma_capable: bool,
-    /// Whether its memory can be exported as a dma-buf.
+    /// Whether the GPU's memory can be exported as a dma-buf.
     pub dma_buf: bool,
 }
 
@@ -56,11 +56,11 @@ fn states() -> Result<&'static [State]> {
         return if states[0].generation.is_inherited() { Err(Error::Forked) } else { Ok(states) };
     }
     let (driver, generation, mut count) = (driver()?, Generation::current(), 0);
-    // SAFETY: it writes one integer, which loading found to be at least 1.
+    // SAFETY: the call writes only `count`. Loading the driver found that to be at least 1.
     unsafe { driver.cuDeviceGetCount(&mut count)? };
     let state = |ordinal| {
         let (mut raw, context, kernel) = (0, OnceLock::new(), OnceLock::new());
-        // SAFETY: it writes one integer.
+        // SAFETY: the call writes only `raw`.
         unsafe { driver.cuDeviceGet(&mut raw, ordinal)? };
         Ok(State { driver, generation, ordinal: ordinal as usize, raw, context, kernel })
     };
@@ -83,7 +83,7 @@ impl Device {
     /// The GPU of the calling thread's context, as `cudaSetDevice` sets it, if it has one.
     pub fn current() -> Result<Option<Self>> {
         let (states, mut context, mut raw) = (states()?, ptr::null_mut(), 0);
-        // SAFETY: each call writes one value.
+        // SAFETY: each call writes only the local that it is given.
         unsafe {
             states[0].driver.cuCtxGetCurrent(&mut context)?;
             if context.is_null() {
@@ -101,16 +101,16 @@ impl Device {
         Ok(Self::current()?.unwrap_or(Self(in_use.unwrap_or(&states[0]))))
     }
 
-    /// Its number in this process.
+    /// The GPU's number in this process.
     pub fn ordinal(self) -> usize {
         self.0.ordinal
     }
 
-    /// What it is and can do. Asking makes no context.
+    /// What the GPU is and can do. Asking makes no context.
     pub fn info(self) -> Result<DeviceInfo> {
         let State { driver, raw, .. } = *self.0;
         let (mut name, mut uuid, mut memory_bytes) = ([0u8; 256], CUuuid::default(), 0);
-        // SAFETY: each call writes one value, or at most the length given.
+        // SAFETY: each call writes only the local that it is given, and the name stays within its length.
         unsafe {
             driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, raw)?;
             driver.cuDeviceGetUuid(&mut uuid, raw)?;
@@ -138,22 +138,22 @@ impl Device {
     /// An attribute, or 0 if the driver does not know it.
     pub(crate) fn attribute(self, attribute: u32) -> u32 {
         let mut value = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the call writes only `value`.
         let known = unsafe { self.0.driver.cuDeviceGetAttribute(&mut value, attribute, self.0.raw) };
         known.map_or(0, |()| value as u32)
     }
 
-    /// Whether its kernels can read and write `peer`'s memory. A GPU reaches its own.
+    /// Whether the GPU's kernels can read and write `peer`'s memory. A GPU reaches its own.
     pub fn can_access(self, peer: Self) -> Result<bool> {
         let mut can = 1;
         if self != peer {
-            // SAFETY: it writes one integer.
+            // SAFETY: the call writes only `can`.
             unsafe { self.0.driver.cuDeviceCanAccessPeer(&mut can, self.0.raw, peer.0.raw)? };
         }
         Ok(can != 0)
     }
 
-    /// Whether its kernels may read this address, or write it, wherever the memory lies.
+    /// Whether the GPU's kernels may read this address, or write it, wherever the memory lies.
     #[doc(hidden)]
     pub fn reaches(self, address: u64, write: bool) -> bool {
         let needed = if write { CU_MEM_ACCESS_FLAGS_PROT_READWRITE } else { CU_MEM_ACCESS_FLAGS_PROT_READ };
@@ -165,7 +165,7 @@ impl Device {
         matches!(self.enter().map(ask), Ok(Ok(()))) && rights as u32 & needed == needed
     }
 
-    /// Its primary context.
+    /// The GPU's primary context.
     #[doc(hidden)]
     pub fn context(self) -> Result<CUcontext> {
         if self.0.generation.is_inherited() {
@@ -175,12 +175,12 @@ impl Device {
             return Ok(context as CUcontext);
         }
         let mut context = ptr::null_mut();
-        // SAFETY: it writes one handle. Threads that race here get the same one.
+        // SAFETY: the call writes only `context`. Threads that race here get the same context.
         unsafe { self.0.driver.cuDevicePrimaryCtxRetain(&mut context, self.0.raw)? };
         Ok(*self.0.context.get_or_init(|| context as usize) as CUcontext)
     }
 
-    /// Makes its context current until the result is dropped.
+    /// Makes the GPU's context current until the result is dropped.
     #[doc(hidden)]
     pub fn enter(self) -> Result<Entered> {
         // SAFETY: the context is never released.
@@ -243,7 +243,7 @@ impl Deref for Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: it pops what `enter` pushed on this thread.
+        // SAFETY: the call pops the context that `enter` pushed on this thread.
         let _ = unsafe { self.driver.cuCtxPopCurrent(&mut ptr::null_mut()) };
     }
 }
@@ -251,9 +251,9 @@ impl Drop for Entered {
 /// Where an address lies in GPU or managed memory.
 #[derive(Debug, Clone, Copy)]
 pub struct Located {
-    /// The GPU that holds it.
+    /// The GPU that holds the address.
     pub device: Device,
-    /// Whether it is managed memory, which every GPU reaches.
+    /// Whether the address is in managed memory, which every GPU reaches.
     pub managed: bool,
 }
 

@@ -17,7 +17,7 @@ pub struct Event {
 
 // SAFETY: the driver lets any thread use an event.
 unsafe impl Send for Event {}
-// SAFETY: as above.
+// SAFETY: the driver lets several threads use an event at once.
 unsafe impl Sync for Event {}
 
 impl Event {
@@ -33,7 +33,7 @@ impl Event {
         }
         let event = Self::with_flags(device, CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS)?;
         let mut handle = CUipcEventHandle { reserved: [0; _] };
-        // SAFETY: the event is live, and it writes one handle.
+        // SAFETY: the event is live, and the call writes only `handle`.
         unsafe { device.enter()?.cuIpcGetEventHandle(&mut handle, event.raw)? };
         Ok((event, handle))
     }
@@ -44,14 +44,14 @@ impl Event {
     /// That process keeps its event for as long as this one is used.
     pub unsafe fn open_ipc(device: Device, handle: CUipcEventHandle) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        // SAFETY: the caller's promise, and it writes one handle.
+        // SAFETY: the other process keeps its event alive, and the call writes only `raw`.
         unsafe { device.enter()?.cuIpcOpenEventHandle(&mut raw, handle)? };
         Ok(Self { device, raw, is_shared: true })
     }
 
     fn with_flags(device: Device, flags: u32) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes only `raw`.
         unsafe { device.enter()?.cuEventCreate(&mut raw, flags)? };
         Ok(Self { device, raw, is_shared: flags & CU_EVENT_INTERPROCESS != 0 })
     }
@@ -67,7 +67,7 @@ impl Event {
         // SAFETY: the event and the stream are live.
         unsafe { self.device.enter()?.cuEventRecord(self.raw, stream.as_raw())? };
         if cfg!(windows) && self.is_shared {
-            // WDDM holds queued work back until someone asks after it, which another process cannot do.
+            // Windows holds queued work back until this process queries it, which a peer cannot do.
             self.is_complete()?;
         }
         Ok(())

@@ -21,7 +21,7 @@ pub struct HostBlock {
 
 // SAFETY: the memory is tied to no thread, and a shared reference yields only its address.
 unsafe impl Send for HostBlock {}
-// SAFETY: as above.
+// SAFETY: a shared reference yields only the memory's address.
 unsafe impl Sync for HostBlock {}
 
 impl HostBlock {
@@ -30,7 +30,7 @@ impl HostBlock {
         // The driver packs small blocks together, so page alignment needs room to spare.
         let (padded, mut allocation) = (size.saturating_add(PAGE - 1), ptr::null_mut());
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: it writes one pointer, to `padded` bytes.
+        // SAFETY: the call points `allocation` at `padded` writable bytes.
         unsafe {
             device.enter()?.cuMemHostAlloc(&mut allocation, padded, flags)?;
             allocation.write_bytes(0, padded);
@@ -46,7 +46,7 @@ impl HostBlock {
     /// The first byte, as its GPU addresses it.
     pub fn device_address(&self) -> Result<u64> {
         let mut address = 0;
-        // SAFETY: the allocation is mapped, and it writes one address.
+        // SAFETY: the allocation is mapped, and the call writes only `address`.
         unsafe { self.device.enter()?.cuMemHostGetDevicePointer(&mut address, self.allocation, 0)? };
         Ok(address + (self.start().addr() - self.allocation.addr()) as u64)
     }
@@ -77,7 +77,7 @@ impl Registration {
             return Err(Error::Empty);
         }
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range writable until this registration is dropped.
         unsafe { device.enter()?.cuMemHostRegister(start.cast(), size, flags)? };
         Ok(Self { device, start: start as usize })
     }
@@ -92,13 +92,13 @@ impl Drop for Registration {
 
 /// A `Vec` that the driver has pinned where it lies. It dereferences to the elements.
 pub struct Pinned<T: Element> {
-    // Fields drop in this order.
+    // Fields drop in order, so the elements are unpinned before they are freed.
     _registration: Registration,
     elements: Vec<T>,
 }
 
 impl<T: Element> Pinned<T> {
-    /// Pins `elements` without copying them. If it is empty, or there is no driver, it comes back.
+    /// Pins `elements` without copying them. An empty vector comes back, as does any if there is no driver.
     pub fn new(mut elements: Vec<T>) -> Result<Self, Refused<Vec<T>>> {
         // SAFETY: the vector cannot grow or be freed until it is unpinned.
         match unsafe { Registration::new(elements.as_mut_ptr().cast(), size_of_val(&*elements)) } {

@@ -32,7 +32,7 @@ impl DeviceMemory {
     pub fn new(device: Device, size: usize, allocation: Allocation) -> Result<Self> {
         if allocation == Allocation::Plain {
             let mut address = 0;
-            // SAFETY: it writes one address.
+            // SAFETY: the call writes only `address`.
             let allocated = unsafe { device.enter()?.cuMemAlloc(&mut address, size.max(1)) };
             allocated.map_err(|error| device.explain(error, size))?;
             return Ok(Self { device, address, size, origin: Origin::Allocated });
@@ -55,10 +55,10 @@ impl DeviceMemory {
     /// That process keeps the block until the result is dropped.
     pub unsafe fn open_ipc(device: Device, handle: CUipcMemHandle, size: usize) -> Result<Self> {
         let (driver, mut address, mut base, mut held) = (device.enter()?, 0, 0, 0);
-        // SAFETY: the caller's promise, and it writes one address.
+        // SAFETY: the other process keeps its block alive, and the call writes only `address`.
         unsafe { driver.cuIpcOpenMemHandle(&mut address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)? };
         let memory = Self { device, address, size, origin: Origin::Opened };
-        // SAFETY: it writes two values.
+        // SAFETY: the call writes only `base` and `held`.
         unsafe { driver.cuMemGetAddressRange(&mut base, &mut held, address)? };
         let offset = (address - base) as usize;
         if size > held - offset {
@@ -67,12 +67,12 @@ impl DeviceMemory {
         Ok(memory)
     }
 
-    /// The GPU that it was allocated on, or mapped for.
+    /// The GPU that the memory was allocated on, or mapped for.
     pub fn device(&self) -> Device {
         self.device
     }
 
-    /// Its first byte.
+    /// The device address of the first byte.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -82,7 +82,7 @@ impl DeviceMemory {
         self.size
     }
 
-    /// Fails unless it was allocated as [`Allocation::RdmaCapable`]. Returns the size of its mapping.
+    /// Fails unless the memory was allocated as [`Allocation::RdmaCapable`]. Returns the size of its mapping.
     pub fn require_rdma_capable(&self) -> Result<usize> {
         match &self.origin {
             Origin::Created { mapping, rdma_capable: true } => Ok(mapping.physical.size),
@@ -107,19 +107,19 @@ impl DeviceMemory {
             return Err(self.device.unsupported("legacy IPC"));
         }
         let mut handle = CUipcMemHandle { reserved: [0; _] };
-        // SAFETY: the address starts a live block, and it writes one handle.
+        // SAFETY: the address starts a live block, and the call writes only `handle`.
         unsafe { self.device.enter()?.cuIpcGetMemHandle(&mut handle, self.address)? };
         Ok(handle)
     }
 
-    /// A dma-buf that starts at its first byte, for an RDMA adapter.
+    /// A dma-buf that starts at the memory's first byte, for an RDMA adapter.
     pub fn dma_buf(&self) -> Result<Handle> {
         let (size, kind) = (self.require_rdma_capable()?, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         if !self.device.info()?.dma_buf {
             return Err(self.device.unsupported("dma-buf export, which needs NVIDIA's open kernel modules"));
         }
         let (driver, mut handle) = (self.device.enter()?, MaybeUninit::<RawHandle>::uninit());
-        // SAFETY: the range is whole pages, all mapped. On success it has written a new descriptor.
+        // SAFETY: the range is whole, mapped pages. On success the call has written a new descriptor.
         unsafe {
             driver.cuMemGetHandleForAddressRange(handle.as_mut_ptr().cast(), self.address, size, kind, 0)?;
             Ok(raw_handle::own(handle.assume_init()))
@@ -131,7 +131,7 @@ impl DeviceMemory {
         let options = self.device.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
         if options & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0 {
             let target = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
-            // SAFETY: it takes no pointers.
+            // SAFETY: the call takes no pointers.
             unsafe {
                 self.device
                     .enter()?

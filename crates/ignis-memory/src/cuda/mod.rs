@@ -73,7 +73,7 @@ pub fn load_error() -> Option<String> {
 /// The newest CUDA version that the driver supports, as major and minor.
 pub fn driver_version() -> Result<(u32, u32)> {
     let mut version = 0;
-    // SAFETY: it writes one integer.
+    // SAFETY: the call writes only `version`.
     unsafe { driver()?.cuDriverGetVersion(&mut version)? };
     Ok((version as u32 / 1000, version as u32 % 1000 / 10))
 }

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 
 const VERSION: &str = "ignis-vmm1";
 const REQUEST_BYTES: usize = 20;
-/// How long an client has to send its request, and how many may be at that point together.
+/// How long a client has to send its request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CLIENTS: usize = 256;
 
@@ -50,7 +50,7 @@ impl Offer {
 impl Drop for Offer {
     fn drop(&mut self) {
         let server = ManuallyDrop::new(self.server.take());
-        // A forked child has no such thread.
+        // A forked child has no server thread to stop.
         if !self.generation.is_inherited() {
             self.stop.0.store(true, SeqCst);
             self.stop.1.ring();
@@ -116,7 +116,7 @@ impl MemoryHandle {
         }
     }
 
-    /// Whether the client has been dealt with.
+    /// Reads a client's request and answers it. Returns whether the connection is finished with.
     fn answer(&self, client: &mut Client, secret: u128) -> io::Result<bool> {
         client.received += client.socket.receive(&mut client.request[client.received..])?;
         if client.received < REQUEST_BYTES {

@@ -73,7 +73,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// # Safety
     /// That process keeps the block, and stays alive, until the result is dropped.
     pub unsafe fn open_ipc(device: Device, handle: CUipcMemHandle, len: usize) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the other process keeps its block until the result is dropped.
         Self::from_memory(unsafe {
             DeviceMemory::open_ipc(device, handle, len.saturating_mul(size_of::<T>()))?
         })

@@ -16,14 +16,14 @@ pub struct Stream {
 
 // SAFETY: the driver lets any thread use a stream.
 unsafe impl Send for Stream {}
-// SAFETY: as above.
+// SAFETY: the driver lets several threads use a stream at once.
 unsafe impl Sync for Stream {}
 
 impl Stream {
     /// Makes a stream that does not wait for the default stream.
     pub fn new(device: Device) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes only `raw`.
         unsafe { device.enter()?.cuStreamCreate(&mut raw, CU_STREAM_NON_BLOCKING)? };
         Ok(Self { device, raw, owned: true })
     }
@@ -35,7 +35,7 @@ impl Stream {
     /// `raw` is a stream, and is not destroyed while the result is in use.
     pub unsafe fn from_raw(device: Device, raw: *mut c_void) -> Result<Self> {
         let mut context = ptr::null_mut();
-        // SAFETY: the caller's promise, and it writes one handle.
+        // SAFETY: the caller passes a live stream, and the call writes only `context`.
         unsafe { device.enter()?.cuStreamGetCtx(raw, &mut context)? };
         if context != device.context()? {
             return Err(Error::ForeignStream { device: device.ordinal() });
@@ -48,7 +48,7 @@ impl Stream {
         self.raw
     }
 
-    /// The GPU that runs its work.
+    /// The GPU that runs the stream's work.
     pub fn device(&self) -> Device {
         self.device
     }
@@ -77,7 +77,7 @@ impl Stream {
     #[doc(hidden)]
     pub fn refuse_capture(&self) -> Result<()> {
         let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the stream is live, and it writes one integer.
+        // SAFETY: the stream is live, and the call writes only `status`.
         match unsafe { self.device.enter()?.cuStreamIsCapturing(self.raw, &mut status) } {
             Ok(()) if status == CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
             Err(error) if error.code != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Err(error.into()),

@@ -46,7 +46,7 @@ pub fn pinned_device_prop(device: i32, rdma_capable: bool) -> Result<CUmemAlloca
 pub(super) struct Physical {
     device: Device,
     raw: CUmemGenericAllocationHandle,
-    /// A multiple of the granularity.
+    /// The size in bytes, which is a multiple of the GPU's granularity.
     pub size: usize,
 }
 
@@ -76,7 +76,7 @@ impl Physical {
 
     pub fn import(device: Device, handle: &Handle, size: usize) -> Result<Self> {
         let mut raw = 0;
-        // SAFETY: the handle is open, and it writes one value.
+        // SAFETY: the handle is open, and the call writes only `raw`.
         unsafe {
             device.enter()?.cuMemImportFromShareableHandle(
                 &mut raw,
@@ -89,7 +89,7 @@ impl Physical {
 
     pub fn export(&self) -> Result<Handle> {
         let (driver, mut handle) = (self.device.enter()?, MaybeUninit::<RawHandle>::uninit());
-        // SAFETY: on success it has written a new handle of this type.
+        // SAFETY: on success the call has written a new handle, which nothing else owns.
         unsafe {
             driver.cuMemExportToShareableHandle(handle.as_mut_ptr().cast(), self.raw, HANDLE_TYPE, 0)?;
             Ok(raw_handle::own(handle.assume_init()))
@@ -116,7 +116,7 @@ impl Mapping {
     pub fn new(physical: Physical, writable: bool) -> Result<Self> {
         let Physical { device, raw, size } = physical;
         let (driver, mut address) = (device.enter()?, 0);
-        // SAFETY: it writes one address.
+        // SAFETY: the call writes only `address`.
         unsafe { driver.cuMemAddressReserve(&mut address, size, 0, 0, 0)? };
         let mut mapping = Self { address, physical, mapped: false };
         // SAFETY: the range is reserved and empty. The driver refuses a size that the memory lacks.

@@ -43,7 +43,7 @@ pub fn take_interruption() -> Option<Interruption> {
 pub struct Tree {
     /// The subreaper, which ends as its command did.
     pub child: Child,
-    /// Once it is, the id may be another process's.
+    /// Whether the child has been reaped, after which its id may be another process's.
     reaped: bool,
 }
 

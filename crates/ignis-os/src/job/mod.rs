@@ -12,9 +12,9 @@ use std::process::{ChildStderr, ChildStdout, Command, ExitStatus};
 /// A request to stop, such as Ctrl-C.
 #[derive(Clone, Copy, Debug)]
 pub struct Interruption {
-    /// Its signal number. Windows borrows Linux's.
+    /// The signal's number. Windows uses Linux's numbers.
     pub signal: i32,
-    /// Whether it came from the terminal, which tells the children too.
+    /// Whether the request came from the terminal, which tells the children too.
     pub from_terminal: bool,
 }
 

@@ -1,8 +1,8 @@
 //! A process between the launcher and each command, which clears up after both.
 //!
-//! A parent-death signal reaches children only, and a descendant can leave its process group. The subreaper
-//! is a subreaper, so every orphan below it becomes its child. The command stays in the launcher's
-//! process group, where the terminal reaches it. All of this runs after a fork, and so allocates nothing.
+//! A parent-death signal reaches children only, and a descendant can leave its process group. Linux makes
+//! every orphan below a subreaper the child of that subreaper. The command stays in the launcher's process
+//! group, where the terminal reaches it. All of this runs after a fork, and so allocates nothing.
 
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
@@ -51,10 +51,10 @@ fn die_with(parent: Pid, signal: Signal) -> io::Result<()> {
 /// # Safety
 /// Nothing in this process uses a descriptor again, and `blocked` is blocked.
 unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
-    // SAFETY: the caller's promise. Every pointer is to a live local or a literal.
+    // SAFETY: no descriptor is used again, and every pointer is to a live local or a literal.
     unsafe {
         libc::prctl(libc::PR_SET_NAME, c"ignis-keeper".as_ptr());
-        // So that it survives a kill of the launcher's whole group.
+        // In a group of its own, the subreaper survives a kill of the launcher's whole group.
         libc::setpgid(0, 0);
         if libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) != 0 {
             let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20);
@@ -72,7 +72,7 @@ unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
                 _orphan => {}
             }
         }
-        // Each death hands its children up to this process.
+        // When a child dies, its own children become this process's, so the killing repeats.
         while libc::waitpid(-1, null_mut(), libc::WNOHANG) >= 0 {
             if kill_children().unwrap_or(0) == 0 {
                 break;
@@ -92,7 +92,7 @@ unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
     }
 }
 
-/// Returns how many it killed. A process is a child if it can be waited for.
+/// Kills every child and returns their number. A process is a child if it can be waited for.
 fn kill_children() -> rustix::io::Result<usize> {
     let processes = rustix::fs::open(c"/proc", OFlags::DIRECTORY, Mode::empty())?;
     let mut buffer = [MaybeUninit::uninit(); 4096];

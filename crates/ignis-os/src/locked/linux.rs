@@ -29,6 +29,6 @@ pub fn allocate(len: usize) -> Result<NonNull<u8>, LockError> {
 /// # Safety
 /// `start` and `len` are those of one `allocate`, and the pages are not used again.
 pub unsafe fn free(start: NonNull<u8>, len: usize) {
-    // SAFETY: the caller's promise. Unmapping also unlocks.
+    // SAFETY: the range is one whole mapping, which is not used again. Unmapping also unlocks.
     let _ = unsafe { mm::munmap(start.as_ptr().cast(), len) };
 }

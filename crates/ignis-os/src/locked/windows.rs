@@ -38,7 +38,7 @@ pub fn allocate(len: usize) -> Result<NonNull<u8>, LockError> {
 /// # Safety
 /// `start` and `len` are those of one `allocate`, and the pages are not used again.
 pub unsafe fn free(start: NonNull<u8>, len: usize) {
-    // SAFETY: the caller's promise. Releasing also unlocks.
+    // SAFETY: the range is one whole allocation, which is not used again. Releasing also unlocks.
     unsafe { VirtualFree(start.as_ptr().cast(), 0, MEM_RELEASE) };
     let _ = resize_working_set(-quota(len));
 }

@@ -7,9 +7,9 @@ use crate::Handle;
 pub type RawHandle = RawFd;
 
 pub unsafe fn own(raw: RawHandle) -> Handle {
-    // SAFETY: the caller's promise.
+    // SAFETY: `raw` is open, and nothing else owns it.
     let handle = unsafe { Handle::from_raw_fd(raw) };
-    // The library may not have kept it from child processes.
+    // The library that made the descriptor may not have set close-on-exec.
     let _ = rustix::io::fcntl_setfd(&handle, rustix::io::FdFlags::CLOEXEC);
     handle
 }

@@ -17,7 +17,7 @@ pub type RawHandle = sys::RawHandle;
 /// # Safety
 /// `raw` is open, and nothing else owns it.
 pub unsafe fn own(raw: RawHandle) -> Handle {
-    // SAFETY: the caller's promise.
+    // SAFETY: `raw` is open, and nothing else owns it.
     unsafe { sys::own(raw) }
 }
 

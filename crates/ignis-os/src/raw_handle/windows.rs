@@ -22,7 +22,7 @@ struct ObjectAttributes {
 }
 
 pub unsafe fn own(raw: RawHandle) -> Handle {
-    // SAFETY: the caller's promise.
+    // SAFETY: `raw` is open, and nothing else owns it.
     unsafe { Handle::from_raw_handle(raw) }
 }
 

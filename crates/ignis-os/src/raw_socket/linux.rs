@@ -35,10 +35,10 @@ fn count(result: isize) -> io::Result<usize> {
 /// Sends from `io_vecs`, and returns how many bytes went.
 ///
 /// # Safety
-/// The pieces are readable.
+/// Every entry describes memory that is readable during the call.
 pub unsafe fn send(socket: &impl AsFd, io_vecs: &[IoVec]) -> io::Result<usize> {
     let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: the caller's promise.
+    // SAFETY: the entries are readable, and `IoVec` has the layout of `iovec`.
     count(unsafe {
         match io_vecs {
             [only] => libc::send(fd, only.0.iov_base, only.0.iov_len, libc::MSG_NOSIGNAL),
@@ -50,10 +50,10 @@ pub unsafe fn send(socket: &impl AsFd, io_vecs: &[IoVec]) -> io::Result<usize> {
 /// Receives into `io_vecs`, and returns how many bytes came: 0 at the end of the stream.
 ///
 /// # Safety
-/// The pieces are writable.
+/// Every entry describes memory that is writable during the call.
 pub unsafe fn receive(socket: &impl AsFd, io_vecs: &[IoVec]) -> io::Result<usize> {
     let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: the caller's promise.
+    // SAFETY: the entries are writable, and `IoVec` has the layout of `iovec`.
     count(unsafe {
         match io_vecs {
             [only] => libc::recv(fd, only.0.iov_base, only.0.iov_len, 0),
@@ -102,7 +102,7 @@ pub struct PollWaker {
 }
 
 impl PollWaker {
-    /// Makes a silent bell.
+    /// Makes a waker whose watch is not ready.
     pub fn new() -> io::Result<Self> {
         let (writer, reader) = UnixStream::pair()?;
         writer.set_nonblocking(true)?;
@@ -112,11 +112,11 @@ impl PollWaker {
 
     /// Makes the watch ready until [`reset`](Self::reset).
     pub fn wake(&self) {
-        // A full socket is already ringing.
+        // If the socket is full, the watch is ready already.
         let _ = (&self.writer).write(&[0]);
     }
 
-    /// Forgets earlier rings.
+    /// Discards earlier wake-ups.
     pub fn reset(&self) {
         let _ = (&self.reader).read(&mut [0; 512]);
     }

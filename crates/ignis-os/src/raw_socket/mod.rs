@@ -12,7 +12,7 @@ pub use sys::{IoVec, PollWaker, Watch, give_up_after, is_connecting, receive, se
 pub struct Socket(crate::socket::Socket);
 
 impl Socket {
-    /// Also makes it non-blocking.
+    /// Takes over a socket, and makes it non-blocking.
     pub fn adopt(socket: socket2::Socket) -> std::io::Result<Self> {
         crate::socket::Socket::adopt(socket).map(Self)
     }

@@ -36,10 +36,10 @@ fn check(result: i32) -> io::Result<()> {
 /// Sends from `io_vecs`, and returns how many bytes went.
 ///
 /// # Safety
-/// The pieces are readable.
+/// Every entry describes memory that is readable during the call.
 pub unsafe fn send(socket: &impl AsSocket, io_vecs: &[IoVec]) -> io::Result<usize> {
     let (list, count, mut sent) = (io_vecs.as_ptr().cast(), io_vecs.len() as u32, 0);
-    // SAFETY: the caller's promise. Without an OVERLAPPED, nothing is touched after the call.
+    // SAFETY: the entries are readable. Without an OVERLAPPED, nothing is touched after the call.
     check(unsafe { WSASend(raw(socket), list, count, &mut sent, 0, ptr::null_mut(), None) })?;
     Ok(sent as usize)
 }
@@ -47,10 +47,10 @@ pub unsafe fn send(socket: &impl AsSocket, io_vecs: &[IoVec]) -> io::Result<usiz
 /// Receives into `io_vecs`, and returns how many bytes came: 0 at the end of the stream.
 ///
 /// # Safety
-/// The pieces are writable.
+/// Every entry describes memory that is writable during the call.
 pub unsafe fn receive(socket: &impl AsSocket, io_vecs: &[IoVec]) -> io::Result<usize> {
     let (list, count, mut got, mut flags) = (io_vecs.as_ptr().cast(), io_vecs.len() as u32, 0, 0);
-    // SAFETY: the caller's promise. Without an OVERLAPPED, nothing is touched after the call.
+    // SAFETY: the entries are writable. Without an OVERLAPPED, nothing is touched after the call.
     check(unsafe { WSARecv(raw(socket), list, count, &mut got, &mut flags, ptr::null_mut(), None) })?;
     Ok(got as usize)
 }
@@ -92,11 +92,11 @@ pub fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
 
 /// Ends a [`wait`] from another thread.
 ///
-/// `WSAPoll` takes only sockets, so this is a loopback socket that hears nobody but itself.
+/// `WSAPoll` takes only sockets, so this is a loopback socket that is connected to itself.
 pub struct PollWaker(UdpSocket);
 
 impl PollWaker {
-    /// Makes a silent bell.
+    /// Makes a waker whose watch is not ready.
     pub fn new() -> io::Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
         socket.connect(socket.local_addr()?)?;
@@ -106,11 +106,11 @@ impl PollWaker {
 
     /// Makes the watch ready until [`reset`](Self::reset).
     pub fn wake(&self) {
-        // A full socket is already ringing.
+        // If the socket is full, the watch is ready already.
         let _ = self.0.send(&[0]);
     }
 
-    /// Forgets earlier rings.
+    /// Discards earlier wake-ups.
     pub fn reset(&self) {
         while self.0.recv(&mut [0]).is_ok() {}
     }

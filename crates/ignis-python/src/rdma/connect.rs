@@ -1,4 +1,4 @@
-//! Joining two queue pairs.
+//! Connecting two queue pairs.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -45,7 +45,7 @@ impl Connector {
 #[pyclass(frozen, module = "ignis.rdma")]
 pub struct Listener {
     listener: Mutex<Option<Arc<rdma::Listener>>>,
-    /// Its `(address, port)`.
+    /// The listener's `(address, port)`.
     #[pyo3(get)]
     address: (String, u16),
 }
@@ -58,7 +58,7 @@ impl Listener {
 
 #[pymethods]
 impl Listener {
-    /// Waits for a peer to call.
+    /// Waits for a peer to connect.
     #[pyo3(signature = (timeout=600.0))]
     fn next_request(&self, py: Python<'_>, timeout: f64) -> PyResult<ConnectionRequest> {
         let wait = |slice| {
@@ -90,10 +90,10 @@ impl Listener {
 #[pyclass(frozen, module = "ignis.rdma")]
 pub struct ConnectionRequest {
     request: Mutex<Option<rdma::ConnectionRequest>>,
-    /// Its `(address, port)`.
+    /// The peer's `(address, port)`.
     #[pyo3(get)]
     peer: (String, u16),
-    /// What it connected with.
+    /// The private data that the peer connected with.
     #[pyo3(get)]
     private_data: Vec<u8>,
 }

@@ -99,7 +99,7 @@ impl Adapter {
         })
     }
 
-    /// The provider's number for it.
+    /// The provider's number for the adapter.
     #[getter]
     fn adapter_id(&self) -> u64 {
         self.adapter.id()
@@ -111,7 +111,7 @@ impl Adapter {
         self.adapter.raw_handle() as usize
     }
 
-    /// The local address that it was opened on.
+    /// The local address that the adapter was opened on.
     #[getter]
     fn address(&self) -> String {
         self.adapter.address().to_string()
@@ -123,7 +123,7 @@ impl Adapter {
         self.adapter.is_closed()
     }
 
-    /// Its name, provider, addresses and limits. They are read once.
+    /// The adapter's name, provider, addresses and limits. They are read once.
     fn query(&self, py: Python<'_>) -> PyResult<Py<PyDict>> {
         let described =
             self.described.get_or_try_init(py, || describe(py, self.adapter.info()).map(Bound::unbind))?;
@@ -182,7 +182,7 @@ impl Adapter {
         Ok(region)
     }
 
-    /// Makes what connects a queue pair to a listener.
+    /// Makes a connector, which connects queue pairs to listeners.
     fn create_connector(&self) -> PyResult<Connector> {
         self.adapter.create_connector().map(|_| Connector(self.adapter.clone())).map_err(Raise::raise)
     }
@@ -193,7 +193,8 @@ impl Adapter {
         self.adapter.listen(parse_port(port)?).map(Listener::new).map_err(Raise::raise)
     }
 
-    /// Closes its queue pairs, its completion queues, its regions and then itself. Calling it again does nothing.
+    /// Closes the adapter's queue pairs, its completion queues, its regions and then itself. Calling it again
+    /// does nothing.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.adapter.close()).map_err(Raise::raise)?;
         // Completions that were never taken still hold their memory.

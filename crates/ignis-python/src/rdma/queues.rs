@@ -33,7 +33,7 @@ pub struct Completion {
     /// The number that the request was posted with.
     #[pyo3(get)]
     id: u64,
-    /// Such as "send", "receive", "read" or "write".
+    /// The kind of request, such as "send", "receive", "read" or "write".
     #[pyo3(get)]
     operation: String,
     /// Such as "success", "flushed", "local_error", "transport_error" or "receiver_not_ready".
@@ -104,7 +104,7 @@ impl CompletionQueue {
 #[pyclass(frozen, module = "ignis.rdma")]
 pub struct QueuePair(
     pub rdma::QueuePair,
-    /// So that the adapter can find them, and take back their memory when it closes.
+    /// The completion queues stay alive, so that closing the adapter can release their requests' memory.
     pub [Arc<rdma::CompletionQueue>; 2],
 );
 

@@ -114,7 +114,7 @@ impl MemoryRegion {
 
 #[pymethods]
 impl MemoryRegion {
-    /// Registers it again after `deregister`, with a new token. Otherwise it does nothing.
+    /// Registers the region again after `deregister`, with a new token. Otherwise it does nothing.
     fn register(&self, py: Python<'_>) -> PyResult<()> {
         if self.registered() {
             return Ok(());
@@ -134,12 +134,12 @@ impl MemoryRegion {
         Ok(())
     }
 
-    /// Withdraws its token, unless a request still uses it. Calling it again does nothing.
+    /// Withdraws the region's token, unless a request still uses it. Calling it again does nothing.
     fn deregister(&self) -> PyResult<()> {
         self.registration.deregister()
     }
 
-    /// Whether it is registered.
+    /// Whether the region is registered.
     #[getter]
     fn registered(&self) -> bool {
         lock(&self.registration.0).is_some()
@@ -157,7 +157,7 @@ impl MemoryRegion {
         self.registration.with(|region| Ok(region.local_token()))
     }
 
-    /// What a peer needs to reach it. It must be registered, with a remote right.
+    /// What a peer needs to reach the region. It must be registered, with a remote right.
     fn remote_access_info(&self) -> PyResult<RemoteRegion> {
         self.registration.with(Native::remote).map(RemoteRegion)
     }

@@ -7,12 +7,12 @@ use crate::error::check_limit;
 use crate::provider::Sge;
 use crate::{Adapter, Result, lock};
 
-/// A piece of a region, which it keeps alive.
+/// A byte range of a region. It keeps the region alive.
 pub(super) struct Part {
     pub owner: Arc<RegionOwner>,
     pub offset: usize,
     pub len: usize,
-    /// How many bytes from `offset` this alone may use: at least `len` in a buffer, 0 in a span.
+    /// How many bytes from `offset` only this part may use: at least `len` in a buffer, 0 in a span.
     pub leased: usize,
 }
 
@@ -47,7 +47,7 @@ impl fmt::Debug for Part {
 pub struct Buffer(pub(super) Part);
 
 impl Buffer {
-    /// Where it starts in its region.
+    /// Where the buffer starts in its region.
     pub fn offset(&self) -> usize {
         self.0.offset
     }
@@ -57,8 +57,8 @@ impl Buffer {
         self.0.leased
     }
 
-    /// Sets how many of those bytes it shows and posts. They keep their values.
-    /// Fails beyond the capacity.
+    /// Sets how many of the lent bytes the buffer shows and posts. They keep their values. A length beyond
+    /// the capacity is an error.
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         check_limit("the buffer's length", len, 0, self.capacity())?;
         self.0.len = len;
@@ -78,7 +78,7 @@ impl Deref for Buffer {
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`.
+        // SAFETY: the lease is exclusive, no peer can reach the region, and the buffer is not posted.
         unsafe { slice::from_raw_parts_mut(self.0.start(), self.0.len) }
     }
 }
@@ -121,7 +121,7 @@ impl Buffers {
         }
     }
 
-    /// The bytes in all its entries.
+    /// The number of bytes in all the entries.
     pub fn total_len(&self) -> usize {
         self.parts().fold(0, |total, part| total.saturating_add(part.len))
     }
@@ -139,7 +139,7 @@ impl Buffers {
         self.parts().all(|part| part.owner.adapter.is(adapter))
     }
 
-    /// Leaves out empty entries, whose length some cards would take for 2 GiB.
+    /// The entries for the provider. Empty ones are left out, since some cards read length 0 as 2 GiB.
     pub(crate) fn sges(&self) -> impl Iterator<Item = Sge> {
         let filled = self.parts().filter(|part| part.len > 0);
         filled.map(|part| Sge { start: part.start(), len: part.len as u32, token: part.owner.local_token })

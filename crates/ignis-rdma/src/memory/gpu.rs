@@ -37,7 +37,7 @@ impl Adapter {
             let buffer = unsafe { &*buffer };
             buffer.memory().require_rdma_capable()?;
             buffer.synchronize()?;
-            // SAFETY: as above.
+            // SAFETY: `RegionOwner` frees the buffer only after deregistering it.
             unsafe { device.register_gpu(buffer.memory(), access) }
         })?;
         Ok(DeviceRegion { owner, element: PhantomData })
@@ -55,7 +55,7 @@ impl<T: Element> DeviceRegion<T> {
         self.owner.remote()
     }
 
-    /// Names some of its bytes, to post. Spans may overlap.
+    /// Names some of the region's bytes, to post. Spans may overlap.
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
         let range = resolve(range, self.size())?;
         Ok(Span(Part { owner: self.owner.clone(), offset: range.start, len: range.len(), leased: 0 }))
@@ -63,7 +63,7 @@ impl<T: Element> DeviceRegion<T> {
 
     /// The buffer, to read. What the adapter has finished writing is visible to work queued from now on.
     pub fn buffer(&self) -> Result<&DeviceBuffer<T>> {
-        // SAFETY: the hold keeps this buffer, and only this region makes references to it.
+        // SAFETY: `owner` keeps this buffer alive, and only this region makes references to it.
         let buffer = unsafe { &*self.owner.memory::<DeviceBuffer<T>>() };
         buffer.memory().flush_rdma_writes()?;
         Ok(buffer)
@@ -71,7 +71,7 @@ impl<T: Element> DeviceRegion<T> {
 
     /// Copies all of `source` to element `offset`, and blocks until the adapter can read it there.
     pub fn copy_from(&mut self, stream: &Stream, source: &DeviceBuffer<T>, offset: usize) -> Result<()> {
-        // SAFETY: as in `buffer`, and the region is borrowed exclusively.
+        // SAFETY: `owner` keeps the buffer alive, and only this region, borrowed exclusively, refers to it.
         let buffer = unsafe { &mut *self.owner.memory::<DeviceBuffer<T>>() };
         buffer.copy_from(stream, source, offset)?;
         Ok(buffer.synchronize()?)

@@ -25,7 +25,7 @@ use crate::{Error, Result};
 pub struct Access(u8);
 
 impl Access {
-    /// Nothing. Every region can be posted locally, as a source or a destination.
+    /// Peers may do nothing. Every region can be posted locally, as a source or a destination.
     pub const LOCAL: Self = Self(0);
     /// A peer that has the token may read.
     pub const REMOTE_READ: Self = Self(1);

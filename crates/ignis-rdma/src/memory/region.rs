@@ -32,20 +32,19 @@ pub(super) struct RegionOwner {
     pub start: *mut u8,
     pub size: usize,
     pub access: Access,
-    /// Whether its parts are buffers, which the CPU reads and writes, or else spans.
+    /// Whether the region's parts are buffers, which the CPU reads and writes, or else spans.
     pub lends_buffers: bool,
     pub local_token: u32,
     pub adapter: Adapter,
     pub leases: Mutex<Leases>,
     registration: Arc<RegistrationSlot>,
-    /// From `Box::into_raw`: moving a `Box` would assert that nothing else points into it.
+    /// The boxed memory, as a raw pointer: moving a `Box` would assert that nothing else points into it.
     memory: Option<*mut (dyn Any + Send)>,
 }
 
-// SAFETY: the memory is `Send`, and its owner is touched only through `&mut self`. The bytes are
-// reached through exclusive leases or racy copies.
+// SAFETY: the boxed memory is `Send`, and is taken or dropped only through `&mut self`.
 unsafe impl Send for RegionOwner {}
-// SAFETY: as above.
+// SAFETY: threads reach the bytes only through exclusive leases or atomic copies.
 unsafe impl Sync for RegionOwner {}
 
 impl Child for RegistrationSlot {
@@ -58,7 +57,7 @@ impl Child for RegistrationSlot {
 }
 
 impl RegionOwner {
-    /// `locate` gives the address and size, and `register` is given those with the memory's final place.
+    /// Boxes and registers `memory`. `locate` finds its bytes, and `register` gets the box and those bytes.
     pub fn new<M: Any + Send>(
         adapter: &Adapter,
         memory: M,
@@ -82,7 +81,7 @@ impl RegionOwner {
         });
         let registration = registered.map_err(|error| Refused {
             error: error.context(format_args!("cannot register {size} bytes on {adapter}")),
-            // SAFETY: it came from `Box::into_raw`, and was not registered.
+            // SAFETY: the pointer came from `Box::into_raw`, and the memory was not registered.
             value: *unsafe { Box::from_raw(memory) },
         })?;
         Ok(Arc::new(Self {
@@ -106,12 +105,12 @@ impl RegionOwner {
         Ok(RemoteRegion::new(self.start.addr() as u64, token, self.size as u64))
     }
 
-    /// What `new` was given, which is an `M`.
+    /// The memory that `new` was given, which must be an `M`.
     pub fn memory<M>(&self) -> *mut M {
         self.memory.expect("a region's owner has its memory").cast()
     }
 
-    /// Deregisters what `new` was given, which is an `M`.
+    /// Deregisters and returns the memory that `new` was given, which must be an `M`.
     pub fn take_back<M: Any>(this: &mut Arc<Self>) -> Result<M> {
         let in_use = || {
             Error::new(
@@ -131,15 +130,15 @@ impl RegionOwner {
     /// The region is one that peers can reach, or the caller has leased `range`.
     pub unsafe fn copy_out(&self, range: Range<usize>, into: &mut [u8]) {
         assert!(range.end <= self.size && range.len() == into.len());
-        // SAFETY: in bounds, and by the caller's promise no reference to these bytes exists.
+        // SAFETY: the range is in bounds, and no reference to it exists: it is leased, or never lent.
         unsafe { atomic_copy::copy(self.start.add(range.start), into.as_mut_ptr(), into.len()) }
     }
 
     /// # Safety
-    /// As for `copy_out`.
+    /// The region is one that peers can reach, or the caller has leased `range`.
     pub unsafe fn copy_in(&self, range: Range<usize>, from: &[u8]) {
         assert!(range.end <= self.size && range.len() == from.len());
-        // SAFETY: as in `copy_out`.
+        // SAFETY: the range is in bounds, and no reference to it exists: it is leased, or never lent.
         unsafe { atomic_copy::copy(from.as_ptr(), self.start.add(range.start), from.len()) }
     }
 }
@@ -247,7 +246,7 @@ impl<M: Memory> MemoryRegion<M> {
     /// Fails if the bytes are lent out in a buffer.
     pub fn read(&self, into: &mut [u8], offset: usize) -> Result<()> {
         let (range, _lease) = self.reserve(offset, into.len())?;
-        // SAFETY: `reserve` has leased the range if it needs that.
+        // SAFETY: `reserve` has leased the range, unless the region is one that peers can reach.
         unsafe { self.owner.copy_out(range, into) };
         Ok(())
     }
@@ -255,7 +254,7 @@ impl<M: Memory> MemoryRegion<M> {
     /// Copies `data` in at `offset`. Fails if the bytes are lent out in a buffer.
     pub fn write(&self, data: &[u8], offset: usize) -> Result<()> {
         let (range, _lease) = self.reserve(offset, data.len())?;
-        // SAFETY: `reserve` has leased the range if it needs that.
+        // SAFETY: `reserve` has leased the range, unless the region is one that peers can reach.
         unsafe { self.owner.copy_in(range, data) };
         Ok(())
     }

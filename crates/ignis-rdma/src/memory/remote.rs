@@ -8,7 +8,7 @@ const VERSION: [u8; 4] = [1, 0, 0, 0];
 
 /// What a peer needs to read or write a region: its address, token and size.
 ///
-/// Whoever is connected to the adapter and has it can use it, until the region is deregistered.
+/// Any peer that is connected to the adapter can use it, until the region is deregistered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteRegion {
     address: u64,
@@ -40,7 +40,7 @@ impl RemoteRegion {
         self.size
     }
 
-    /// A part of it. The token still reaches the whole.
+    /// A part of the region. The token still reaches the whole.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = super::resolve(range, self.size.try_into().unwrap_or(usize::MAX))?;
         Ok(Self {
@@ -50,7 +50,7 @@ impl RemoteRegion {
         })
     }
 
-    /// The same on every platform and provider: 1, 0, 0, 0, then token, address and size, big-endian.
+    /// Encodes the same bytes everywhere: 1, 0, 0, 0, then the token, address and size, big-endian.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
         bytes[..4].copy_from_slice(&VERSION);
@@ -60,7 +60,7 @@ impl RemoteRegion {
         bytes
     }
 
-    /// Reads one from the start of `bytes`. What follows is ignored, since private data may be padded.
+    /// Decodes the start of `bytes`. What follows is ignored, since private data may be padded.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         if bytes.len() < Self::BYTES {
             return Err(Error::invalid(format!(

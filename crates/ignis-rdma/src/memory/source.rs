@@ -19,7 +19,7 @@ macro_rules! slices {
     ($($number:ty)*) => { $(slices!(@ Vec<$number>, Box<[$number]>, &'static mut [$number]);)* };
     (@ $($owner:ty),*) => {$(
         impl Memory for $owner {}
-        // SAFETY: it has sole use of a slice of numbers, for which all bit patterns are valid.
+        // SAFETY: the value has sole use of a slice of numbers, for which all bit patterns are valid.
         unsafe impl sealed::Locate for $owner {
             fn locate(&mut self) -> (*mut u8, usize) {
                 let len = size_of_val(&self[..]);
@@ -56,7 +56,7 @@ impl RawMemory {
 
 impl Memory for RawMemory {}
 
-// SAFETY: the promise made to `new`.
+// SAFETY: `new` requires initialised bytes that are used only through the region.
 unsafe impl sealed::Locate for RawMemory {
     fn locate(&mut self) -> (*mut u8, usize) {
         (self.start, if self.start.is_null() { 0 } else { self.len })

@@ -20,7 +20,7 @@ struct State {
     posted: Vec<(u64, usize, usize)>,
     completed: Vec<WorkCompletion>,
     log: Vec<&'static str>,
-    /// Destroying and deregistering fail.
+    /// Whether posting a receive, destroying and deregistering fail.
     stuck: bool,
 }
 

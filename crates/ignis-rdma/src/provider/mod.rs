@@ -78,18 +78,18 @@ pub(crate) trait Device: Send + Sync {
     /// The memory stays valid until [`Registration::deregister`] has succeeded.
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>>;
 
-    /// As `register`, for RDMA-capable GPU memory. Requests name it by its device address.
+    /// Registers RDMA-capable GPU memory. Requests name it by its device address.
     /// NetworkDirect has no call of its own for this: the card's driver resolves the address, or refuses it.
     ///
     /// # Safety
-    /// As for `register`.
+    /// The memory stays allocated until [`Registration::deregister`] has succeeded.
     unsafe fn register_gpu(&self, memory: &DeviceMemory, access: Access) -> Result<Box<dyn Registration>> {
         let start = std::ptr::without_provenance_mut(memory.address() as usize);
-        // SAFETY: the caller's promise. A provider that would touch the address itself overrides this.
+        // SAFETY: the caller keeps the memory allocated. A provider that would dereference it overrides this.
         unsafe { self.register(start, memory.size(), access) }
     }
 
-    /// `signal` is to be raised after [`Queue::arm`].
+    /// The provider wakes `waiters` when a completion arrives after [`Queue::arm`].
     fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>>;
 
     /// The queues are this device's. When the connection ends by any cause, the provider flushes
@@ -106,14 +106,14 @@ pub(crate) trait Device: Send + Sync {
     fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>>;
 }
 
-/// A registration.
+/// A provider's record of registered memory, with its tokens.
 pub(crate) trait Registration: Send + Sync {
     fn handle(&self) -> usize;
     fn local_token(&self) -> u32;
     /// The number whose big-endian bytes travel on the wire.
     fn remote_token(&self) -> u32;
-    /// After success the device leaves the memory alone, and this is not called again.
-    /// If it never succeeds, the keys and the memory are leaked.
+    /// After success the device leaves the memory alone, and this is not called again. If it never succeeds,
+    /// the registration and the memory are leaked.
     fn deregister(&mut self) -> Result<()>;
 }
 
@@ -121,7 +121,7 @@ pub(crate) trait Registration: Send + Sync {
 pub(crate) trait Queue: Any + Send + Sync {
     /// Appends some waiting completions: at least one, if there is one.
     fn poll(&self, out: &mut Vec<WorkCompletion>) -> Result<()>;
-    /// Raises the signal at the next completion, or earlier. May be called while already armed.
+    /// Has the next completion wake the waiters, who may also be woken earlier. It may be repeated.
     fn arm(&self) -> Result<()>;
 }
 
@@ -131,7 +131,7 @@ pub(crate) struct WorkCompletion {
     pub tag: u64,
     pub status: Status,
     pub native: Option<NativeCode>,
-    /// Needed only for a successful receive.
+    /// The length of a successful receive. Other completions may leave it undefined.
     pub bytes: u32,
     pub immediate: Option<u32>,
     /// The receive was used up by a write with an immediate value.
@@ -175,7 +175,7 @@ pub(crate) struct WorkRequest<'a> {
     pub tag: u64,
     pub verb: Verb,
     pub sges: &'a [Sge],
-    /// Only with a write, and only if the capabilities have it.
+    /// This is set only for a write, and only if the adapter has the capability.
     #[cfg_attr(windows, expect(dead_code, reason = "only verbs has them"))]
     pub immediate: Option<u32>,
     pub inline: bool,
@@ -189,7 +189,7 @@ pub(crate) trait Pair: Send + Sync {
     /// another thread ends the wait. After a failure, the call may be made again.
     fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>>;
 
-    /// Like `connect`. The caller is from this device.
+    /// Blocks until the pair can send to the peer that made `request`, which is from this device.
     fn accept(
         &self,
         request: Box<dyn ConnectRequest>,
@@ -203,13 +203,13 @@ pub(crate) trait Pair: Send + Sync {
     unsafe fn post(&self, work: &WorkRequest) -> Result<()>;
 
     /// # Safety
-    /// As for `post`.
+    /// The memory stays valid until the receive has completed or `destroy` has succeeded.
     unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()>;
 
-    /// Ends the connection, if any, and has all requests complete. Repeatable, and does not block.
+    /// Ends the connection, if any, and has all requests complete. It does not block, and may be repeated.
     fn disconnect(&self);
 
-    /// Called once, after `disconnect`. Success means that the device touches no request's memory
+    /// This is called once, after `disconnect`. Success means that the device touches no request's memory
     /// again; on failure that memory is leaked. `drained` says whether every request has completed.
     fn destroy(self: Box<Self>, drained: bool) -> Result<()>;
 }
@@ -227,14 +227,12 @@ pub(crate) trait ConnectRequest: Any + Send {
     fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()>;
 }
 
-/// A provider's own queue, from the trait object.
 fn downcast_queue<T: Queue>(queue: Arc<dyn Queue>) -> Arc<T> {
     (queue as Arc<dyn Any + Send + Sync>)
         .downcast()
         .unwrap_or_else(|_| unreachable!("another provider's queue"))
 }
 
-/// A provider's own caller, from the trait object.
 fn downcast_request<T: ConnectRequest>(request: Box<dyn ConnectRequest>) -> Box<T> {
     (request as Box<dyn Any>).downcast().unwrap_or_else(|_| unreachable!("another provider's request"))
 }

@@ -209,7 +209,7 @@ impl SoftPair {
     }
 }
 
-/// Starts something and blocks for its callback, which the engine calls by its deadline.
+/// Starts a connect or accept, and blocks for its callback, which comes by the deadline.
 fn finish<T: Send + 'static>(start: impl FnOnce(iwarp::Callback<T>) -> iwarp::Result<()>) -> Result<T> {
     let (sender, outcome) = mpsc::channel();
     start(Box::new(move |result| drop(sender.send(result)))).map_err(convert)?;
@@ -254,7 +254,7 @@ impl Pair for SoftPair {
             inline: work.inline,
         };
         let remote = |Target { address, token }| iwarp::Remote { address, token };
-        // SAFETY: the caller's promise; destroying the pair disconnects it.
+        // SAFETY: the caller keeps the memory until completion or `destroy`, which disconnects the pair.
         let posted = unsafe {
             match work.verb {
                 Verb::Send => self.pair.send(work.tag, sges, flags),
@@ -267,7 +267,7 @@ impl Pair for SoftPair {
     }
 
     unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
-        // SAFETY: as in `post`.
+        // SAFETY: the caller keeps the memory until completion or `destroy`, which disconnects the pair.
         unsafe { self.pair.receive(tag, &list(sges)[..sges.len()]) }.map_err(convert)
     }
 

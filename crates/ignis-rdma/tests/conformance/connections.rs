@@ -57,7 +57,7 @@ pub fn a_refused_queue_pair_keeps_its_receives_and_may_try_again(provider: Provi
 
 pub fn a_port_is_held_only_while_it_listens(provider: Provider) {
     let end = End::new(provider);
-    // Below the ports that are handed out unasked, which another test might get once it is free.
+    // These ports lie below the ephemeral range, where another test might be given the freed port.
     let first = 20_000 + (std::process::id() % 10_000) as u16;
     let listener = (first..first + 100).find_map(|port| end.adapter.listen(port).ok()).unwrap();
     let address = listener.local_addr();

@@ -37,7 +37,7 @@ pub fn one_end_may_ask_for_crcs(provider: Provider) {
 
 pub fn writes_and_reads_complete_while_the_target_does_nothing(provider: Provider) {
     let (client, server) = pair(provider);
-    // It has been polling, and then stops without notice.
+    // The server has been polling, and then stops without notice.
     assert!(server.cq.poll().unwrap().is_none());
     for (seed, size) in SIZES.into_iter().enumerate() {
         let region = server.region(vec![0xee; size + 12], Access::REMOTE_READ | Access::REMOTE_WRITE);

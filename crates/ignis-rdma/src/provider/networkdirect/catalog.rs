@@ -6,14 +6,14 @@ use ignis_nd_sys::{ND_VERSION_1, ND_VERSION_2};
 use super::admin::Installed;
 use crate::{Error, ErrorKind, Result};
 
-/// Guaranteed delivery and order, message oriented, and connect data.
+/// The flags for guaranteed delivery, guaranteed order, message boundaries and connect data.
 const SERVICE_FLAGS: u32 = 0x8e;
 const HIDDEN: u32 = 0x04;
 const NETWORK_DIRECT: u32 = 0x10;
 /// Windows' `AF_INET` and `AF_INET6`.
 pub const FAMILIES: [i32; 2] = [2, 23];
 
-/// The fields of a `WSAPROTOCOL_INFOW` that tell.
+/// The fields of a `WSAPROTOCOL_INFOW` that identify a NetworkDirect provider.
 #[derive(Clone, Copy, Debug)]
 pub struct Protocol {
     pub service_flags: u32,
@@ -42,7 +42,7 @@ impl Protocol {
     /// The version of the SPI, if Microsoft's loader would take this entry.
     pub fn spi_version(&self) -> Option<u8> {
         let (version, flags) = match self.version as u32 {
-            // Version 1 is older than the flag.
+            // Version 1 predates the `NETWORK_DIRECT` flag.
             ND_VERSION_1 => (1, HIDDEN),
             ND_VERSION_2 => (2, HIDDEN | NETWORK_DIRECT),
             _ => return None,
@@ -86,7 +86,7 @@ mod tests {
             (good, Some(2)),
             (Protocol { family: 23, service_flags: 0x2_008e, provider_flags: 0x1c, ..good }, Some(2)),
             (Protocol { version: 1, provider_flags: 0x04, ..good }, Some(1)),
-            // What the documentation asks for, and what TCP has.
+            // The documentation asks for version 2, but TCP's entry has that too.
             (Protocol { version: 2, ..good }, None),
             (Protocol { provider_flags: 0x04, ..good }, None),
             (Protocol { provider_flags: 0x10, ..good }, None),

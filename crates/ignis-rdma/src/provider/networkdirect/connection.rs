@@ -15,7 +15,7 @@ use crate::request_table::Liveness;
 use crate::{Error, ErrorKind, Result, lock};
 
 pub struct Connection {
-    /// Held while a call starts, so that `end` either prevents the call or cancels it.
+    /// This is locked while a call starts, so that `end` either prevents the call or cancels it.
     state: Mutex<State>,
     read_limit: u32,
     liveness: Arc<Liveness>,
@@ -28,7 +28,7 @@ struct State {
     pair: Option<IND2QueuePair>,
     is_connected: bool,
     has_ended: bool,
-    /// The `NotifyDisconnect` and the `Disconnect`.
+    /// The `NotifyDisconnect` and `Disconnect` calls, once they have been made.
     notification: Option<Call>,
     disconnect: Option<Call>,
 }
@@ -68,12 +68,12 @@ impl Connection {
             )
         })?;
         let answer = private_data_of(&connector).unwrap_or_default();
-        // Nobody listening gives the same status, and RoCE pads its silence with zeros.
+        // A port with no listener gives the same status, and on RoCE private data that is all zeros.
         if status == Status::CONNECTION_REFUSED && answer.iter().any(|&byte| byte != 0) {
             return Err(Error::rejected(answer));
         }
         check("Connect", status)?;
-        // SAFETY: the reactor keeps the `OVERLAPPED`.
+        // SAFETY: the reactor keeps the `OVERLAPPED` alive until the call ends.
         let complete = |overlapped| unsafe { connector.CompleteConnect(overlapped) };
         self.conclude("CompleteConnect", &connector, timeout, complete).map(|()| answer)
     }
@@ -92,7 +92,7 @@ impl Connection {
         })
     }
 
-    /// Makes the call after which the pair is connected, or else of no more use.
+    /// Makes the last call of the setup. If it fails, the queue pair cannot be used again.
     fn conclude(
         self: &Arc<Self>,
         name: &str,
@@ -101,7 +101,7 @@ impl Connection {
         begin: impl FnOnce(*mut OVERLAPPED) -> Status,
     ) -> Result<()> {
         let concluded = self.step(name, connector, timeout, begin).and_then(|status| {
-            // Here a refusal is the caller's, who has left.
+            // At this stage, a refusal means that the peer has given up.
             check(
                 name,
                 if status == Status::CONNECTION_REFUSED { Status::CONNECTION_ABORTED } else { status },
@@ -113,14 +113,14 @@ impl Connection {
         concluded
     }
 
-    /// Asks to hear of the peer's disconnect, which a provider need not flush. False if it has come.
+    /// Watches for the peer's disconnect, which a provider need not flush. Returns false if it has come.
     fn watch(self: &Arc<Self>, connector: &IND2Connector) -> bool {
         let mut state = lock(&self.state);
         state.is_connected = true;
         let connection = Arc::downgrade(self);
         let notification = self.device.reactor.start(
             connector,
-            // SAFETY: the reactor keeps the `OVERLAPPED`.
+            // SAFETY: the reactor keeps the `OVERLAPPED` alive until the call ends.
             |overlapped| unsafe { connector.NotifyDisconnect(overlapped) },
             move || {
                 if let Some(connection) = connection.upgrade() {
@@ -168,7 +168,7 @@ impl Connection {
         if let Some(connector) =
             state.connector.as_ref().filter(|_| state.is_connected && state.disconnect.is_none())
         {
-            // SAFETY: the reactor keeps the `OVERLAPPED`.
+            // SAFETY: the reactor keeps the `OVERLAPPED` alive until the call ends.
             let begin = |overlapped| unsafe { connector.Disconnect(overlapped) };
             state.disconnect = Some(self.device.reactor.start(connector, begin, || ()));
         }
@@ -180,7 +180,7 @@ impl Connection {
         self.liveness.end();
     }
 
-    /// Lets go of the connector and the queue pair, after `end`.
+    /// Releases the connector and the queue pair, after `end`.
     pub fn release(&self) {
         let ended = State { has_ended: true, ..State::default() };
         let State { connector, notification, disconnect, .. } =

@@ -25,7 +25,7 @@ pub struct NdDevice {
 
 impl NdDevice {
     pub fn new(adapter: IND2Adapter, address: IpAddr) -> Result<Self> {
-        // A request's tag travels as a pointer.
+        // A request's 64-bit tag is passed as a pointer-sized context.
         if size_of::<usize>() < size_of::<u64>() {
             return Err(Error::new(ErrorKind::Unsupported, "NetworkDirect needs a 64-bit program"));
         }
@@ -52,7 +52,7 @@ impl Device for NdDevice {
 
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>> {
         let right = |ours, theirs| if access.contains(ours) { theirs } else { 0 };
-        // Any buffer may be read into, which iWARP cards must be told.
+        // Any buffer may be the destination of a read, and iWARP cards need a flag for that.
         let flags = nd::ND_MR_FLAG_ALLOW_LOCAL_WRITE
             | nd::ND_MR_FLAG_RDMA_READ_SINK
             | right(Access::REMOTE_READ, nd::ND_MR_FLAG_ALLOW_REMOTE_READ)
@@ -118,7 +118,7 @@ impl Registration for Region {
     }
 
     fn deregister(&mut self) -> Result<()> {
-        // SAFETY: the reactor keeps the `OVERLAPPED`.
+        // SAFETY: the reactor keeps the `OVERLAPPED` alive until the call ends.
         self.reactor
             .finish("Deregister", &self.region, |overlapped| unsafe { self.region.Deregister(overlapped) })
     }

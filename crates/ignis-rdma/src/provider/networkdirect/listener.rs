@@ -24,7 +24,7 @@ pub struct NdListener {
 }
 
 pub struct NdRequest {
-    /// `None` once the peer has been answered.
+    /// This is `None` once the peer has been accepted or rejected.
     connector: Option<IND2Connector>,
     peer: SocketAddr,
     private_data: Vec<u8>,
@@ -37,7 +37,7 @@ fn address_from(name: &str, call: impl FnOnce(*mut Sockaddr, *mut u32) -> Status
     address.get().ok_or_else(|| Error::new(ErrorKind::Provider, format!("{name} gave no IP address")))
 }
 
-/// What the peer has said. Cards give all that their transport carries, which may be more than
+/// The peer's private data. Cards give all that their transport carries, which may be more than
 /// the adapter's stated limit.
 pub fn private_data_of(connector: &IND2Connector) -> Result<Vec<u8>> {
     let mut data = vec![0; 512];
@@ -63,7 +63,7 @@ impl NdListener {
                 reactor.adapter().CreateListener(iid, reactor.file(), out)
             })?;
             check("Bind", listener.Bind(&address, address.size()))?;
-            // No limit on the backlog.
+            // A backlog of 0 means no limit.
             check("Listen", listener.Listen(0))?;
             let address = address_from("GetLocalAddress", |out, size| listener.GetLocalAddress(out, size))?;
             Ok(Self { next: Mutex::default(), listener, address, waiters, device })
@@ -104,7 +104,7 @@ impl Listener for NdListener {
             *next = None;
             check("GetConnectionRequest", status)?;
             match self.read_request(connector) {
-                // This caller has given up already.
+                // This peer has given up already, so the loop asks for the next.
                 Err(error) if error.kind() == ErrorKind::Disconnected => {}
                 request => return Ok(Some(Box::new(request?))),
             }

@@ -42,7 +42,7 @@ pub fn create<I: Interface>(name: &str, call: impl FnOnce(&GUID, *mut Object) ->
 /// `entry` is a loaded library's `DllGetClassObject`.
 pub unsafe fn provider_of(entry: GetClassObject, id: u128) -> Result<IND2Provider> {
     let id = GUID::from_u128(id);
-    // SAFETY: the caller's promise, and the pointers are to live values.
+    // SAFETY: `entry` is a `DllGetClassObject`, and the pointers are to live values.
     let ask = |iid: &GUID, out| unsafe { entry(&id, iid, out) };
     create("DllGetClassObject", ask).map_err(|error| {
         // Version 1 hands out a class factory instead.
@@ -59,18 +59,18 @@ impl Loaded {
             let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
             Error::new(ErrorKind::Unavailable, format!("cannot load it as a NetworkDirect provider: {cause}"))
         };
-        // The DLLs that it needs may lie beside it.
+        // The provider's own dependencies may lie in its folder.
         let flags = if path.is_absolute() { LOAD_WITH_ALTERED_SEARCH_PATH } else { 0 };
         winsock::start();
-        // SAFETY: the catalog or the user vouches for the library.
+        // SAFETY: the catalog or the user named this library as a provider, so its initialisers are trusted.
         let provider =
             unsafe { Library::load_with_flags(path, flags) }.map_err(unusable).and_then(|library| {
                 // SAFETY: COM fixes the export's type.
                 let entry =
                     *unsafe { library.get::<GetClassObject>(b"DllGetClassObject") }.map_err(unusable)?;
-                // It is never unloaded: objects that would not stop are leaked, and need their code.
+                // The DLL stays loaded: objects that would not stop are leaked, and need their code.
                 std::mem::forget(library);
-                // SAFETY: as above.
+                // SAFETY: `entry` is the `DllGetClassObject` of a library that stays loaded.
                 unsafe { provider_of(entry, id) }
             });
         let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
@@ -79,7 +79,7 @@ impl Loaded {
 
     /// Loads a DLL that the user has named, under its id in the catalog if it has one.
     fn named(dll: &Path) -> Result<Self> {
-        // A bare name would be searched for.
+        // Windows would search its DLL path for a bare name.
         let path = std::path::absolute(dll).map_err(Error::os)?;
         let same = |other: &Path| other.as_os_str().eq_ignore_ascii_case(&path);
         let mut usable = WINSOCK.installed().and_then(catalog::usable).unwrap_or_default().into_iter();
@@ -131,7 +131,7 @@ impl Loaded {
         format!("{}-{id:x}", self.stem)
     }
 
-    /// The adapters with their addresses, among which `also` may be without being listed.
+    /// Lists the adapters with their addresses. `also` is an address to try even if it is not listed.
     fn adapters(&self, also: Option<IpAddr>) -> Result<Vec<AdapterInfo>> {
         let mut addresses = self.addresses()?;
         addresses.extend(also.filter(|also| !addresses.contains(also)));
@@ -147,7 +147,7 @@ impl Loaded {
 }
 
 fn query(adapter: &IND2Adapter) -> Result<nd::AdapterInfo> {
-    // The documentation asks for 1, but this is what runs on cards.
+    // The documentation asks for version 1, but programs that run on cards pass version 2.
     let mut info = nd::AdapterInfo { info_version: nd::ND_VERSION_2, ..Default::default() };
     let mut size = size_of_val(&info) as u32;
     // SAFETY: `info` has the stated size.
@@ -158,7 +158,7 @@ fn describe(info: &nd::AdapterInfo, name: String, id: u64, address: IpAddr) -> A
     let capabilities = Capabilities {
         vendor_id: info.vendor_id.into(),
         device_id: info.device_id.into(),
-        // Zero states no limit.
+        // A size of zero means that the provider states no limit.
         max_registration_bytes: if info.max_registration_size == 0 {
             isize::MAX as usize
         } else {
@@ -178,7 +178,7 @@ fn describe(info: &nd::AdapterInfo, name: String, id: u64, address: IpAddr) -> A
         write_with_immediate: false,
         atomics: false,
     };
-    // A card has a maker, whatever its DLL is called.
+    // A card has a vendor identifier, whatever its DLL is called.
     let is_hardware = info.vendor_id != 0;
     AdapterInfo {
         provider: Provider::NetworkDirect,
@@ -220,7 +220,7 @@ impl NetworkDirect {
         Ok(catalog::usable(WINSOCK.installed()?)?.into_iter().map(load).collect())
     }
 
-    /// Cards first. One broken provider does not hide the others.
+    /// Lists every provider's adapters, cards first. One broken provider does not hide the others.
     fn list(&self, also: Option<IpAddr>) -> Result<Vec<AdapterInfo>> {
         let (mut adapters, mut failure) = (Vec::new(), None);
         for provider in self.providers()? {

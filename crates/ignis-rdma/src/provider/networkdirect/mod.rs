@@ -44,13 +44,13 @@ pub mod admin {
     #[derive(Clone, Debug, PartialEq, Eq)]
     #[non_exhaustive]
     pub struct Installed {
-        /// Its GUID.
+        /// The provider's GUID.
         pub id: u128,
-        /// What it calls itself.
+        /// The provider's name in the catalog.
         pub name: String,
         /// The version of the SPI: 1 or 2.
         pub version: u8,
-        /// Its DLL, if the catalog has one.
+        /// The provider's DLL, if the catalog has one.
         pub path: Option<PathBuf>,
     }
 
@@ -73,7 +73,7 @@ pub mod admin {
         absent().map(|()| dll.into())
     }
 
-    /// Removes that entry. Returns whether there was one.
+    /// Removes the software provider's entry. Returns whether there was one.
     pub fn uninstall() -> Result<bool> {
         #[cfg(windows)]
         return WINSOCK.uninstall();

@@ -81,7 +81,7 @@ impl Pair for NdPair {
             | flag(work.inline, nd::ND_OP_FLAG_INLINE);
         let list = list(work.sges);
         let (tag, sges, count) = (work.tag as usize, list.as_ptr(), work.sges.len() as u32);
-        // SAFETY: the caller's promise. The list itself is needed only during the call.
+        // SAFETY: the caller keeps the memory valid until completion. The provider copies the list.
         unsafe {
             match work.verb {
                 Verb::Send => check("Send", self.pair.Send(tag, sges, count, flags)),
@@ -101,7 +101,7 @@ impl Pair for NdPair {
     }
 
     unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
-        // SAFETY: as in `post`.
+        // SAFETY: the caller keeps the memory valid until completion. The provider copies the list.
         check("Receive", unsafe { self.pair.Receive(tag as usize, list(sges).as_ptr(), sges.len() as u32) })
     }
 

@@ -48,7 +48,7 @@ impl Queue for NdQueue {
             None => {}
         }
         let waiters = self.waiters.clone();
-        // SAFETY: the reactor keeps the `OVERLAPPED`.
+        // SAFETY: the reactor keeps the `OVERLAPPED` alive until the call ends.
         let begin = |overlapped| unsafe { self.queue.Notify(ND_CQ_NOTIFY_ANY, overlapped) };
         let ended =
             notification.insert(self.reactor.start(&self.queue, begin, move || waiters.wake_all())).status();

@@ -37,7 +37,7 @@ pub struct Reactor {
 }
 
 struct Shared {
-    /// By the address of their `OVERLAPPED`.
+    /// The pending calls, by the address of their `OVERLAPPED`.
     calls: Mutex<HashMap<usize, Entry>>,
     port: OwnedHandle,
     file: OwnedHandle,
@@ -64,7 +64,7 @@ struct Progress {
 
 // SAFETY: only the provider and Windows touch `overlapped`.
 unsafe impl Send for Progress {}
-// SAFETY: as above.
+// SAFETY: `status` and `waiters` are `Sync`, and no Rust code reads or writes `overlapped`.
 unsafe impl Sync for Progress {}
 
 impl Reactor {
@@ -88,7 +88,7 @@ impl Reactor {
         &self.shared.adapter
     }
 
-    /// The file that objects are made with.
+    /// The overlapped file that the adapter's objects are created with.
     pub fn file(&self) -> HANDLE {
         self.shared.file.as_raw_handle()
     }
@@ -178,7 +178,7 @@ impl Drop for Reactor {
         // SAFETY: the port is open. A packet without an `OVERLAPPED` stops the thread.
         let stopping =
             unsafe { PostQueuedCompletionStatus(self.shared.port.as_raw_handle(), 0, 0, null()) } != 0;
-        // A callback may drop the last reference on the thread itself.
+        // A callback may drop the last reference on the reactor's thread, which cannot join itself.
         if let Some(thread) =
             self.thread.take().filter(|it| stopping && it.thread().id() != thread::current().id())
         {
@@ -218,7 +218,7 @@ impl Call {
     /// Cancels all of `object`'s calls unless this one has ended, and waits a while for its end.
     pub fn cancel(&self, object: &IND2Overlapped) -> Option<Status> {
         self.status().or_else(|| {
-            // SAFETY: it takes no arguments.
+            // SAFETY: the object is live, and the call takes no arguments.
             unsafe { object.CancelOverlappedRequests() };
             self.wait(CANCEL_TIMEOUT)
         })

@@ -44,11 +44,11 @@ pub fn outcome(result: &RequestResult) -> WorkCompletion {
     let status = match (result.status, result.request_type) {
         (Nd::SUCCESS, _) => Status::Success,
         (Nd::CANCELED, _) => Status::Flushed,
-        // The documentation gives one of each pair, and Microsoft's tests the other.
+        // In these two arms, the documentation gives one status and Microsoft's tests the other.
         (Nd::BUFFER_OVERFLOW | Nd::DATA_OVERRUN, RequestType::RECEIVE) => Status::ReceiveTooSmall,
         (Nd::REMOTE_ERROR | Nd::ACCESS_VIOLATION, _) if one_sided => Status::RemoteAccessError,
         (Nd::REMOTE_ERROR | Nd::DATA_ERROR, _) => Status::RemoteError,
-        // A peer that falls silent under a Send looks the same.
+        // A peer that stops answering during a Send gives the same status.
         (Nd::IO_TIMEOUT, RequestType::SEND) => Status::ReceiverNotReady,
         (Nd::IO_TIMEOUT | Nd::CONNECTION_ABORTED | Nd::CONNECTION_INVALID, _) => Status::TransportError,
         _ => Status::LocalError,

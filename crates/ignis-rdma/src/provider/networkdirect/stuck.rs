@@ -17,7 +17,7 @@ use crate::provider::Device;
 use crate::request_table::Liveness;
 use crate::{Access, ErrorKind, QueuePairOptions};
 
-/// Every object at once. It takes each overlapped call, and ignores cancellation.
+/// One type with every interface. It accepts each overlapped call, and ignores cancellation.
 #[implement(IND2Adapter, IND2CompletionQueue, IND2Connector, IND2MemoryRegion, IND2QueuePair)]
 struct Stuck;
 
@@ -30,7 +30,7 @@ macro_rules! methods {
 macro_rules! makers {
     ($($name:ident($($argument:ty),*))*) => {$(
         unsafe fn $name(&self, iid: *const GUID, $(_: $argument,)* out: *mut Object) -> Status {
-            // SAFETY: the SPI's contract.
+            // SAFETY: the code under test passes a valid `iid` and a writable `out`.
             Status(unsafe { IUnknown::from(Stuck).query(iid, out) }.0 as u32)
         }
     )*};
@@ -44,7 +44,7 @@ impl IND2Adapter_Impl for Stuck_Impl {
         let mut options = std::fs::File::options();
         let file =
             options.read(true).custom_flags(FILE_FLAG_OVERLAPPED).open(std::env::current_exe().unwrap());
-        // SAFETY: the SPI's contract.
+        // SAFETY: the code under test passes a writable `out`.
         unsafe { *out = file.unwrap().into_raw_handle() };
         Status::SUCCESS
     }
@@ -138,7 +138,7 @@ fn a_provider_that_never_completes_is_named_in_bounded_time() {
 #[test]
 fn a_dll_with_only_a_class_factory_is_of_version_1() {
     unsafe extern "system" fn entry(_: *const GUID, iid: *const GUID, out: *mut Object) -> Status {
-        // SAFETY: COM's contract. Nothing but `Release` is called on the factory.
+        // SAFETY: `iid` and `out` are valid, and nothing but `Release` is called on the factory.
         unsafe {
             if (*iid).data1 != 1 {
                 return Status::NOINTERFACE;
@@ -147,7 +147,7 @@ fn a_dll_with_only_a_class_factory_is_of_version_1() {
         }
         Status::SUCCESS
     }
-    // SAFETY: `entry` keeps the contract.
+    // SAFETY: `entry` has the behaviour of a `DllGetClassObject`.
     let error = unsafe { provider_of(entry, 0) }.unwrap_err();
     assert!(
         error.kind() == ErrorKind::Unsupported && error.to_string().contains("only version 1"),

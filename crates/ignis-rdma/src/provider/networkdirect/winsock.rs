@@ -21,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 
 const NAME: &str = "Ignis software NetworkDirect provider";
 const OUR_ID: GUID = GUID::from_u128(IGNIS_PROVIDER_ID);
-/// With the final null. The catalog stores no more, and Microsoft's loader reads no more.
+/// The longest path, with its final null, that the catalog stores and Microsoft's loader reads.
 const MAX_PATH: usize = 260;
 
 /// The catalog's calls, which tests replace: the real ones change the machine.
@@ -143,7 +143,7 @@ impl Winsock {
     }
 }
 
-/// Without the rights, Windows gives one of several codes.
+/// Explains a failed change. Windows has several codes for missing rights, so the hint is always given.
 fn refused(code: i32) -> Error {
     Error::os(io::Error::from_raw_os_error(code)).context(
         "cannot change the Winsock catalog, which takes an administrator (IGNIS_ND_PROVIDER does not)",
@@ -166,7 +166,7 @@ fn our_entry(family: i32) -> WSAPROTOCOL_INFOW {
         iProtocolMaxOffset: protocol.protocol_max_offset,
         ..Default::default()
     };
-    // A base provider, not a layered one.
+    // A chain length of 1 marks a base provider, not a layered one.
     entry.ProtocolChain.ChainLen = 1;
     entry.szProtocol.iter_mut().zip(NAME.encode_utf16()).for_each(|(place, unit)| *place = unit);
     entry
@@ -193,7 +193,7 @@ mod tests {
         code: *mut i32,
     ) -> i32 {
         let all: Vec<_> = CATALOG.with_borrow(|all| all.iter().map(|(entry, _)| *entry).collect());
-        // SAFETY: Winsock's contract.
+        // SAFETY: `entries` passes valid pointers, and `*size` writable bytes at `out`.
         unsafe {
             if size.replace(size_of_val(&*all) as u32) < *size {
                 *code = WSAENOBUFS;
@@ -205,7 +205,7 @@ mod tests {
     }
 
     unsafe extern "system" fn path(id: *const GUID, out: *mut u16, _: *mut i32, _: *mut i32) -> i32 {
-        // SAFETY: Winsock's contract.
+        // SAFETY: `path_of` passes a valid id, and room for `MAX_PATH` units at `out`.
         CATALOG.with_borrow(|all| unsafe {
             let (_, path) = all.iter().find(|(entry, _)| entry.ProviderId.data1 == (*id).data1).unwrap();
             out.copy_from(path.as_ptr(), path.len());
@@ -220,7 +220,7 @@ mod tests {
         count: u32,
         _: *mut i32,
     ) -> i32 {
-        // SAFETY: Winsock's contract.
+        // SAFETY: `install` passes a path that ends in a null, and `count` entries.
         CATALOG.with_borrow_mut(|all| unsafe {
             let path: Vec<_> = (0..).map(|at| *path.add(at)).take_while(|&unit| unit != 0).collect();
             all.extend((0..count as usize).map(|at| (*new.add(at), path.clone())));
@@ -229,14 +229,14 @@ mod tests {
     }
 
     unsafe extern "system" fn remove(id: *const GUID, _: *mut i32) -> i32 {
-        // SAFETY: Winsock's contract.
+        // SAFETY: `uninstall` passes a valid id.
         CATALOG
             .with_borrow_mut(|all| all.retain(|(entry, _)| entry.ProviderId.data1 != unsafe { *id }.data1));
         0
     }
 
     unsafe extern "system" fn deny(_: *const GUID, code: *mut i32) -> i32 {
-        // SAFETY: Winsock's contract.
+        // SAFETY: `uninstall` passes a writable `code`.
         unsafe { *code = 10013 };
         -1
     }

@@ -145,7 +145,7 @@ abi! {
         send_flags: u32,
         imm_data: u32,
         remote_addr: u64 = "wr.rdma.remote_addr",
-        // A read or write has its rkey in the first half of this.
+        // A read or write has its rkey in the first half of this field.
         rkey_or_operand: [u8; 8] = "wr.atomic.compare_add",
         swap: u64 = "wr.atomic.swap",
         atomic_rkey: u32 = "wr.atomic.rkey",

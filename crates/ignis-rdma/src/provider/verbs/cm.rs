@@ -44,7 +44,7 @@ impl Address {
     }
 }
 
-/// Where the events of its identifiers arrive.
+/// An event channel, where the events of its identifiers arrive.
 pub struct Channel {
     pub lib: &'static Library,
     pub raw: Shared<EventChannel>,
@@ -70,7 +70,7 @@ impl Channel {
     /// # Safety
     /// `raw` is an identifier on this channel that nothing else owns.
     pub unsafe fn adopt(self: &Arc<Self>, raw: *mut CmId) -> Id {
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing else owns `raw`, and `rdma_destroy_id` is the call that frees it.
         Id { raw: unsafe { Owned::new(raw, self.lib.rdma_destroy_id) }, channel: self.clone() }
     }
 
@@ -86,7 +86,7 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its identifiers kept it alive, so none is left.
+        // SAFETY: each identifier keeps its channel alive, so none is left on this one.
         unsafe { (self.lib.rdma_destroy_event_channel)(self.raw.0) }
     }
 }
@@ -102,7 +102,7 @@ impl Id {
         self.raw.get()
     }
 
-    /// The device that it is bound to, or null.
+    /// The device that the identifier is bound to, or null.
     pub fn context(&self) -> *mut abi::Context {
         // SAFETY: the identifier is live.
         unsafe { (*self.raw()).verbs }

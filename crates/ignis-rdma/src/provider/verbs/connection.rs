@@ -48,7 +48,7 @@ impl Connection {
     }
 
     pub fn end(&self) {
-        // Either may fail because it has been done already.
+        // Errors are ignored here, since either step fails if it has been done already.
         if let Some((id, _)) = &*lock(&self.id) {
             // SAFETY: the identifier is live while it is locked.
             unsafe { (self.lib.rdma_disconnect)(id.raw()) };
@@ -80,7 +80,7 @@ impl Connection {
             check("rdma_connect", (lib.rdma_connect)(id, &mut self.parameters(private_data, (255, 255))))?;
             attempt.expect(&[abi::RDMA_CM_EVENT_CONNECT_RESPONSE, abi::RDMA_CM_EVENT_ESTABLISHED])?
         };
-        // On iWARP the kernel has done this part.
+        // On iWARP the kernel has made the queue pair ready, and sends `ESTABLISHED` instead.
         if reply.kind == abi::RDMA_CM_EVENT_CONNECT_RESPONSE {
             // SAFETY: the identifier is live.
             let establish = |()| check("rdma_establish", unsafe { (lib.rdma_establish)(id) });
@@ -116,7 +116,7 @@ impl Connection {
             let Some(connection) = weak.upgrade() else { return };
             match event.kind {
                 abi::RDMA_CM_EVENT_DISCONNECTED | abi::RDMA_CM_EVENT_DEVICE_REMOVAL => connection.end(),
-                // Later kinds are news that needs no action.
+                // Events with higher numbers need no action.
                 kind if kind > abi::RDMA_CM_EVENT_DEVICE_REMOVAL => {}
                 _ if lock(&connection.id).is_some() => connection.end(),
                 _ => {
@@ -129,7 +129,7 @@ impl Connection {
         Attempt { connection: self, id, events, deadline }
     }
 
-    /// Leaves the retries for a missing receive at none, as on the other providers.
+    /// The receiver-not-ready retry count stays 0, so a missing receive fails as on other providers.
     fn parameters(&self, private_data: &[u8], (inbound, outbound): (u8, u8)) -> ConnParam {
         ConnParam {
             private_data: private_data.as_ptr(),
@@ -178,7 +178,7 @@ impl Attempt<'_> {
 
     fn succeed(self) {
         *lock(&self.connection.id) = Some(self.id);
-        // It may have ended while the identifier was not yet in place.
+        // The connection may have ended before `end` could find the identifier.
         if self.connection.liveness.has_ended() || !lock(&self.events).is_empty() {
             self.connection.end();
         }
@@ -186,7 +186,7 @@ impl Attempt<'_> {
 }
 
 fn failure(event: Event) -> Error {
-    // InfiniBand gives its own reasons, and iWARP negated error numbers.
+    // InfiniBand's status is a reason code, and iWARP's is a negated error number.
     let cause = (event.status < 0).then(|| io::Error::from_raw_os_error(-event.status));
     let was_reset = cause.as_ref().is_some_and(|cause| cause.kind() == io::ErrorKind::ConnectionReset);
     let (name, kind, message) = match event.kind {

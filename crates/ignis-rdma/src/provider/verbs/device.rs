@@ -25,7 +25,7 @@ pub struct Domain {
     pub lib: &'static Library,
     pub pd: Owned<c_void>,
     pub events: Arc<Events>,
-    /// Bound to the adapter's address, which keeps its device open.
+    /// An identifier that is bound to the adapter's address, which keeps the device open.
     pub bound_id: Id,
     pub atomics: bool,
     thread: Option<JoinHandle<()>>,
@@ -34,7 +34,7 @@ pub struct Domain {
 impl Domain {
     /// The device's table of fast-path calls.
     pub fn calls(&self) -> &abi::Context {
-        // SAFETY: the anchor keeps the context open, and this part of it never changes.
+        // SAFETY: `bound_id` keeps the context open, and this part of it never changes.
         unsafe { &*self.bound_id.context() }
     }
 }
@@ -42,7 +42,7 @@ impl Domain {
 impl Drop for Domain {
     fn drop(&mut self) {
         self.events.stop();
-        // A waker may drop the last object on the thread itself.
+        // A waker may drop the last object on the event thread, which cannot join itself.
         if let Some(thread) = self.thread.take().filter(|it| it.thread().id() != thread::current().id()) {
             let _ = thread.join();
         }
@@ -53,7 +53,7 @@ impl VerbsDevice {
     /// # Safety
     /// `mr` is a new region of this device.
     unsafe fn registration(&self, mr: *mut Mr) -> Box<dyn Registration> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `mr` is a live region that nothing else owns, and `ibv_dereg_mr` frees it.
         let (Mr { lkey, rkey, .. }, mr) = unsafe { (mr.read(), Owned::new(mr, self.0.lib.ibv_dereg_mr)) };
         Box::new(VerbsRegistration { mr, lkey, rkey, _domain: self.0.clone() })
     }

@@ -21,7 +21,7 @@ pub struct Event {
     pub private_data: Vec<u8>,
     /// The most reads that this end may be asked to serve, and may issue.
     pub reads: (u8, u8),
-    /// For a connection request: its new identifier, and the route that its events take.
+    /// For a connection request: its new identifier, and the subscription to that identifier's events.
     pub request: Option<(Id, Subscription)>,
 }
 
@@ -30,14 +30,14 @@ type Handler = Arc<dyn Fn(Event) + Send + Sync>;
 pub struct Events {
     pub channel: Arc<Channel>,
     pub completions: Owned<CompChannel>,
-    /// Events name their object by a key rather than an address, since it may be gone by then.
+    /// Events name their object by a key, not an address, since the object may be gone by then.
     handlers: Mutex<HashMap<usize, Handler>>,
     next_key: AtomicUsize,
     waker: PollWaker,
     stopping: AtomicBool,
 }
 
-/// A key, which leads to a handler until this is dropped.
+/// A key whose events go to a handler, until this is dropped.
 pub struct Subscription {
     pub key: usize,
     events: Arc<Events>,

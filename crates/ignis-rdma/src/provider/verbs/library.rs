@@ -11,7 +11,7 @@ macro_rules! functions {
     ($($file:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
         pub struct Library {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
-            /// Only since rdma-core 34. It takes the offset, length, address, descriptor and flags.
+            /// This is in rdma-core 34 and later. It takes the offset, length, address, descriptor and flags.
             pub ibv_reg_dmabuf_mr: Option<unsafe extern "C" fn(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr>,
         }
 
@@ -22,7 +22,7 @@ macro_rules! functions {
                 // SAFETY: the types are those in the headers, and the library is never unloaded.
                 $(let $name = *unsafe { file.get(stringify!($name).as_bytes()) }?;)*
             )*
-            // SAFETY: as above. The library is loaded already, so this handle's end does not unload it.
+            // SAFETY: the type is that in the header, and the handle leaked above keeps the library loaded.
             let ibv_reg_dmabuf_mr = unsafe {
                 libloading::Library::new("libibverbs.so.1")?.get(b"ibv_reg_dmabuf_mr").ok().map(|it| *it)
             };
@@ -111,12 +111,12 @@ pub fn locked<T>(call: &str, object: *mut T, needed: Option<usize>) -> Result<*m
 /// One of the libraries' objects. They may be used from any thread.
 pub struct Shared<T>(pub *mut T);
 
-// SAFETY: see above.
+// SAFETY: libibverbs and librdmacm tie no object to the thread that made it.
 unsafe impl<T> Send for Shared<T> {}
-// SAFETY: see above.
+// SAFETY: libibverbs and librdmacm let several threads use an object at once.
 unsafe impl<T> Sync for Shared<T> {}
 
-/// An object that is released on drop. One that will not go is leaked.
+/// An object that is released on drop. If the release fails, the object is leaked.
 pub struct Owned<T> {
     object: Shared<T>,
     release: unsafe extern "C" fn(*mut T) -> c_int,
@@ -129,14 +129,14 @@ impl<T> Owned<T> {
         Self { object: Shared(object), release }
     }
 
-    /// Null once released.
+    /// The object, or null once it has been released.
     pub fn get(&self) -> *mut T {
         self.object.0
     }
 
     pub fn release(&mut self, call: &str) -> Result<()> {
         if !self.object.0.is_null() {
-            // SAFETY: the promise made to `new`, and the object is still there.
+            // SAFETY: `new` requires that `release` frees this object, and it has not been freed yet.
             check(call, unsafe { (self.release)(self.object.0) })?;
             self.object.0 = std::ptr::null_mut();
         }

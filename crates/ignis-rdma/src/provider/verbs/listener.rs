@@ -22,7 +22,7 @@ pub struct VerbsListener {
 }
 
 pub struct VerbsRequest {
-    /// `None` once it has been accepted or rejected.
+    /// This is `None` once the request has been accepted or rejected.
     pub id: Option<(Id, Subscription)>,
     pub reads: (u8, u8),
     peer: SocketAddr,

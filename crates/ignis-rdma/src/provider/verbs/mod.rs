@@ -72,7 +72,7 @@ impl Backend for Verbs {
 unsafe fn describe(lib: &Library, context: *mut abi::Context, addresses: Vec<IpAddr>) -> Result<AdapterInfo> {
     // The real port structure is longer than the part that we declare.
     let (mut device, mut port) = (abi::DeviceAttr::default(), [abi::PortAttr::default(); 8]);
-    // SAFETY: the caller's promise; the outputs are large enough, and the name ends in a zero.
+    // SAFETY: `context` is open, the outputs are large enough, and the name ends in a zero.
     let (name, is_iwarp, max_inline_bytes) = unsafe {
         check("ibv_query_device", (lib.ibv_query_device)(context, &mut device))?;
         check("ibv_query_port", (lib.ibv_query_port)(context, 1, port.as_mut_ptr()))?;
@@ -96,7 +96,7 @@ unsafe fn describe(lib: &Library, context: *mut abi::Context, addresses: Vec<IpA
         // The connection manager has a byte for each, and 255 means "the most".
         max_inbound_reads: count(device.max_qp_rd_atom).min(254),
         max_outbound_reads: count(device.max_qp_init_rd_atom).min(254),
-        // What InfiniBand's request and rejection messages have room for.
+        // These are the sizes that InfiniBand's request and rejection messages have room for.
         max_connect_data: if is_iwarp { 252 } else { 56 },
         max_reply_data: if is_iwarp { 252 } else { 148 },
         write_with_immediate: !is_iwarp,
@@ -106,12 +106,12 @@ unsafe fn describe(lib: &Library, context: *mut abi::Context, addresses: Vec<IpA
     Ok(AdapterInfo { provider: Provider::Verbs, name, id, addresses, is_hardware, capabilities })
 }
 
-/// Verbs has no query for this, so ask for queue pairs until one is granted.
+/// Finds the inline limit by trying to create queue pairs, since verbs has no query for it.
 ///
 /// # Safety
 /// `context` is open.
 unsafe fn inline_limit(lib: &Library, context: *mut abi::Context) -> Result<usize> {
-    // SAFETY: the caller's promise. Each object is released before those that it uses.
+    // SAFETY: `context` is open, and each object is released before those that it uses.
     unsafe {
         let pd = Owned::new(made("ibv_alloc_pd", (lib.ibv_alloc_pd)(context))?, lib.ibv_dealloc_pd);
         let cq = (lib.ibv_create_cq)(context, 2, 0, null_mut(), 0);

@@ -15,7 +15,7 @@ use crate::request_table::Liveness;
 use crate::{QueuePairOptions, Result, lock};
 
 pub struct VerbsPair {
-    /// A copy for posting, which takes no lock. Only `destroy` makes it invalid.
+    /// A copy of the pointer, so that posting takes no lock. Only `destroy` makes it invalid.
     qp: Shared<Qp>,
     connection: Arc<Connection>,
     _queues: [Arc<VerbsQueue>; 2],
@@ -52,7 +52,7 @@ impl VerbsPair {
         let read_limit = options.read_limit as u8;
         let connection =
             Connection { lib, qp: Mutex::new(owned), id: Mutex::default(), liveness, qp_num, read_limit };
-        // In this state it takes receives. Each region still has its own rights.
+        // In the INIT state the queue pair takes receives. Each region still has its own rights.
         let atomic = if domain.atomics { abi::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let mut attributes = QpAttr {
             qp_state: abi::IBV_QPS_INIT,
@@ -136,7 +136,7 @@ impl Pair for VerbsPair {
             num_sge: sges.len() as i32,
             ..RecvWr::default()
         };
-        // SAFETY: as in `post`.
+        // SAFETY: the queue pair is live, and the caller keeps the memory valid.
         check("ibv_post_recv", unsafe { post(self.qp.0, &mut request, &mut null_mut()) })
     }
 
@@ -145,7 +145,7 @@ impl Pair for VerbsPair {
     }
 
     fn destroy(self: Box<Self>, _: bool) -> Result<()> {
-        // On iWARP the connection holds on to the queue pair, so it goes first.
+        // On iWARP the identifier holds a reference to the queue pair, so it is destroyed first.
         let id = lock(&self.connection.id).take();
         drop(id);
         lock(&self.connection.qp).release("ibv_destroy_qp")

@@ -82,7 +82,7 @@ fn outcome(wc: &Wc) -> WorkCompletion {
     let (name, status) = *STATUSES.get(wc.status as usize).unwrap_or(&("ibv_wc_status", Status::LocalError));
     let (tag, is_receive) = (wc.wr_id & !RECEIVE, wc.wr_id & RECEIVE != 0);
     if status != Status::Success {
-        // Soft-RoCE calls a short receive malformed. Ours have been checked for all else.
+        // Soft-RoCE reports a short receive as malformed. No other fault gets past our own checks.
         let status =
             if is_receive && name == "IBV_WC_LOC_QP_OP_ERR" { Status::ReceiveTooSmall } else { status };
         // The other fields mean nothing after a failure.
