@@ -1,6 +1,6 @@
 //! What Ignis's own fronts need beyond the public API. Not for other use: it changes without notice.
 
-use crate::algorithm as plan;
+use crate::algorithm;
 use crate::model::request::{Blocks, Request};
 use crate::model::topology::Topology;
 use crate::{DataType, Op};
@@ -38,11 +38,5 @@ pub fn modelled_times(
         in_place: false,
     };
     let topology = Topology::uniform(hosts, ranks_per_host);
-    let name = |algorithm| match algorithm {
-        plan::Algorithm::Domains { across, .. } => format!("{across:?}"),
-        other => format!("{other:?}"),
-    };
-    plan::candidates(&request, &topology)
-        .map(|(plan, time)| (name(plan.algorithm).to_lowercase(), time))
-        .collect()
+    algorithm::candidates(&request, &topology).map(|(plan, time)| (plan.name().into(), time)).collect()
 }

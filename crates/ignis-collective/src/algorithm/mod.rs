@@ -1,179 +1,146 @@
-//! Which slices go to whom. This is arithmetic with no I/O and no clock.
+//! The collective algorithms, and the planner that chooses one for each call. Nothing here does I/O.
 //!
 //! A call is cut into *segments*, so that scratch memory is bounded and data is used while it is in
 //! the cache. A segment is a list of *rounds*. All transfers of a round advance together, so a plan
 //! needs no buffering to be free of deadlock. A round has at most one message each way per pair.
 
-mod butterfly;
+#![forbid(unsafe_code)]
+
+mod bruck;
+mod chain;
 mod cost;
 mod direct;
-mod domains;
+mod hierarchical;
+mod recursive_doubling;
+mod recursive_halving;
+mod reduce_broadcast;
+mod reduce_scatter_gather;
 mod ring;
 mod schedule;
+mod shared_buffer;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod toy;
 mod tree;
 
-use std::ops::Range;
-
+use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use cost::{candidates, choose};
+use cost::{Estimate, Model};
+use schedule::RankView;
 pub(crate) use schedule::{Area, Operand, Receive, Round, Schedule, Span};
 
 use crate::Result;
 use crate::base::settings::Settings;
-use crate::model::request::{Blocks, Request};
+use crate::model::request::Request;
 use crate::model::signature::Collective;
 use crate::model::topology::Topology;
-use crate::transport::ZeroCopy;
 
-/// How the domains all-reduce among themselves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Across {
-    Doubling,
-    Halving,
-    Ring,
+/// Each rank's slice of a segment is a multiple of this many elements, for the vector units.
+const SEGMENT_GRAIN: usize = 64;
+
+/// Every algorithm. Of two with the same modelled time, the planner takes the earlier.
+const ALGORITHMS: &[&dyn Algorithm] = &[
+    &direct::Direct,
+    &reduce_scatter_gather::ReduceScatterGather,
+    &shared_buffer::SharedBuffer,
+    &reduce_broadcast::ReduceBroadcast,
+    &tree::BinomialTree,
+    &chain::Chain,
+    &ring::FlatRing,
+    &recursive_doubling::RECURSIVE_DOUBLING,
+    &recursive_halving::RECURSIVE_HALVING,
+    &ring::HIERARCHICAL_RING,
+    &bruck::Bruck,
+    #[cfg(test)]
+    &toy::Relay,
+];
+
+trait Algorithm: Sync {
+    /// What `IGNIS_ALGORITHM` calls it, in lower case. Variants of one algorithm share a name.
+    fn name(&self) -> &'static str;
+
+    /// Returns `None` unless the algorithm gives the call's exact result. All ranks must get the same answer.
+    fn estimate(&self, model: &Model) -> Option<Estimate>;
+
+    /// Adds one rank's rounds for one segment of a call that `estimate` accepted. The caller ends the last.
+    fn write(&self, view: &RankView, schedule: &mut Schedule);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Algorithm {
-    /// Data goes straight to each rank that needs it.
-    Direct,
-    /// Each rank reduces one slice, then hands it out.
-    Sliced,
-    /// Each rank copies what it hands out once, to memory that the others read.
-    Staged,
-    /// Rank 0 reduces everything, then broadcasts.
-    Star,
-    /// Within each domain first, then across them on `rails` ranks of each.
-    Domains { rails: usize, across: Across },
-    /// A binomial tree of domains.
-    Tree,
-    /// A pipeline of domains.
-    Chain,
-    /// A pipeline of all ranks, closed.
-    Ring,
+impl fmt::Debug for dyn Algorithm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plan {
-    pub algorithm: Algorithm,
+    algorithm: &'static dyn Algorithm,
     /// Elements of a block in each segment.
     pub segment_len: usize,
     pub segments: usize,
 }
 
+impl Plan {
+    pub fn name(&self) -> &'static str {
+        self.algorithm.name()
+    }
+}
+
 /// Checks `IGNIS_ALGORITHM`. Returns the name of the algorithm that it forces, or `auto`.
 pub(crate) fn check(settings: &Settings) -> Result<&'static str> {
-    Ok(settings.parse("IGNIS_ALGORITHM", |_| Err("use auto"))?.unwrap_or("auto"))
+    let names = || ALGORITHMS.iter().map(|algorithm| algorithm.name());
+    let letters = |text: &str| text.to_lowercase().replace([' ', '-', '_'], "");
+    let find = |text: &str| {
+        names().chain(["auto"]).find(|name| letters(name) == letters(text)).ok_or_else(|| {
+            format!("use auto or one of {}", Vec::from_iter(BTreeSet::from_iter(names())).join(", "))
+        })
+    };
+    Ok(settings.parse("IGNIS_ALGORITHM", find)?.unwrap_or("auto"))
+}
+
+/// A plan from each algorithm that applies, with its modelled time in microseconds.
+pub(crate) fn candidates(request: &Request, topology: &Topology) -> impl Iterator<Item = (Plan, f64)> {
+    let model = Model::new(request, topology);
+    ALGORITHMS.iter().filter_map(move |&algorithm| {
+        let Estimate { max_len, time } = algorithm.estimate(&model)?;
+        // Segments are of equal length. After a short one, a link would reuse memory that the peer caches.
+        let (count, grain) = (model.count, SEGMENT_GRAIN * topology.size());
+        let balanced = || count.div_ceil(count.div_ceil(max_len)).next_multiple_of(grain).min(max_len);
+        let segment_len = if count > max_len { balanced() } else { max_len };
+        Some((Plan { algorithm, segment_len, segments: count.div_ceil(segment_len).max(1) }, time))
+    })
 }
 
 /// Plans the calls of one communicator. Every rank's planner makes the same choices.
 pub(crate) struct Planner {
     topology: Arc<Topology>,
+    forced: Option<&'static str>,
 }
 
 impl Planner {
     /// The settings have passed [`check`].
-    pub fn new(topology: Arc<Topology>, _settings: &Settings) -> Self {
-        Self { topology }
+    pub fn new(topology: Arc<Topology>, settings: &Settings) -> Self {
+        Self { topology, forced: check(settings).ok().filter(|&name| name != "auto") }
     }
 
+    /// The forced algorithm's plan if that applies, and otherwise the plan with the least modelled time.
     pub fn choose(&self, request: &Request) -> Plan {
-        choose(request, &self.topology)
+        let is_forced = |plan: &Plan| self.forced.is_some_and(|name| name == plan.name());
+        let best = candidates(request, &self.topology).min_by(|(one, one_time), (other, other_time)| {
+            is_forced(other).cmp(&is_forced(one)).then(one_time.total_cmp(other_time))
+        });
+        best.expect("every collective has an algorithm that always applies").0
     }
 
-    /// Replaces `schedule` with what `rank` does in one segment of a plan.
-    pub fn write(
-        &self,
-        plan: &Plan,
-        request: &Request,
-        rank: usize,
-        segment: usize,
-        schedule: &mut Schedule,
-    ) {
-        plan.write(request, &self.topology, rank, segment, schedule);
+    /// Replaces `into` with what `rank` does in one segment of a plan.
+    pub fn write(&self, plan: &Plan, request: &Request, rank: usize, segment: usize, into: &mut Schedule) {
+        let (start, count) = (segment * plan.segment_len, request.blocks.of(0, false).len());
+        let segment = start..count.min(start.saturating_add(plan.segment_len));
+        into.clear();
+        plan.algorithm.write(&RankView { request, topology: &self.topology, rank, segment }, into);
+        into.end_round();
     }
-}
-
-/// What every algorithm starts from: one rank's view of one segment.
-struct Writer<'a> {
-    request: &'a Request,
-    topology: &'a Topology,
-    rank: usize,
-    /// The part of each block that this segment covers.
-    segment: Range<usize>,
-    schedule: &'a mut Schedule,
-}
-
-impl Plan {
-    /// Replaces `schedule` with what `rank` does in one segment.
-    pub fn write(
-        &self,
-        request: &Request,
-        topology: &Topology,
-        rank: usize,
-        segment: usize,
-        schedule: &mut Schedule,
-    ) {
-        use {Algorithm as A, Collective as C};
-        schedule.clear();
-        let (start, count) = (segment * self.segment_len, request.blocks.of(0, false).len());
-        let segment = start..count.min(start.saturating_add(self.segment_len));
-        let mut writer = Writer { request, topology, rank, segment, schedule };
-        let (input, output) = (writer.input(), writer.output());
-        match (request.collective, self.algorithm) {
-            (C::AllReduce | C::Barrier, A::Direct) => writer.direct_all_reduce(),
-            (C::AllReduce | C::Barrier, A::Star) => {
-                writer.direct_reduce(0);
-                writer.broadcast(0, output, output, false);
-            }
-            (C::AllReduce | C::Barrier, A::Domains { rails, across }) => {
-                writer.all_reduce_by_domains(input, output, rails, across)
-            }
-            (C::AllReduce | C::Barrier, algorithm) => writer.sliced_all_reduce(algorithm == A::Staged),
-            (C::AllGather, A::Staged) => writer.staged_all_gather(),
-            (C::Reduce, A::Direct) => writer.direct_reduce(request.root),
-            (C::Reduce, A::Sliced) => writer.sliced_reduce(),
-            (C::Reduce, shape) => writer.reduce_by_domains(shape == A::Chain),
-            (C::Broadcast, shape) => writer.broadcast(request.root, input, output, shape == A::Chain),
-            (C::AllGather, A::Ring) => writer.ring_all_gather(),
-            (C::AllGather, A::Domains { .. }) => writer.all_gather_by_domains(),
-            (C::ReduceScatter, A::Ring) => writer.ring_reduce_scatter(),
-            (C::ReduceScatter, A::Domains { across, .. }) => writer.reduce_scatter_by_domains(across),
-            (C::ReduceScatter, _) => writer.direct_reduce_scatter(),
-            (C::AllGather | C::Gather | C::Scatter | C::AllToAll, _) => writer.direct_exchange(),
-        }
-    }
-}
-
-impl Writer<'_> {
-    fn input(&self) -> Span {
-        Span::new(Area::Input, self.segment.clone())
-    }
-
-    fn output(&self) -> Span {
-        Span::new(Area::Output, self.segment.clone())
-    }
-
-    /// How to send to `readers` ranks that have nothing else to do.
-    fn serving(&self, readers: usize) -> ZeroCopy {
-        // The kernel's copy takes about as long as three through a ring, but the readers make theirs at once.
-        let run_at_once = self.topology.places[self.rank].oversubscription == 1;
-        if readers >= 3 && run_at_once { ZeroCopy::Preferred } else { ZeroCopy::Pipelined }
-    }
-
-    /// The other ranks, starting with the next, so that not all turn to the same one first.
-    fn peers(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
-        (self.rank + 1..self.topology.size()).chain(0..self.rank)
-    }
-}
-
-/// Ranks that run an algorithm among themselves, numbered from 0.
-struct Team<'a> {
-    size: usize,
-    /// This rank's number in the team.
-    member: usize,
-    rank_of: &'a dyn Fn(usize) -> usize,
 }

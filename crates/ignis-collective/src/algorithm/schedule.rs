@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::model::request::{Blocks, Request};
+use crate::model::topology::Topology;
 use crate::transport::ZeroCopy;
 
 /// The memory that a rank works in.
@@ -32,14 +34,14 @@ impl Span {
         Self { area: self.area, start: self.start + range.start, len: range.len() }
     }
 
-    /// One of `parts` nearly equal slices. Large ones are cut at multiples of 64 elements, for the vector units.
+    /// One of `parts` nearly equal slices. Large ones are multiples of 64 elements, for the vector units.
     pub fn slice(self, index: usize, parts: usize) -> Self {
         let grain = if self.len / parts >= 1024 { 64 } else { 1 };
         let step = self.len.div_ceil(parts).next_multiple_of(grain);
         self.part((index * step).min(self.len)..((index + 1) * step).min(self.len))
     }
 
-    /// As many elements, at the start of a scratch area.
+    /// A span of the same length at the start of a scratch area.
     pub fn scratch(self, area: Area) -> Self {
         Self { area, start: 0, len: self.len }
     }
@@ -68,7 +70,7 @@ pub(crate) struct Receive {
     pub into: Span,
     pub operands: Range<usize>,
     pub reduces: bool,
-    /// The index of a later send that returns this very result to a peer among its operands.
+    /// The index of a later send that returns this result to a peer that supplied an operand.
     pub answers: Option<usize>,
 }
 
@@ -76,7 +78,7 @@ pub(crate) struct Receive {
 pub(crate) struct Round {
     pub sends: Range<usize>,
     pub receives: Range<usize>,
-    /// Whether it receives into the very spans that it sends, so that receiving must trail sending.
+    /// Whether the round receives into the spans that it sends, so that each byte must be sent first.
     pub overwrites: bool,
 }
 
@@ -97,13 +99,13 @@ impl Schedule {
         self.operands.clear();
     }
 
-    /// Beyond `ZeroCopy::Mapped`, the peer must copy the span, not reduce it.
-    pub(super) fn lend(&mut self, peer: usize, from: Span, zero_copy: ZeroCopy) {
-        self.sends.push(Send { peer, from, zero_copy });
+    pub(super) fn send(&mut self, peer: usize, from: Span) {
+        self.send_as(peer, from, ZeroCopy::Mapped);
     }
 
-    pub(super) fn feed(&mut self, peer: usize, from: Span) {
-        self.lend(peer, from, ZeroCopy::Mapped);
+    /// With any mode above `ZeroCopy::Mapped`, the peer must copy the message rather than reduce it.
+    pub(super) fn send_as(&mut self, peer: usize, from: Span, zero_copy: ZeroCopy) {
+        self.sends.push(Send { peer, from, zero_copy });
     }
 
     pub(super) fn receive(&mut self, rank: usize, into: Span) {
@@ -116,17 +118,16 @@ impl Schedule {
         }
     }
 
-    /// The reduction is finished, and rounded, unless `into` is partial.
+    /// The result is final, and rounded, unless `into` is in [`Area::Partial`].
     pub(super) fn reduce(&mut self, into: Span, operands: impl IntoIterator<Item = Operand>) {
         self.fill(into, operands, true);
     }
 
-    /// Notes that the last reduction goes straight back to `peer`.
-    pub(super) fn answer(&mut self, peer: usize, result: Span) {
+    /// Notes that the next send returns the last reduction's result to the peer that supplied an operand.
+    pub(super) fn next_send_answers_last_receive(&mut self) {
         if let Some(receive) = self.receives.last_mut() {
             receive.answers = Some(self.sends.len());
         }
-        self.feed(peer, result);
     }
 
     fn fill(&mut self, into: Span, operands: impl IntoIterator<Item = Operand>, reduces: bool) {
@@ -144,7 +145,9 @@ impl Schedule {
         let last = self.rounds.last().cloned().unwrap_or_default();
         let (sends, receives) = (last.sends.end..self.sends.len(), last.receives.end..self.receives.len());
         if overwrites {
-            self.sends[sends.clone()].iter_mut().for_each(|send| send.zero_copy = ZeroCopy::Never);
+            for send in &mut self.sends[sends.clone()] {
+                send.zero_copy = ZeroCopy::Never;
+            }
         }
         if !sends.is_empty() || !receives.is_empty() {
             self.rounds.push(Round { sends, receives, overwrites });
@@ -158,13 +161,54 @@ impl Schedule {
     }
 }
 
-/// Every one of `ranks` in order, as operands, where `own_rank` gives `own`.
-pub(super) fn each_of(
-    ranks: impl IntoIterator<Item = usize>,
-    own_rank: usize,
-    own: Span,
-) -> impl Iterator<Item = Operand> {
-    let operand =
-        move |rank| if rank == own_rank { Operand::Own(own) } else { Operand::Peer { rank, partial: false } };
-    ranks.into_iter().map(operand)
+/// One rank's view of one segment of a call, from which an algorithm writes that rank's schedule.
+pub(super) struct RankView<'a> {
+    pub request: &'a Request,
+    pub topology: &'a Topology,
+    pub rank: usize,
+    /// The part of each block that this segment covers.
+    pub segment: Range<usize>,
+}
+
+impl RankView<'_> {
+    pub fn size(&self) -> usize {
+        self.topology.size()
+    }
+
+    /// The other ranks, starting with the next, so that the ranks do not all send to the same one first.
+    pub fn peers(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (self.rank + 1..self.size()).chain(0..self.rank)
+    }
+
+    /// The ranks of this rank's domain, including itself.
+    pub fn local_ranks(&self) -> &[usize] {
+        &self.topology.domains[self.topology.positions[self.rank].0]
+    }
+
+    pub fn input(&self) -> Span {
+        Span::new(Area::Input, self.segment.clone())
+    }
+
+    pub fn output(&self) -> Span {
+        Span::new(Area::Output, self.segment.clone())
+    }
+
+    /// This segment of `rank`'s block, in an input or output that has a block for each rank.
+    pub fn block(&self, area: Area, rank: usize) -> Span {
+        let whole = Span::new(area, self.request.blocks.of(rank, area == Area::Output));
+        if matches!(self.request.blocks, Blocks::Even(_)) { whole.part(self.segment.clone()) } else { whole }
+    }
+
+    /// One operand from each of `ranks`, where this rank's is `own`.
+    pub fn operands(&self, ranks: impl Iterator<Item = usize>, own: Span) -> impl Iterator<Item = Operand> {
+        let peer = |rank| Operand::Peer { rank, partial: false };
+        ranks.map(move |rank| if rank == self.rank { Operand::Own(own) } else { peer(rank) })
+    }
+
+    /// How to send to `readers` ranks that have nothing else to do.
+    pub fn zero_copy_to_idle(&self, readers: usize) -> ZeroCopy {
+        // The kernel's copy takes as long as three through a ring buffer, but the readers copy in parallel.
+        let in_parallel = self.topology.places[self.rank].oversubscription == 1;
+        if readers >= 3 && in_parallel { ZeroCopy::Preferred } else { ZeroCopy::Pipelined }
+    }
 }

@@ -1,10 +1,14 @@
-//! Runs every candidate plan for all ranks on one thread, with links that buffer nothing.
+//! Runs every candidate plan symbolically, for all ranks on one thread, with links that buffer nothing.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use ignis_reduce::{DataType, Op};
 
 use super::*;
+use crate::ErrorKind;
+use crate::base::settings::Choices;
+use crate::model::request::Blocks;
 use crate::model::topology::Place;
 
 /// An element stands for the inputs that were reduced into it, as (rank, index), in order.
@@ -12,7 +16,9 @@ type Terms = Vec<(usize, usize)>;
 
 #[derive(Default)]
 struct Rank {
-    memory: HashMap<(usize, usize), Terms>,
+    memory: HashMap<usize, Terms>,
+    /// The address of each area. In place, the input and the output overlap.
+    starts: [usize; 4],
     schedule: Schedule,
     segment: usize,
     round: usize,
@@ -23,30 +29,58 @@ struct Rank {
 }
 
 impl Rank {
-    fn read(&self, span: Span) -> Vec<Terms> {
-        let read = |index| match span.area {
-            Area::Output | Area::Partial | Area::Staging => self.memory[&(span.area as usize, index)].clone(),
-            Area::Input => vec![(usize::MAX, index)],
+    fn new(request: &Request, rank: usize, size: usize) -> Self {
+        use Collective::*;
+        let (own, all) = (request.blocks.of(rank, false), request.blocks.of(size - 1, false).end);
+        let (input_len, offsets) = match request.collective {
+            AllReduce | Barrier | Reduce | Broadcast => (own.len(), [0, 0]),
+            AllGather | Gather => (own.len(), [own.start, 0]),
+            ReduceScatter | Scatter => (all, [0, own.start]),
+            AllToAll => (all, [0, 0]),
         };
-        (span.start..span.start + span.len).map(read).collect()
+        let [input, output] = if request.in_place { offsets } else { [0, 1 << 20] };
+        let memory = (0..input_len).map(|index| (input + index, vec![(rank, index)])).collect();
+        Self { memory, starts: [input, output, 2 << 20, 3 << 20], ..Self::default() }
+    }
+
+    fn addresses(&self, span: Span) -> Range<usize> {
+        let start = self.starts[span.area as usize] + span.start;
+        start..start + span.len
+    }
+
+    fn read(&self, span: Span) -> Vec<Terms> {
+        self.addresses(span).map(|address| self.memory[&address].clone()).collect()
+    }
+
+    /// Whether two spans overlap, and whether they are the same memory.
+    fn compare(&self, one: Span, other: Span) -> (bool, bool) {
+        let (one, other) = (self.addresses(one), self.addresses(other));
+        (one.start.max(other.start) < one.end.min(other.end), one == other)
     }
 
     fn current(&self) -> Option<Round> {
         self.schedule.rounds.get(self.round).cloned()
     }
 
-    fn begin_round(&mut self, rank: usize) {
+    fn begin_round(&mut self) {
         let Some(round) = self.current() else { return };
         let (sends, receives) = (&self.schedule.sends[round.sends], &self.schedule.receives[round.receives]);
-        for (send, receive) in
-            sends.iter().flat_map(|send| receives.iter().map(move |receive| (send, receive)))
-        {
-            let (from, into) = (send.from, receive.into);
-            let overlap = from.area == into.area
-                && from.start.max(into.start) < (from.start + from.len).min(into.start + into.len);
-            assert!(!overlap || round.overwrites && from == into, "a round writes what it sends");
+        for (index, receive) in receives.iter().enumerate() {
+            for send in sends {
+                let (overlap, same) = self.compare(send.from, receive.into);
+                assert!(!overlap || round.overwrites && same, "a round writes what it sends");
+            }
+            // The receives of a round advance in any order, so none may write what another reads.
+            for (reader, other) in receives.iter().enumerate() {
+                for operand in &self.schedule.operands[other.operands.clone()] {
+                    let Operand::Own(from) = *operand else { continue };
+                    let (overlap, same) = self.compare(from, receive.into);
+                    let reduces_in_place = reader == index && same && receive.reduces;
+                    assert!(!overlap || reduces_in_place, "a round writes what it reads");
+                }
+            }
         }
-        self.offered = sends.iter().map(|send| owned_by(rank, self.read(send.from))).collect();
+        self.offered = sends.iter().map(|send| self.read(send.from)).collect();
         (self.sent, self.received) = (vec![false; sends.len()], vec![false; receives.len()]);
     }
 
@@ -60,11 +94,6 @@ impl Rank {
     }
 }
 
-fn owned_by(rank: usize, mut elements: Vec<Terms>) -> Vec<Terms> {
-    elements.iter_mut().flatten().filter(|term| term.0 == usize::MAX).for_each(|term| term.0 = rank);
-    elements
-}
-
 fn try_receive(ranks: &mut [Rank], me: usize, receive: &Receive) -> bool {
     let operands = ranks[me].schedule.operands[receive.operands.clone()].to_vec();
     if operands
@@ -76,7 +105,7 @@ fn try_receive(ranks: &mut [Rank], me: usize, receive: &Receive) -> bool {
     let mut result = vec![Terms::new(); receive.into.len];
     for operand in operands {
         let elements = match operand {
-            Operand::Own(span) => owned_by(me, ranks[me].read(span)),
+            Operand::Own(span) => ranks[me].read(span),
             Operand::Peer { rank, partial } => {
                 let sender = &mut ranks[rank];
                 let index = sender.offer_to(me).unwrap();
@@ -92,13 +121,15 @@ fn try_receive(ranks: &mut [Rank], me: usize, receive: &Receive) -> bool {
     if receive.reduces && receive.into.area != Area::Partial {
         assert!(result.iter().all(|terms| terms.len() == ranks.len()), "a reduction was rounded early");
     }
-    let keys = (receive.into.start..).map(|index| (receive.into.area as usize, index));
-    ranks[me].memory.extend(keys.zip(result));
+    let addresses = ranks[me].addresses(receive.into);
+    ranks[me].memory.extend(addresses.zip(result));
     true
 }
 
-fn run(plan: Plan, request: &Request, topology: &Topology) -> Vec<Rank> {
-    let mut ranks: Vec<Rank> = (0..topology.size()).map(|_| Rank::default()).collect();
+/// Each rank has its own request, because ranks may differ in whether they work in place.
+fn run(plan: Plan, requests: &[Request], planner: &Planner) -> Vec<Rank> {
+    let size = requests.len();
+    let mut ranks: Vec<Rank> = (0..size).map(|rank| Rank::new(&requests[rank], rank, size)).collect();
     let mut moved = true;
     while std::mem::take(&mut moved) {
         for me in 0..ranks.len() {
@@ -106,7 +137,7 @@ fn run(plan: Plan, request: &Request, topology: &Topology) -> Vec<Rank> {
             match rank.current() {
                 None if rank.segment == plan.segments => continue,
                 None => {
-                    plan.write(request, topology, me, rank.segment, &mut rank.schedule);
+                    planner.write(&plan, &requests[me], me, rank.segment, &mut rank.schedule);
                     (rank.segment, rank.round) = (rank.segment + 1, 0);
                 }
                 Some(_) if rank.sent.iter().chain(&rank.received).all(|&done| done) => rank.round += 1,
@@ -120,7 +151,7 @@ fn run(plan: Plan, request: &Request, topology: &Topology) -> Vec<Rank> {
                     continue;
                 }
             }
-            rank.begin_round(me);
+            rank.begin_round();
             moved = true;
         }
     }
@@ -160,56 +191,79 @@ fn request(collective: Collective, root: usize, count: usize) -> Request {
     }
 }
 
-fn check(mut plan: Plan, request: &Request, topology: &Topology, case: &str) {
-    let count = request.blocks.of(0, false).len();
+fn settings(algorithm: &str) -> Settings {
+    Choices { named: [("IGNIS_ALGORITHM", algorithm.into())].into(), ..Choices::default() }.resolve().0
+}
+
+fn planner(topology: Topology, algorithm: &str) -> Planner {
+    Planner::new(Arc::new(topology), &settings(algorithm))
+}
+
+fn check_plan(mut plan: Plan, request: &Request, planner: &Planner, in_place: fn(usize) -> bool, case: &str) {
+    let (count, size) = (request.blocks.of(0, false).len(), planner.topology.size());
     if plan.segment_len != usize::MAX {
         (plan.segment_len, plan.segments) = (7, count.div_ceil(7).max(1));
     }
-    for (me, rank) in run(plan, request, topology).iter().enumerate() {
-        let expected = expected(request, topology.size(), count, me);
+    let requests =
+        Vec::from_iter((0..size).map(|rank| Request { in_place: in_place(rank), ..request.clone() }));
+    for (me, rank) in run(plan, &requests, planner).iter().enumerate() {
+        let expected = expected(request, size, count, me);
         let mut result = rank.read(Span::new(Area::Output, 0..expected.len()));
-        if !topology.serial {
-            result.iter_mut().for_each(|terms| terms.sort());
+        if !planner.topology.serial {
+            for terms in &mut result {
+                terms.sort();
+            }
         }
-        assert!(result == expected, "rank {me} is wrong: {case}, {plan:?}");
+        assert!(result == expected, "rank {me} is wrong: {case}, {:?}, {plan:?}", requests[me]);
+        let output = rank.addresses(Span::new(Area::Output, 0..expected.len()));
+        for (address, input) in Rank::new(&requests[me], me, size).memory {
+            let is_intact = output.contains(&address) || rank.memory[&address] == input;
+            assert!(is_intact, "rank {me} overwrote its input: {case}, {:?}, {plan:?}", requests[me]);
+        }
     }
 }
 
 #[test]
-fn every_plan_ends_with_the_right_result_on_any_topology() {
+fn every_plan_ends_with_the_right_result_on_any_topology_in_place_or_not() {
+    let mut checked = BTreeSet::new();
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
         let size = random.usize(1..=14);
         let (hosts, scattered) = (random.usize(1..=size), random.bool());
         let hosts = (0..size).map(|rank| if scattered { random.usize(..hosts) } else { rank * hosts / size });
-        let topology = Topology::new(
-            hosts.map(|host| Place { domain: host, host, oversubscription: 1 }).collect(),
-            seed % 4 == 0,
-        );
+        let places = hosts.map(|host| Place { domain: host, host, oversubscription: 1 }).collect();
+        let planner = planner(Topology::new(places, seed % 4 == 0), "auto");
         for collective in Collective::ALL {
             let count = if collective == Collective::Barrier { 0 } else { [0, 1, 5, 17][random.usize(..4)] };
             let request = request(collective, random.usize(..size), count);
-            candidates(&request, &topology)
-                .for_each(|(plan, _)| check(plan, &request, &topology, &format!("seed {seed}, {request:?}")));
+            for (plan, _) in candidates(&request, &planner.topology) {
+                for in_place in [|_| false, |_| true, |rank| rank % 2 == 0] {
+                    check_plan(plan, &request, &planner, in_place, &format!("seed {seed}"));
+                }
+                checked.insert(plan.name());
+            }
         }
     }
+    assert_eq!(checked, ALGORITHMS.iter().map(|algorithm| algorithm.name()).collect());
 }
 
 #[test]
 fn a_thousand_ranks_all_reduce() {
-    let (topology, request) = (Topology::uniform(125, 8), request(Collective::AllReduce, 0, 1));
-    check(choose(&request, &topology), &request, &topology, "1000 ranks");
+    let (planner, request) =
+        (planner(Topology::uniform(125, 8), "auto"), request(Collective::AllReduce, 0, 1));
+    check_plan(planner.choose(&request), &request, &planner, |_| false, "1000 ranks");
 }
 
 #[test]
 fn small_calls_take_few_rounds_and_messages_on_many_hosts() {
     use Collective::*;
     for (hosts, per_host) in [(64, 1), (100, 4), (512, 8)] {
-        let (topology, mut schedule) = (Topology::uniform(hosts, per_host), Schedule::default());
+        let (planner, mut schedule) =
+            (planner(Topology::uniform(hosts, per_host), "auto"), Schedule::default());
         for collective in [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, Barrier] {
             let request = request(collective, 3, usize::from(collective != Barrier));
-            for rank in [0, 3, topology.size() - 1] {
-                choose(&request, &topology).write(&request, &topology, rank, 0, &mut schedule);
+            for rank in [0, 3, hosts * per_host - 1] {
+                planner.write(&planner.choose(&request), &request, rank, 0, &mut schedule);
                 let bound = 2 * hosts.ilog2() as usize + 5;
                 assert!(
                     schedule.rounds.len() <= bound && schedule.sends.len() <= bound + per_host,
@@ -224,14 +278,40 @@ fn small_calls_take_few_rounds_and_messages_on_many_hosts() {
 fn scratch_is_bounded_whatever_the_count() {
     let mut schedule = Schedule::default();
     for topology in [Topology::uniform(1, 8), Topology::uniform(5, 1), Topology::uniform(6, 4)] {
+        let planner = planner(topology, "auto");
         for request in
             Collective::ALL.into_iter().flat_map(|it| [request(it, 0, 40_000), request(it, 0, 5 << 32)])
         {
-            for (plan, _) in candidates(&request, &topology) {
-                plan.write(&request, &topology, 1, 0, &mut schedule);
+            for (plan, _) in candidates(&request, &planner.topology) {
+                planner.write(&plan, &request, 1, 0, &mut schedule);
                 assert!(schedule.extent(Area::Partial) * 4 <= cost::SCRATCH_BYTES, "{plan:?}");
                 assert!(schedule.extent(Area::Staging) * 2 <= cost::SCRATCH_BYTES, "{plan:?}");
             }
         }
+    }
+}
+
+#[test]
+fn names_are_read_as_people_type_them() {
+    for text in ["recursive-doubling", " Recursive Doubling ", "RECURSIVE_DOUBLING", "RecursiveDoubling"] {
+        assert_eq!(check(&settings(text)).unwrap(), "recursive-doubling");
+    }
+    assert_eq!(check(&settings("Auto")).unwrap(), "auto");
+    for text in ["", "rings", "ring,tree", "é"] {
+        assert_eq!(check(&settings(text)).unwrap_err().kind(), ErrorKind::InvalidSetting, "{text}");
+    }
+}
+
+#[test]
+fn a_forced_algorithm_leaves_the_calls_that_it_cannot_do_to_the_usual_choice() {
+    let choice = |algorithm, collective, serial| {
+        let topology = Topology { serial, ..Topology::uniform(4, 2) };
+        planner(topology, algorithm).choose(&request(collective, 0, 100)).name()
+    };
+    assert_ne!(choice("auto", Collective::AllReduce, false), "ring");
+    assert_eq!(choice("ring", Collective::AllReduce, false), "ring");
+    // A ring has no broadcast, and it cannot add floats in rank order.
+    for (collective, serial) in [(Collective::Broadcast, false), (Collective::AllReduce, true)] {
+        assert_eq!(choice("ring", collective, serial), choice("auto", collective, serial));
     }
 }

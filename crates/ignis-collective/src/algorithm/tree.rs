@@ -1,76 +1,101 @@
-//! Broadcast and reduce along a tree of domains.
+//! Broadcast and reduce along a binomial tree of domains, in log D rounds.
 //!
-//! Each domain has one *agent*: the root in the root's domain, and the first rank elsewhere. Agents
-//! form a binomial tree (log H rounds) or a chain (which pipelines segments), and serve their domains directly.
+//! A domain's *leader* is the root in the root's domain, and the first rank elsewhere. The leaders form
+//! the tree, and each exchanges data directly with the other ranks of its domain.
 
-use super::schedule::each_of;
-use super::{Area, Operand, Span, Writer};
-use crate::model::topology::Topology;
+use super::cost::PIPELINE_BYTES;
+use super::{Algorithm, Area, Collective, Estimate, Model, Operand, RankView, Schedule, Span};
 
-struct Branch {
-    agent: usize,
-    parent: Option<usize>,
-}
+pub(super) struct BinomialTree;
 
-/// The agent of `rank`'s domain, and that agent's parent and children, largest subtree first.
-fn branch(
-    topology: &Topology,
-    rank: usize,
-    root: usize,
-    chain: bool,
-) -> (Branch, impl Iterator<Item = usize>) {
-    let (count, first) = (topology.domains.len(), topology.positions[root].0);
-    let agent_of =
-        move |node: usize| if node == 0 { root } else { topology.domains[(first + node) % count][0] };
-    let node = (topology.positions[rank].0 + count - first) % count;
-    let parent = (node > 0).then(|| agent_of(if chain { node - 1 } else { node & (node - 1) }));
-    let levels = if chain { 1 } else { (node | count.next_power_of_two()).trailing_zeros() };
-    let children =
-        (0..levels).rev().map(move |level| node + (1 << level)).filter(move |&child| child < count);
-    (Branch { agent: agent_of(node), parent }, children.map(agent_of))
-}
-
-impl Writer<'_> {
-    /// Copies the root's `from` to every rank's `into`.
-    pub(super) fn broadcast(&mut self, root: usize, from: Span, into: Span, chain: bool) {
-        let (branch, children) = branch(self.topology, self.rank, root, chain);
-        let upstream = if self.rank == branch.agent { branch.parent } else { Some(branch.agent) };
-        if let Some(upstream) = upstream {
-            self.schedule.receive(upstream, into);
-            self.schedule.end_round();
-        }
-        if self.rank != branch.agent {
-            return;
-        }
-        let held = if self.rank == root { from } else { into };
-        let domain = &self.topology.domains[self.topology.positions[self.rank].0];
-        children.for_each(|child| self.schedule.feed(child, held));
-        let zero_copy = self.serving(domain.len() - 1);
-        domain
-            .iter()
-            .filter(|&&peer| peer != self.rank)
-            .for_each(|&peer| self.schedule.lend(peer, held, zero_copy));
-        if !self.request.in_place {
-            self.schedule.copy(held, into);
-        }
-        self.schedule.end_round();
+impl Algorithm for BinomialTree {
+    fn name(&self) -> &'static str {
+        "tree"
     }
 
-    pub(super) fn reduce_by_domains(&mut self, chain: bool) {
-        let (branch, children) = branch(self.topology, self.rank, self.request.root, chain);
-        let input = self.input();
-        if self.rank != branch.agent {
-            self.schedule.feed(branch.agent, input);
-            return self.schedule.end_round();
+    fn estimate(&self, model: &Model) -> Option<Estimate> {
+        let max_len = match model.collective {
+            Collective::Broadcast if model.topology.domains.len() == 1 => usize::MAX,
+            Collective::Broadcast | Collective::Reduce if model.may_reorder_across_domains => {
+                PIPELINE_BYTES / model.partial_size
+            }
+            _ => return None,
+        };
+        let time = model.tree(model.partial_bytes) + model.within_domains(model.bytes);
+        Some(Estimate { max_len, time })
+    }
+
+    fn write(&self, view: &RankView, schedule: &mut Schedule) {
+        BINOMIAL.write(view, schedule);
+    }
+}
+
+/// A tree of domains, which are numbered from the root's domain as 0.
+pub(super) struct Shape {
+    pub parent: fn(domain: usize) -> usize,
+    /// The children of domain `d` are the first so many of `d + 1`, `d + 2`, `d + 4` and so on.
+    pub max_children: fn(domain: usize, domains: usize) -> u32,
+}
+
+pub(super) const BINOMIAL: Shape = Shape {
+    parent: |domain| domain & (domain - 1),
+    max_children: |domain, domains| (domain | domains.next_power_of_two()).trailing_zeros(),
+};
+
+impl Shape {
+    /// The leader of this rank's domain, that leader's parent, and its children, largest subtree first.
+    fn family(&self, view: &RankView, root: usize) -> (usize, Option<usize>, impl Iterator<Item = usize>) {
+        let (domains, first) = (&view.topology.domains, view.topology.positions[root].0);
+        let count = domains.len();
+        let leader_of = move |at: usize| if at == 0 { root } else { domains[(first + at) % count][0] };
+        let own = (view.topology.positions[view.rank].0 + count - first) % count;
+        let parent = (own > 0).then(|| leader_of((self.parent)(own)));
+        let children = (0..(self.max_children)(own, count)).rev().map(move |level| own + (1 << level));
+        (leader_of(own), parent, children.filter(move |&child| child < count).map(leader_of))
+    }
+
+    pub fn write(&self, view: &RankView, schedule: &mut Schedule) {
+        if view.request.collective == Collective::Broadcast {
+            self.broadcast(view, schedule, view.request.root, view.input());
+        } else {
+            self.reduce(view, schedule);
         }
-        let into = if branch.parent.is_some() { input.scratch(Area::Partial) } else { self.output() };
-        let domain = self.topology.domains[self.topology.positions[self.rank].0].iter().copied();
-        let subtrees = children.map(|rank| Operand::Peer { rank, partial: true });
-        self.schedule.reduce(into, each_of(domain, self.rank, input).chain(subtrees));
-        self.schedule.end_round();
-        if let Some(parent) = branch.parent {
-            self.schedule.feed(parent, into);
-            self.schedule.end_round();
+    }
+
+    /// Copies the root's `from` to every rank's output.
+    pub fn broadcast(&self, view: &RankView, schedule: &mut Schedule, root: usize, from: Span) {
+        let (leader, parent, children) = self.family(view, root);
+        if let Some(source) = if view.rank == leader { parent } else { Some(leader) } {
+            schedule.receive(source, view.output());
+            schedule.end_round();
+        }
+        if view.rank != leader {
+            return;
+        }
+        let data = if view.rank == root { from } else { view.output() };
+        for child in children {
+            schedule.send(child, data);
+        }
+        let zero_copy = view.zero_copy_to_idle(view.local_ranks().len() - 1);
+        for &peer in view.local_ranks().iter().filter(|&&peer| peer != leader) {
+            schedule.send_as(peer, data, zero_copy);
+        }
+        if !view.request.in_place {
+            schedule.copy(data, view.output());
+        }
+    }
+
+    fn reduce(&self, view: &RankView, schedule: &mut Schedule) {
+        let (leader, parent, children) = self.family(view, view.request.root);
+        if view.rank != leader {
+            return schedule.send(leader, view.input());
+        }
+        let into = if parent.is_some() { view.input().scratch(Area::Partial) } else { view.output() };
+        let local = view.operands(view.local_ranks().iter().copied(), view.input());
+        schedule.reduce(into, local.chain(children.map(|rank| Operand::Peer { rank, partial: true })));
+        schedule.end_round();
+        if let Some(parent) = parent {
+            schedule.send(parent, into);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The collectives' suite. It runs on shared memory, TCP and `soft` RDMA, or on `IGNIS_TRANSPORT` if that is set.
 
+mod algorithms;
 mod arguments;
 mod collectives;
 mod messages;
