@@ -1,5 +1,7 @@
 //! `ignis nd`: NetworkDirect providers in the Winsock catalog.
 
+#![forbid(unsafe_code)]
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 

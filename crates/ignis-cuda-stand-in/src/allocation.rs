@@ -117,7 +117,9 @@ exports! {
     fn cuIpcCloseMemHandle(address: u64) {
         let device = device::current()?;
         let range = space::remove("cuIpcCloseMemHandle", address, |it| it.kind == Kind::Opened(device))?;
-        range.physical.inspect(|physical| _ = physical.header().openers.fetch_sub(1, SeqCst));
+        if let Some(physical) = range.physical {
+            physical.header().openers.fetch_sub(1, SeqCst);
+        }
         Ok(())
     }
 }

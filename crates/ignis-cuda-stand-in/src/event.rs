@@ -55,7 +55,9 @@ exports! {
         let shared = event.shared.clone().map(|it| (it.header().recorded.fetch_add(1, SeqCst) + 1, it));
         stream.push(move |_| {
             passed.store(true, SeqCst);
-            shared.inspect(|(recorded, shared)| _ = shared.header().passed.fetch_max(*recorded, SeqCst));
+            if let Some((recorded, shared)) = shared {
+                shared.header().passed.fetch_max(recorded, SeqCst);
+            }
             Ok(())
         })
     }

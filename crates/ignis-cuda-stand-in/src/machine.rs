@@ -1,5 +1,7 @@
 //! The machine that the stand-in pretends to be, from the words in `IGNIS_STAND_IN`.
 
+#![forbid(unsafe_code)]
+
 use std::sync::LazyLock;
 
 pub const VARIABLE: &str = "IGNIS_STAND_IN";

@@ -68,7 +68,8 @@ impl Physical {
 
     /// The contents of a legacy IPC handle.
     pub fn name(&self) -> [u8; 64] {
-        let words = [std::process::id().into(), os::as_raw(&self.handle), self.header().serial.load(SeqCst)];
+        let raw = ignis_os::raw_handle::as_pointer(&self.handle) as u64;
+        let words = [std::process::id().into(), raw, self.header().serial.load(SeqCst)];
         std::array::from_fn(|at| words.get(at / 8).map_or(0, |word: &u64| word.to_le_bytes()[at % 8]))
     }
 
@@ -101,15 +102,11 @@ impl Physical {
 
 #[cfg(unix)]
 pub mod os {
-    use std::os::fd::{AsRawFd, IntoRawFd};
+    use std::os::fd::IntoRawFd;
 
     use ignis_os::Handle;
 
     pub type Raw = std::os::fd::RawFd;
-
-    pub fn as_raw(handle: &Handle) -> u64 {
-        handle.as_raw_fd() as u64
-    }
 
     pub fn into_raw(handle: Handle) -> Raw {
         handle.into_raw_fd()
@@ -131,10 +128,6 @@ pub mod os {
     use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcess, PROCESS_DUP_HANDLE};
 
     pub type Raw = std::os::windows::io::RawHandle;
-
-    pub fn as_raw(handle: &Handle) -> u64 {
-        handle.as_raw_handle() as u64
-    }
 
     pub fn into_raw(handle: Handle) -> Raw {
         handle.into_raw_handle()

@@ -79,7 +79,9 @@ pub fn wait_until(condition: impl Fn() -> bool) {
 /// Waits for all work on a device, as the calls that free memory or load code may.
 pub fn drain(device: usize) {
     let all = lock(&ALL_PROGRESS).clone();
-    all.iter().filter(|progress| progress.device == device).for_each(|progress| progress.wait());
+    for progress in all.iter().filter(|progress| progress.device == device) {
+        progress.wait();
+    }
 }
 
 impl Stream {

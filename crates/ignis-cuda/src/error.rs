@@ -1,3 +1,5 @@
+#![forbid(unsafe_code)]
+
 use crate::sys::CUresult;
 
 /// Why CUDA cannot be used in this process.

@@ -4,6 +4,8 @@
 //! is read when the kernel runs, not when it is queued, so a host thread that never calls CUDA can decide
 //! what each queued launch does, and can turn it into nothing by leaving another number in place.
 
+#![forbid(unsafe_code)]
+
 use std::ffi::CStr;
 
 /// The kernel's PTX, with a terminating zero. `scripts/build-ptx` regenerates it.

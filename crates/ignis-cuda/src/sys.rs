@@ -1,6 +1,7 @@
 //! Types and constants of the driver API, under their names in `cuda.h`.
 //!
 //! C enums are plain integers here, because a newer driver may return a value that we do not know.
+#![forbid(unsafe_code)]
 #![allow(non_camel_case_types, non_snake_case, missing_docs)]
 
 use std::ffi::{c_int, c_uint, c_void};

@@ -1,12 +1,14 @@
 //! Completions and their queue.
 
+#![forbid(unsafe_code)]
+
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::connection::Connection;
 use crate::error::require;
 use crate::request::Occupancy;
-use crate::{Callback, Device, Error, MAX_COMPLETION_DEPTH, ReadyCallbacks, Result, lock};
+use crate::{Callback, Error, MAX_COMPLETION_DEPTH, ReadyCallbacks, Result, lock};
 
 /// The kind of request that completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,15 +162,9 @@ impl Queue {
     }
 }
 
-impl Device {
-    /// Makes a queue for `depth` completions.
-    pub fn create_completion_queue(&self, depth: usize) -> Result<CompletionQueue> {
-        CompletionQueue::new(depth)
-    }
-}
-
 impl CompletionQueue {
-    pub(crate) fn new(depth: usize) -> Result<Self> {
+    /// Makes a queue for `depth` completions.
+    pub fn new(depth: usize) -> Result<Self> {
         let queue = Self(Arc::default());
         queue.resize(depth)?;
         Ok(queue)
@@ -216,11 +212,6 @@ impl CompletionQueue {
         state.entries.reserve(room);
         state.depth = depth;
         Ok(())
-    }
-
-    /// Whether a completion has been lost. Each queue pair then ends at its next completion.
-    pub fn is_overrun(&self) -> bool {
-        lock(&self.0.state).overrun
     }
 }
 

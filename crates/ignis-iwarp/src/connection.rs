@@ -228,7 +228,7 @@ impl State {
             _ => {}
         }
         if ended {
-            self.on_disconnect.drain(..).for_each(|callback| self.protocol.callbacks.add(callback, Ok(())));
+            self.protocol.callbacks.succeed_all(&mut self.on_disconnect);
         }
         match self.phase {
             Phase::Closing { .. } => {

@@ -1,3 +1,5 @@
+#![forbid(unsafe_code)]
+
 use std::io;
 
 /// The result of a call into the engine.
@@ -34,7 +36,7 @@ pub enum Error {
     #[error("the peer hung up during setup")]
     Aborted,
     /// The peer does not speak a usable iWARP.
-    #[error("the peer is not a usable iWARP endpoint: {0}")]
+    #[error("the peer does not speak a usable iWARP: {0}")]
     Protocol(&'static str),
     /// Setup took longer than allowed.
     #[error("the peer did not answer in time")]

@@ -169,11 +169,8 @@ pub(crate) fn conclude(request: &Setup, reply: &Setup) -> Result<Negotiated> {
         Some(_) => return Err(Error::Protocol("it picked a first message that was not offered")),
     };
     let Enhanced { inbound, outbound, .. } = request.enhanced.unwrap_or_default();
-    Ok(Negotiated {
-        crc: request.crc || reply.crc,
-        limits: ReadLimits { inbound, outbound }.within(reply),
-        first_message,
-    })
+    let limits = ReadLimits { inbound, outbound }.within(reply);
+    Ok(Negotiated { crc: request.crc || reply.crc, limits, first_message })
 }
 
 /// Builds the listener's MPA reply, and the settings that the listener then uses.

@@ -66,6 +66,12 @@ impl ReadyCallbacks {
         self.0.push(Box::new(move || call(callback, outcome)));
     }
 
+    fn succeed_all(&mut self, callbacks: &mut Vec<Callback>) {
+        for callback in callbacks.drain(..) {
+            self.add(callback, Ok(()));
+        }
+    }
+
     fn run(self) {
         for callback in self.0 {
             callback();

@@ -1,5 +1,7 @@
 //! The passive side of connection setup.
 
+#![forbid(unsafe_code)]
+
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -93,7 +95,9 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         let State { socket, incomplete, waiters, .. } = std::mem::take(&mut *lock(&self.acceptor.state));
-        incomplete.iter().for_each(|incoming| *lock(incoming) = None);
+        for incoming in incomplete {
+            *lock(&incoming) = None;
+        }
         self.acceptor.progress.wake();
         // The port must be free on return. The progress thread drops its reference when it wakes.
         while socket.as_ref().is_some_and(|socket| Arc::strong_count(socket) > 1) {
@@ -106,13 +110,8 @@ impl Drop for Listener {
 impl Task for Arc<Acceptor> {
     fn interest(&self, _: Instant) -> Option<Interest> {
         let state = lock(&self.state);
-        let deadline = state.paused_until;
-        Some(Interest {
-            socket: Some(state.socket.clone()?),
-            read: deadline.is_none(),
-            write: false,
-            deadline,
-        })
+        let (socket, deadline) = (state.socket.clone()?, state.paused_until);
+        Some(Interest { socket: Some(socket), read: deadline.is_none(), write: false, deadline })
     }
 
     fn run(&self, now: Instant) {
@@ -126,8 +125,10 @@ impl Task for Arc<Acceptor> {
             _ => return,
         };
         state.incomplete.retain(|incoming| lock(incoming).is_some());
-        if state.incomplete.len() == MAX_INCOMPLETE {
-            state.incomplete.pop_front().inspect(|oldest| *lock(oldest) = None);
+        if state.incomplete.len() == MAX_INCOMPLETE
+            && let Some(oldest) = state.incomplete.pop_front()
+        {
+            *lock(&oldest) = None;
         }
         let incoming = Incoming { socket, bytes: Vec::new(), deadline: now + REQUEST_TIMEOUT };
         let incoming = Arc::new(Mutex::new(Some(incoming)));
@@ -186,11 +187,8 @@ impl ConnectionRequest {
         let private_data = handshake::private_data(private_data)?;
         let socket = self.socket.take().ok_or(Error::Invalid("connection request"))?;
         let enhanced = self.frame.enhanced.map(|_| Default::default());
-        handshake::send_frame(
-            &socket,
-            &Setup { crc: false, reject: true, enhanced, private_data },
-            Role::Reply,
-        )
+        let frame = Setup { crc: false, reject: true, enhanced, private_data };
+        handshake::send_frame(&socket, &frame, Role::Reply)
     }
 }
 

@@ -61,7 +61,9 @@ impl Region {
             if !with_windows && !windows.is_empty() {
                 return Err(Error::Busy);
             }
-            windows.into_iter().chain([self.local, self.remote]).for_each(|token| table.remove(token));
+            for token in windows.into_iter().chain([self.local, self.remote]) {
+                table.remove(token);
+            }
             self.registered.store(false, Relaxed);
         }
         Ok(())

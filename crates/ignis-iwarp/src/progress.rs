@@ -1,5 +1,7 @@
 //! The thread that stands in for a card: it serves sockets while the application does nothing.
 
+#![forbid(unsafe_code)]
+
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 

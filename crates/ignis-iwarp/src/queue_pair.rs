@@ -214,7 +214,7 @@ impl QueuePair {
     /// disconnected; for an inline request, until this call returns.
     pub unsafe fn send(&self, context: u64, sges: &[Sge], flags: Flags) -> Result<()> {
         // SAFETY: the caller keeps the memory readable until the request has ended.
-        unsafe { self.transfer(context, Kind::Send, Action::Send, sges, flags) }
+        unsafe { self.transfer(context, Action::Send, sges, flags) }
     }
 
     /// Posts a Write.
@@ -224,7 +224,7 @@ impl QueuePair {
     /// an inline request, until this call returns.
     pub unsafe fn write(&self, context: u64, sges: &[Sge], to: Remote, flags: Flags) -> Result<()> {
         // SAFETY: the caller keeps the memory readable until the request has ended.
-        unsafe { self.transfer(context, Kind::Write, Action::Write(to), sges, flags) }
+        unsafe { self.transfer(context, Action::Write(to), sges, flags) }
     }
 
     /// Posts a Read.
@@ -234,7 +234,7 @@ impl QueuePair {
     pub unsafe fn read(&self, context: u64, sges: &[Sge], from: Remote, flags: Flags) -> Result<()> {
         require(!flags.inline, "flag: a Read cannot be inline")?;
         // SAFETY: the caller keeps the memory writable and unborrowed until the request has ended.
-        unsafe { self.transfer(context, Kind::Read, Action::Read(from), sges, flags) }
+        unsafe { self.transfer(context, Action::Read(from), sges, flags) }
     }
 
     /// Opens `window` on the addresses `range` of `region`, for this queue pair's peer alone.
@@ -268,19 +268,16 @@ impl QueuePair {
 
     /// # Safety
     /// The memory stays readable, or for a Read writable and unborrowed, until the request has ended.
-    unsafe fn transfer(
-        &self,
-        context: u64,
-        kind: Kind,
-        action: Action,
-        sges: &[Sge],
-        flags: Flags,
-    ) -> Result<()> {
+    unsafe fn transfer(&self, context: u64, action: Action, sges: &[Sge], flags: Flags) -> Result<()> {
+        let (kind, need) = match action {
+            Action::Read(_) => (Kind::Read, Access::LOCAL_WRITE),
+            Action::Write(_) => (Kind::Write, Access::empty()),
+            _ => (Kind::Send, Access::empty()),
+        };
         let (data, allowed) = if flags.inline {
             // SAFETY: the caller keeps an inline request's memory readable during this call.
             (unsafe { Data::inline(sges, self.max_inline) }?, true)
         } else {
-            let need = if kind == Kind::Read { Access::LOCAL_WRITE } else { Access::empty() };
             Data::list(sges, self.send_sge, self.device.grants(), need)?
         };
         self.post(context, kind, flags, data, |_| {

@@ -54,7 +54,7 @@ enum Store {
     Inline([u8; MAX_INLINE]),
 }
 
-// SAFETY: whoever posts promises that any thread may use the memory until the request completes.
+// SAFETY: every post requires memory that any thread may use until the request completes.
 unsafe impl Send for Data {}
 
 impl Data {

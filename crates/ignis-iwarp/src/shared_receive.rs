@@ -34,7 +34,7 @@ struct State {
 impl State {
     fn trigger(&mut self, callbacks: &mut ReadyCallbacks) {
         if self.receives.len() < self.threshold {
-            self.waiters.drain(..).for_each(|callback| callbacks.add(callback, Ok(())));
+            callbacks.succeed_all(&mut self.waiters);
         }
     }
 }

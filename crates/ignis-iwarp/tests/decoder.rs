@@ -156,7 +156,7 @@ fn a_terminate_is_read_in_the_standard_form_and_in_soft_iwarps() {
 }
 
 #[test]
-fn a_receipt_for_more_than_was_sent_confirms_nothing() {
+fn an_ack_for_more_than_was_sent_completes_nothing() {
     let empty_write = |token, address: &[u8; 8]| {
         frame(Header::Write { token, address: u64::from_be_bytes(*address), last: true }, &[], false)
     };

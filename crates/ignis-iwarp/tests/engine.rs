@@ -43,7 +43,7 @@ impl Side {
         let (device, memory) = (Device::open().unwrap(), vec![0u8; 64].leak().as_mut_ptr());
         // SAFETY: the memory is leaked, and reached only through this pointer.
         let region = unsafe { device.register(memory, 64, Access::LOCAL_WRITE) }.unwrap();
-        Self { queue: device.create_completion_queue(16).unwrap(), device, memory, region }
+        Self { queue: CompletionQueue::new(16).unwrap(), device, memory, region }
     }
 
     fn pair_with(&self, receives: Receives, context: u64) -> QueuePair {
@@ -253,7 +253,9 @@ fn a_send_that_the_peer_never_took_is_lost_with_the_connection() {
     let empty = there.device.create_shared_receive_queue(1, 1, 0).unwrap();
     let server = there.pair_with(Receives::Shared(&empty), 0);
     let client = here.connect(&server);
-    (0..2).for_each(|_| here.send(&client, PLAIN));
+    for _ in 0..2 {
+        here.send(&client, PLAIN);
+    }
     drop(server);
     assert_eq!([here.next().status, here.next().status], [Status::ConnectionLost, Status::Flushed]);
 }
@@ -309,7 +311,11 @@ fn an_overrun_is_reported_and_ends_the_connection() {
         there.receive(&server);
         here.send(&client, PLAIN);
     }
-    assert!(matches!(outcome(&overrun), Err(Error::Overrun)) && there.queue.is_overrun());
+    assert!(matches!(outcome(&overrun), Err(Error::Overrun)));
+    // The overrun lasts, so a later notification reports it at once.
+    let (overran, overrun) = callback();
+    there.queue.notify(Notify::Errors, overran);
+    assert!(matches!(overrun.try_recv(), Ok(Err(Error::Overrun))));
     outcome(&end).unwrap();
 }
 

@@ -137,8 +137,8 @@ impl IND2Adapter_Impl for Adapter_Impl {
         out: *mut Object,
     ) -> Status {
         let make = || {
-            let queue = self.0.device.create_completion_queue(depth as usize);
-            let queue = queue.map_err(|_| Status::INVALID_PARAMETER_3)?;
+            let queue =
+                iwarp::CompletionQueue::new(depth as usize).map_err(|_| Status::INVALID_PARAMETER_3)?;
             Ok(CompletionQueue { queue, notifier: self.0.files.attach(file)?, domain: self.0.clone() })
         };
         // SAFETY: the application passes an `iid` and an `out` that are null or valid.
@@ -202,10 +202,8 @@ impl IND2Adapter_Impl for Adapter_Impl {
                 let depth =
                     within((receive_depth, Status::INVALID_PARAMETER_5), INFO.max_receive_queue_depth)?;
                 let sge = within((receive_sge, Status::INVALID_PARAMETER_7), INFO.max_receive_sge)?;
-                self.queue_pair(
-                    Shape { receive_queue, initiator_queue, context, limits },
-                    Receives::Own { depth, sge },
-                )
+                let shape = Shape { receive_queue, initiator_queue, context, limits };
+                self.queue_pair(shape, Receives::Own { depth, sge })
             })
         }
     }
@@ -232,10 +230,8 @@ impl IND2Adapter_Impl for Adapter_Impl {
             create(iid, out, || {
                 let shared = ours::<SharedReceiveQueue>(shared_queue).filter(|it| it.domain.is(&self.0));
                 let shared = shared.ok_or(Status::INVALID_PARAMETER_4)?;
-                self.queue_pair(
-                    Shape { receive_queue, initiator_queue, context, limits },
-                    Receives::Shared(&shared.queue),
-                )
+                let shape = Shape { receive_queue, initiator_queue, context, limits };
+                self.queue_pair(shape, Receives::Shared(&shared.queue))
             })
         }
     }

@@ -216,7 +216,9 @@ impl Drop for Connector {
 impl IND2Overlapped_Impl for Connector_Impl {
     unsafe fn CancelOverlappedRequests(&self) -> Status {
         let pair = lock(&self.state).pair();
-        pair.inspect(|pair| pair.cancel());
+        if let Some(pair) = pair {
+            pair.cancel();
+        }
         Status::SUCCESS
     }
 
@@ -295,10 +297,8 @@ impl IND2Connector_Impl for Connector_Impl {
             // SAFETY: the application passes `data` that is null or has `data_size` readable bytes.
             let data = unsafe { private_data(data, data_size) }?;
             let mut state = lock(&self.state);
-            require(
-                matches!(state.phase, Phase::Requested(_) | Phase::Answered(_)),
-                Status::CONNECTION_INVALID,
-            )?;
+            let may_reject = matches!(state.phase, Phase::Requested(_) | Phase::Answered(_));
+            require(may_reject, Status::CONNECTION_INVALID)?;
             let phase = std::mem::replace(&mut state.phase, Phase::Closed);
             drop(state);
             match phase {

@@ -89,17 +89,10 @@ impl Files {
         // A `FILE_NAME_INFO`: the length in bytes, and then the text.
         #[repr(C)]
         struct Name(u32, [u16; 64]);
-        let mut info = Name(0, [0; 64]);
+        let (mut info, size) = (Name(0, [0; 64]), size_of::<Name>() as u32);
         // SAFETY: the buffer has the stated size, and a bad handle only makes the call fail.
-        check(unsafe {
-            GetFileInformationByHandleEx(
-                handle,
-                FileNameInfo,
-                (&raw mut info).cast(),
-                size_of::<Name>() as u32,
-            )
-        })
-        .map_err(|_| Status::INVALID_HANDLE)?;
+        check(unsafe { GetFileInformationByHandleEx(handle, FileNameInfo, (&raw mut info).cast(), size) })
+            .map_err(|_| Status::INVALID_HANDLE)?;
         let name = String::from_utf16_lossy(info.1.get(..info.0 as usize / 2).unwrap_or_default());
         let far = lock(&self.0).iter().find(|file| name.ends_with(&file.name)).cloned();
         let far = far.ok_or(Status::INVALID_HANDLE)?;

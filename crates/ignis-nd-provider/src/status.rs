@@ -1,5 +1,7 @@
 //! The engine's errors, as the statuses that cards give.
 
+#![forbid(unsafe_code)]
+
 use std::io;
 
 use ignis_iwarp::{self as iwarp, Kind};

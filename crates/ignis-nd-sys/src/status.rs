@@ -1,3 +1,5 @@
+#![forbid(unsafe_code)]
+
 use std::fmt;
 
 /// An NTSTATUS in the place of an HRESULT. Compare exact values: `PENDING` and `TIMEOUT` pass the

@@ -1,4 +1,5 @@
 //! Structures and constants.
+#![forbid(unsafe_code)]
 #![allow(missing_docs)]
 
 use std::ffi::c_void;

@@ -80,13 +80,8 @@ fn user_sid() -> io::Result<String> {
         check(OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &mut token))?;
         let token = own(token)?;
         let size = size_of_val(&user) as u32;
-        check(GetTokenInformation(
-            token.as_raw_handle(),
-            TokenUser,
-            user.as_mut_ptr().cast(),
-            size,
-            &mut needed,
-        ))?;
+        let buffer = user.as_mut_ptr().cast();
+        check(GetTokenInformation(token.as_raw_handle(), TokenUser, buffer, size, &mut needed))?;
         check(ConvertSidToStringSidW((*user.as_ptr().cast::<TOKEN_USER>()).User.Sid, &mut text))?;
         let length = (0..).take_while(|&at| *text.add(at) != 0).count();
         let sid = String::from_utf16_lossy(std::slice::from_raw_parts(text, length));

@@ -1,5 +1,7 @@
 //! `ignis.cuda`: GPU memory that other processes can map.
 
+#![forbid(unsafe_code)]
+
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ignis::DataType;

@@ -129,10 +129,14 @@ pub fn export(
     bytes: usize,
     data_type: DataType,
 ) -> PyResult<Bound<'_, PyAny>> {
+    /// # Safety
+    /// `managed` is a tensor that `export` made, and is not used again.
     unsafe extern "C" fn delete(managed: *mut ManagedTensor) {
         // SAFETY: the pointer came from `Box::into_raw`, and DLPack deletes it once.
         drop(unsafe { Box::from_raw(managed) });
     }
+    /// # Safety
+    /// `capsule` is one that `export` made, and Python is destroying it.
     unsafe extern "C" fn delete_unless_taken(capsule: *mut ffi::PyObject) {
         // SAFETY: a consumer renames the capsule, so one that still has this name owns its tensor.
         unsafe {
@@ -154,14 +158,8 @@ pub fn export(
         byte_offset: 0,
     };
     let length = (bytes / data_type.size()) as i64;
-    let managed = ManagedTensor {
-        tensor,
-        context: std::ptr::null_mut(),
-        deleter: delete,
-        length,
-        stride: 1,
-        _owner: owner,
-    };
+    let context = std::ptr::null_mut();
+    let managed = ManagedTensor { tensor, context, deleter: delete, length, stride: 1, _owner: owner };
     let managed = Box::into_raw(Box::new(managed));
     // SAFETY: `managed` is live until the capsule or its consumer deletes it.
     unsafe {

@@ -60,6 +60,8 @@ impl SharedMemory {
         self.memory.len()
     }
 
+    /// # Safety
+    /// `view` points to a `Py_buffer` that Python wants filled.
     unsafe fn __getbuffer__(&self, py: Python<'_>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         // SAFETY: Python gives the view, and the range is the allocation.
         unsafe { lend(py, self.memory.clone(), self.address, self.size(), view, flags) }
@@ -93,14 +95,8 @@ impl PinnedMemory {
     pub fn view(&self) -> PyResult<View> {
         let memory = self.memory()?;
         let (address, element) = (memory.host_ptr() as usize, Element::Number(ignis::DataType::U8));
-        Ok(View {
-            address,
-            bytes: self.size,
-            element,
-            writable: true,
-            on_gpu: false,
-            _owner: Box::new(memory),
-        })
+        let _owner = Box::new(memory);
+        Ok(View { address, bytes: self.size, element, writable: true, on_gpu: false, _owner })
     }
 }
 
@@ -110,10 +106,8 @@ impl PinnedMemory {
     fn new(py: Python<'_>, size: &Bound<'_, PyAny>) -> PyResult<Self> {
         let size = natural("size", size)?;
         let memory = py.detach(|| memory::PinnedMemory::new(size)).map_err(Raise::raise)?;
-        Ok(Self {
-            state: Mutex::new(State { memory: Some(Arc::new(memory)), was_viewed: false, retained: None }),
-            size,
-        })
+        let state = State { memory: Some(Arc::new(memory)), was_viewed: false, retained: None };
+        Ok(Self { state: Mutex::new(state), size })
     }
 
     /// The address of the first byte.
@@ -176,6 +170,8 @@ impl PinnedMemory {
         self.free()
     }
 
+    /// # Safety
+    /// `view` points to a `Py_buffer` that Python wants filled.
     unsafe fn __getbuffer__(&self, py: Python<'_>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let memory = self.memory()?;
         lock(&self.state).was_viewed = true;
@@ -184,6 +180,9 @@ impl PinnedMemory {
     }
 
     /// This does nothing, but `numpy.frombuffer` keeps its view only of types that define it.
+    ///
+    /// # Safety
+    /// Any pointer will do, since it is not used.
     unsafe fn __releasebuffer__(&self, _view: *mut ffi::Py_buffer) {}
 }
 

@@ -63,14 +63,8 @@ impl View {
     pub fn of(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
         if let Ok(raw) = object.cast::<Raw>() {
             let &Raw { address, bytes, element, on_gpu, .. } = raw.get();
-            return Ok(Self {
-                address,
-                bytes,
-                element,
-                on_gpu,
-                writable: true,
-                _owner: Box::new(raw.clone().unbind()),
-            });
+            let _owner = Box::new(raw.clone().unbind());
+            return Ok(Self { address, bytes, element, on_gpu, writable: true, _owner });
         }
         // SAFETY: the object is live.
         let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;

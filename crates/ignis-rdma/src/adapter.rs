@@ -53,15 +53,9 @@ impl Adapter {
     }
 
     pub(crate) fn new(info: AdapterInfo, address: IpAddr, device: Box<dyn Device>) -> Self {
-        let device = RwLock::new(Some(device));
-        Self(Arc::new(Core {
-            info,
-            address,
-            generation: Generation::current(),
-            device,
-            children: Mutex::default(),
-            closing: Mutex::default(),
-        }))
+        let (device, generation) = (RwLock::new(Some(device)), Generation::current());
+        let (children, closing) = Default::default();
+        Self(Arc::new(Core { info, address, generation, device, children, closing }))
     }
 
     /// The adapter's name, addresses and the like, as they were when it was opened.

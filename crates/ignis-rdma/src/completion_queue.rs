@@ -73,9 +73,7 @@ impl State {
         let polled = self.queue.as_ref().ok_or_else(Error::closed)?.poll(&mut self.outcomes);
         let any = !self.outcomes.is_empty();
         for outcome in self.outcomes.drain(..) {
-            failed.extend(
-                self.requests.complete(outcome).and_then(|work_queue| self.pairs.remove(&work_queue)),
-            );
+            failed.extend(self.requests.complete(outcome).and_then(|wq| self.pairs.remove(&wq)));
         }
         polled.map(|()| any)
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::provider;
+use crate::provider::{self, Setup};
 use crate::waiters::Waiters;
 use crate::{Adapter, Error, ErrorKind, QueuePair, Result, lock};
 
@@ -79,11 +79,10 @@ impl Connector {
             let limit = self.adapter.capabilities().max_connect_data;
             check_limit("the length of the private data", private_data.len(), 0, limit)?;
             if peer.is_ipv4() != self.adapter.address().is_ipv4() {
-                return Err(Error::invalid(
-                    "one address is IPv4 and the other IPv6; open the adapter at another",
-                ));
+                let message = "one address is IPv4 and the other IPv6; open the adapter at another";
+                return Err(Error::invalid(message));
             }
-            pair.connect(peer, private_data, self.timeout)
+            pair.connect(peer, Setup { private_data, timeout: self.timeout })
         });
         connected
             .map_err(|error| error.context(format_args!("cannot connect to {peer} from {}", self.adapter)))
@@ -125,11 +124,8 @@ impl Listener {
 
     fn take_request(&self) -> Result<Option<ConnectionRequest>> {
         let request = lock(&self.core.listener).as_ref().ok_or_else(Error::closed)?.take_request()?;
-        Ok(request.map(|request| ConnectionRequest {
-            request,
-            adapter: self.adapter.clone(),
-            timeout: DEFAULT_TIMEOUT,
-        }))
+        let timeout = DEFAULT_TIMEOUT;
+        Ok(request.map(|request| ConnectionRequest { request, adapter: self.adapter.clone(), timeout }))
     }
 }
 
@@ -152,13 +148,10 @@ impl ConnectionRequest {
 
     /// Joins the peer to `queue_pair`, and blocks until both can send. Post receives first.
     pub fn accept(self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<()> {
-        let peer = self.peer_addr();
-        let accepted = self.check(private_data).and_then(|()| {
-            queue_pair
-                .0
-                .establish(&self.adapter, |pair| pair.accept(self.request, private_data, self.timeout))
-        });
-        accepted.map_err(|error| error.context(format_args!("cannot accept {peer}")))
+        let checked = self.check(private_data);
+        let (peer, setup) = (self.peer_addr(), Setup { private_data, timeout: self.timeout });
+        let accept = |()| queue_pair.0.establish(&self.adapter, |pair| pair.accept(self.request, setup));
+        checked.and_then(accept).map_err(|error| error.context(format_args!("cannot accept {peer}")))
     }
 
     /// Refuses the peer, whose error will carry `private_data`.

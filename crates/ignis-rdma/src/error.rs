@@ -89,13 +89,8 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details {
-            kind,
-            message: message.into(),
-            source: None,
-            native: None,
-            private_data: Vec::new(),
-        }))
+        let message = message.into();
+        Self(Box::new(Details { kind, message, source: None, native: None, private_data: Vec::new() }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

@@ -8,7 +8,7 @@
 //! use ignis_rdma::{Access, Adapter, Provider, QueuePairOptions};
 //! use std::time::Duration;
 //!
-//! let patience = Duration::from_secs(60);
+//! let timeout = Duration::from_secs(60);
 //! let adapter = Adapter::builder().provider(Provider::Soft).address([127, 0, 0, 1].into()).open()?;
 //! let cq = adapter.create_completion_queue(256)?;
 //! let [client, server] = [(); 2].map(|()| adapter.create_queue_pair(&cq, &cq, QueuePairOptions::default()));
@@ -18,18 +18,21 @@
 //!
 //! let listener = adapter.listen(0)?;
 //! std::thread::scope(|scope| {
-//!     scope.spawn(|| listener.next_request(patience)?.accept(&server, b""));
+//!     scope.spawn(|| listener.next_request(timeout)?.accept(&server, b""));
 //!     adapter.create_connector()?.connect(&client, listener.local_addr(), b"")
 //! })?;
 //!
 //! let mut greeting = region.buffer(32..37)?;
 //! greeting.copy_from_slice(b"hello");
 //! client.send(greeting, 2)?;
-//! let received = cq.wait(patience)?;
+//! let received = cq.wait(timeout)?;
 //! assert_eq!((received.id(), received.result()?), (1, 5));
 //! assert_eq!(&received.into_buffer().unwrap()[..5], b"hello");
 //! # Ok::<(), ignis_rdma::Error>(())
 //! ```
+//!
+//! A task's waker runs on an adapter's thread or inside a call, with no lock held. It may use or drop any
+//! object of this crate, but should not block. If it panics, the adapter and other tasks go on.
 //!
 //! No [`Provider`] has run on an RDMA card yet: `verbs` is tested on Linux's Soft-RoCE.
 

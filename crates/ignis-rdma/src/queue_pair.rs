@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::provider::{MAX_SGE, Pair, Sge, Verb, WorkRequest};
+use crate::provider::{MAX_SGE, Pair, PairConfig, Sge, Verb, WorkRequest};
 use crate::request_table::{Liveness, Posted};
 use crate::{
     Adapter, Buffers, CompletionQueue, Error, ErrorKind, Guard, Operation, QueuePairOptions, Refused,
@@ -41,13 +41,13 @@ enum Phase {
 }
 
 struct WorkQueueRef {
-    queue: Arc<completion_queue::Core>,
+    cq: Arc<completion_queue::Core>,
     id: u32,
 }
 
 impl Drop for WorkQueueRef {
     fn drop(&mut self) {
-        let mut state = self.queue.state();
+        let mut state = self.cq.state();
         state.pairs.remove(&self.id);
         state.requests.remove_work_queue(self.id);
     }
@@ -70,23 +70,17 @@ impl Adapter {
                 }
                 let mut state = queue.state();
                 let raw = state.queue.clone().ok_or_else(Error::closed)?;
-                Ok((
-                    raw,
-                    WorkQueueRef {
-                        queue: queue.clone(),
-                        id: state.requests.add_work_queue(depth, liveness.clone()),
-                    },
-                ))
+                let id = state.requests.add_work_queue(depth, liveness.clone());
+                Ok((raw, WorkQueueRef { cq: queue.clone(), id }))
             };
             let (raw_send, send) = add_work_queue(send_cq, options.send_depth)?;
             let (raw_receive, receive) = add_work_queue(recv_cq, options.recv_depth)?;
-            let pair =
-                RwLock::new(Some(device.create_pair(raw_send, raw_receive, &options, liveness.clone())?));
-            let phase = Mutex::new(Phase::New);
-            let core =
-                Arc::new(Core { adapter: self.clone(), options, send, receive, liveness, pair, phase });
-            for work_queue in [&core.send, &core.receive] {
-                work_queue.queue.state().pairs.insert(work_queue.id, Arc::downgrade(&core));
+            let config = PairConfig { queues: [raw_send, raw_receive], options, liveness: liveness.clone() };
+            let pair = RwLock::new(Some(device.create_pair(config)?));
+            let (adapter, phase) = (self.clone(), Mutex::new(Phase::New));
+            let core = Arc::new(Core { adapter, options, send, receive, liveness, pair, phase });
+            for wq in [&core.send, &core.receive] {
+                wq.cq.state().pairs.insert(wq.id, Arc::downgrade(&core));
             }
             Ok(core)
         });
@@ -155,7 +149,7 @@ impl QueuePair {
 
     /// Takes back the buffers of the oldest unsignalled request that is known to have succeeded.
     pub fn reclaim(&self) -> Option<Buffers> {
-        self.0.send.queue.state().requests.reclaim(self.0.send.id)
+        self.0.send.cq.state().requests.reclaim(self.0.send.id)
     }
 
     /// The most bytes in an inline request.
@@ -188,8 +182,8 @@ impl QueuePair {
     /// Blocks until the connection has ended, by either side or by a failure. `None` waits without a limit.
     pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         self.0.adapter.check_process()?;
-        let ended =
-            self.0.liveness.waiters.wait_for(timeout.into(), || self.0.liveness.has_ended().then_some(()));
+        let liveness = &self.0.liveness;
+        let ended = liveness.waiters.wait_for(timeout.into(), || liveness.has_ended().then_some(()));
         ended.ok_or_else(|| Error::new(ErrorKind::TimedOut, "the connection has not ended"))
     }
 
@@ -231,7 +225,7 @@ impl Core {
     /// Records `request` and has `post` pass it to the provider, with its tag and whether to signal it.
     fn submit(
         &self,
-        work_queue: &WorkQueueRef,
+        wq: &WorkQueueRef,
         request: Posted,
         post: impl FnOnce(&dyn Pair, u64, bool, &[Sge]) -> Result<()>,
     ) -> Result<(), Refused<Buffers>> {
@@ -243,19 +237,17 @@ impl Core {
         let Some(pair) = pair.as_deref().filter(|_| !self.liveness.has_ended()) else {
             return Err(Refused { error: self.ended(), value: request.buffers });
         };
-        let mut state = work_queue.queue.state();
-        if let Err(error) =
-            self.check(&request, *phase).and_then(|()| state.requests.check_room(work_queue.id))
-        {
+        let mut state = wq.cq.state();
+        if let Err(error) = self.check(&request, *phase).and_then(|()| state.requests.check_room(wq.id)) {
             return Err(Refused { error, value: request.buffers });
         }
         let mut sges = [Sge { start: std::ptr::null_mut(), len: 0, token: 0 }; MAX_SGE];
         let count = sges.iter_mut().zip(request.buffers.sges()).map(|(place, sge)| *place = sge).count();
-        let (tag, signalled) = state.requests.record(work_queue.id, request);
+        let (tag, signalled) = state.requests.record(wq.id, request);
         drop(state);
         post(pair, tag, signalled, &sges[..count]).map_err(|error| Refused {
             error: if self.liveness.has_ended() { self.ended() } else { error },
-            value: work_queue.queue.state().requests.retract(work_queue.id),
+            value: wq.cq.state().requests.retract(wq.id),
         })
     }
 
@@ -266,12 +258,8 @@ impl Core {
         if !request.buffers.belongs_to(&self.adapter) {
             return Err(Error::invalid("the buffer is registered with another adapter"));
         }
-        check_limit(
-            "the number of buffers (see sge_count)",
-            request.buffers.sges().count(),
-            0,
-            self.options.sge_count,
-        )?;
+        let count = request.buffers.sges().count();
+        check_limit("the number of buffers (see sge_count)", count, 0, self.options.sge_count)?;
         let limit = self.adapter.capabilities().max_transfer_bytes;
         check_limit("the request's size in bytes", request.buffers.total_len(), 0, limit)
     }
@@ -288,8 +276,8 @@ impl Core {
 
     /// Collects completions until none is awaited, or time is up. Returns whether no request is left.
     fn drain(&self, pair: &dyn Pair) -> bool {
-        let _flush_slot = lock(&self.send.queue.flush_slot);
-        let marker = self.send.queue.state().requests.record_marker(self.send.id);
+        let _flush_slot = lock(&self.send.cq.flush_slot);
+        let marker = self.send.cq.state().requests.record_marker(self.send.id);
         if let Some(tag) = marker {
             let marker = WorkRequest {
                 tag,
@@ -302,16 +290,16 @@ impl Core {
             };
             // SAFETY: the marker names no memory.
             if unsafe { pair.post(&marker) }.is_err() {
-                self.send.queue.state().requests.retract(self.send.id);
+                self.send.cq.state().requests.retract(self.send.id);
             }
         }
         let (deadline, mut failed) = (Instant::now() + DRAIN_TIMEOUT, Vec::new());
-        let drained = [&self.send, &self.receive].map(|work_queue| {
+        let drained = [&self.send, &self.receive].map(|wq| {
             loop {
-                let mut state = work_queue.queue.state();
+                let mut state = wq.cq.state();
                 let collected = state.collect(&mut failed);
-                if !state.requests.awaits(work_queue.id) || collected.is_err() || Instant::now() >= deadline {
-                    break state.requests.is_empty(work_queue.id);
+                if !state.requests.awaits(wq.id) || collected.is_err() || Instant::now() >= deadline {
+                    break state.requests.is_empty(wq.id);
                 }
                 drop(state);
                 std::thread::sleep(Duration::from_micros(100));
@@ -332,12 +320,12 @@ impl Child for Core {
         pair.disconnect();
         let drained = self.drain(&*pair);
         let destroyed = pair.destroy(drained);
-        for work_queue in [&self.send, &self.receive] {
-            work_queue.queue.state().requests.flush(work_queue.id, destroyed.is_ok());
+        for wq in [&self.send, &self.receive] {
+            wq.cq.state().requests.flush(wq.id, destroyed.is_ok());
         }
         drop(slot);
-        self.send.queue.waiters.wake_all();
-        self.receive.queue.waiters.wake_all();
+        self.send.cq.waiters.wake_all();
+        self.receive.cq.waiters.wake_all();
         destroyed.map_err(|error| error.context("leaking the buffers of a queue pair that would not stop"))
     }
 }

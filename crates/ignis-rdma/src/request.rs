@@ -23,16 +23,8 @@ fn target(remote: RemoteRegion) -> Target {
 
 impl<'a> Request<'a> {
     fn new(verb: Verb, buffers: Buffers, remote_size: u64) -> Self {
-        Self {
-            verb,
-            buffers,
-            inline: None,
-            remote_size,
-            id: 0,
-            immediate: None,
-            signalled: true,
-            fenced: false,
-        }
+        let (inline, immediate) = (None, None);
+        Self { verb, buffers, inline, remote_size, id: 0, immediate, signalled: true, fenced: false }
     }
 
     /// Sends a message into the peer's next receive.

@@ -67,6 +67,7 @@ struct WorkQueue {
     liveness: Arc<Liveness>,
 }
 
+#[derive(Default)]
 pub(crate) struct RequestTable {
     work_queues: BTreeMap<u32, WorkQueue>,
     next_id: u32,
@@ -78,13 +79,7 @@ pub(crate) struct RequestTable {
 
 impl RequestTable {
     pub fn new(depth: usize) -> Self {
-        Self {
-            work_queues: BTreeMap::new(),
-            next_id: 0,
-            ready: VecDeque::with_capacity(depth),
-            depth,
-            reserved: 0,
-        }
+        Self { ready: VecDeque::with_capacity(depth), depth, ..Self::default() }
     }
 
     pub fn add_work_queue(&mut self, depth: usize, liveness: Arc<Liveness>) -> u32 {
@@ -102,8 +97,8 @@ impl RequestTable {
         self.work_queues.get_mut(&id).expect("a work queue lasts as long as its queue pair")
     }
 
-    pub fn check_room(&mut self, work_queue: u32) -> Result<()> {
-        let WorkQueue { entries, depth, .. } = self.work_queue(work_queue);
+    pub fn check_room(&mut self, wq: u32) -> Result<()> {
+        let WorkQueue { entries, depth, .. } = self.work_queue(wq);
         if entries.len() >= *depth {
             let message = format!("the queue has {depth} requests outstanding; poll their completions first");
             return Err(Error::new(ErrorKind::QueueFull, message));
@@ -122,33 +117,33 @@ impl RequestTable {
     ///
     /// An unsignalled request's slot is freed only by a later completion. So a request goes unsignalled only
     /// while both queues are under half full, and neither can fill up with such requests.
-    pub fn record(&mut self, work_queue: u32, request: Posted) -> (u64, bool) {
+    pub fn record(&mut self, wq: u32, request: Posted) -> (u64, bool) {
         self.reserved += 1;
         let half_full = 2 * self.reserved > self.depth;
-        let WorkQueue { entries, depth, .. } = self.work_queue(work_queue);
+        let WorkQueue { entries, depth, .. } = self.work_queue(wq);
         let signalled = request.wants_completion || half_full || 2 * (entries.len() + 1) > *depth || {
             entries.iter().rev().take_while(|entry| !entry.signalled).count() >= MAX_UNSIGNALLED_RUN
         };
-        (self.push(work_queue, signalled, Some(request)), signalled)
+        (self.push(wq, signalled, Some(request)), signalled)
     }
 
     /// Records a marker if the work queue ends in an unsignalled request, and returns the marker's tag.
-    pub fn record_marker(&mut self, work_queue: u32) -> Option<u64> {
-        let needed = self.work_queue(work_queue).entries.back().is_some_and(|entry| !entry.signalled);
-        needed.then(|| self.push(work_queue, true, None))
+    pub fn record_marker(&mut self, wq: u32) -> Option<u64> {
+        let needed = self.work_queue(wq).entries.back().is_some_and(|entry| !entry.signalled);
+        needed.then(|| self.push(wq, true, None))
     }
 
     fn push(&mut self, id: u32, signalled: bool, request: Option<Posted>) -> u64 {
-        let work_queue = self.work_queue(id);
-        let number = work_queue.next_number;
-        work_queue.next_number = number.wrapping_add(1);
-        work_queue.entries.push_back(Entry { number, signalled, request });
+        let wq = self.work_queue(id);
+        let number = wq.next_number;
+        wq.next_number = number.wrapping_add(1);
+        wq.entries.push_back(Entry { number, signalled, request });
         u64::from(id) << 32 | u64::from(number)
     }
 
     /// Takes back the latest record, which the provider has refused.
-    pub fn retract(&mut self, work_queue: u32) -> Buffers {
-        let request = self.work_queue(work_queue).entries.pop_back().and_then(|entry| entry.request);
+    pub fn retract(&mut self, wq: u32) -> Buffers {
+        let request = self.work_queue(wq).entries.pop_back().and_then(|entry| entry.request);
         self.reserved -= usize::from(request.is_some());
         request.map(|request| request.buffers).unwrap_or_default()
     }
@@ -156,12 +151,12 @@ impl RequestTable {
     /// Applies a completion from the provider. Returns its work queue if it reports a failure.
     pub fn complete(&mut self, outcome: WorkCompletion) -> Option<u32> {
         let id = (outcome.tag >> 32) as u32;
-        let work_queue = self.work_queues.get_mut(&id)?;
-        let mut at = work_queue.entries.iter().position(|entry| entry.number == outcome.tag as u32)?;
-        let entry = work_queue.entries.remove(at)?;
+        let wq = self.work_queues.get_mut(&id)?;
+        let mut at = wq.entries.iter().position(|entry| entry.number == outcome.tag as u32)?;
+        let entry = wq.entries.remove(at)?;
         // A failure is always reported, so the unsignalled requests before this one have succeeded.
         let first_unsignalled =
-            work_queue.entries.range(..at).rposition(|entry| entry.signalled).map_or(0, |at| at + 1);
+            wq.entries.range(..at).rposition(|entry| entry.signalled).map_or(0, |at| at + 1);
         while at > first_unsignalled {
             at -= 1;
             let request = self.work_queue(id).entries.remove(first_unsignalled)?.request;
@@ -171,23 +166,23 @@ impl RequestTable {
         (outcome.status != Status::Success).then_some(id)
     }
 
-    fn finish(&mut self, work_queue: u32, request: Option<Posted>, outcome: WorkCompletion) {
+    fn finish(&mut self, wq: u32, request: Option<Posted>, outcome: WorkCompletion) {
         let Some(Posted { id, operation, len, buffers, wants_completion }) = request else { return };
-        let work_queue = self.work_queue(work_queue);
+        let wq = self.work_queue(wq);
         let is_receive = operation == Operation::Receive;
         let status = match outcome.status {
             Status::Success if !wants_completion => {
                 if buffers.has_buffer() {
-                    work_queue.reclaimed.push_back(buffers);
+                    wq.reclaimed.push_back(buffers);
                 }
                 return self.reserved -= 1;
             }
             Status::Success => Status::Success,
-            Status::Flushed if is_receive || work_queue.liveness.explain() => Status::Flushed,
+            Status::Flushed if is_receive || wq.liveness.explain() => Status::Flushed,
             // Nothing here ended the connection, so the peer or the network did.
             Status::Flushed => Status::TransportError,
             failure => {
-                work_queue.liveness.explain();
+                wq.liveness.explain();
                 // InfiniBand has one code for a short receive and other invalid requests.
                 let is_message = is_receive || operation == Operation::Send;
                 if failure == Status::ReceiveTooSmall && !is_message { Status::RemoteError } else { failure }
@@ -200,39 +195,40 @@ impl RequestTable {
     }
 
     pub fn take_ready(&mut self) -> Option<Completion> {
-        self.ready.pop_front().inspect(|_| self.reserved -= 1)
+        self.reserved -= usize::from(self.has_ready());
+        self.ready.pop_front()
     }
 
     pub fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }
 
-    pub fn reclaim(&mut self, work_queue: u32) -> Option<Buffers> {
-        self.work_queue(work_queue).reclaimed.pop_front()
+    pub fn reclaim(&mut self, wq: u32) -> Option<Buffers> {
+        self.work_queue(wq).reclaimed.pop_front()
     }
 
     /// Whether a completion is still to come for this work queue.
-    pub fn awaits(&mut self, work_queue: u32) -> bool {
-        self.work_queue(work_queue).entries.iter().any(|entry| entry.signalled)
+    pub fn awaits(&mut self, wq: u32) -> bool {
+        self.work_queue(wq).entries.iter().any(|entry| entry.signalled)
     }
 
-    pub fn is_empty(&mut self, work_queue: u32) -> bool {
-        self.work_queue(work_queue).entries.is_empty()
+    pub fn is_empty(&mut self, wq: u32) -> bool {
+        self.work_queue(wq).entries.is_empty()
     }
 
     /// Completes what is left as flushed. Unless the device has `stopped`, the buffers are leaked.
-    pub fn flush(&mut self, work_queue: u32, stopped: bool) {
-        for Entry { mut request, .. } in std::mem::take(&mut self.work_queue(work_queue).entries) {
+    pub fn flush(&mut self, wq: u32, stopped: bool) {
+        for Entry { mut request, .. } in std::mem::take(&mut self.work_queue(wq).entries) {
             if let (false, Some(request)) = (stopped, &mut request) {
                 std::mem::forget(std::mem::take(&mut request.buffers));
             }
-            self.finish(work_queue, request, WorkCompletion::bare(0, Status::Flushed, 0));
+            self.finish(wq, request, WorkCompletion::bare(0, Status::Flushed, 0));
         }
     }
 
     /// Forgets a work queue that has been flushed, or never posted to.
-    pub fn remove_work_queue(&mut self, work_queue: u32) {
-        self.flush(work_queue, false);
-        self.work_queues.remove(&work_queue);
+    pub fn remove_work_queue(&mut self, wq: u32) {
+        self.flush(wq, false);
+        self.work_queues.remove(&wq);
     }
 }

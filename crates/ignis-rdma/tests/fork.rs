@@ -34,5 +34,7 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
     // SAFETY: `status` is ours to write.
     assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
     from.send(region.buffer(4..).unwrap(), 2).unwrap();
-    (0..2).for_each(|_| assert_eq!(cq.wait(timeout).unwrap().result().unwrap(), 4));
+    for _ in 0..2 {
+        assert_eq!(cq.wait(timeout).unwrap().result().unwrap(), 4);
+    }
 }

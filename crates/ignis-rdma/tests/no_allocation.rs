@@ -49,8 +49,12 @@ fn posting_and_polling_parts_of_a_region_allocates_nothing() {
         }
     };
     // The first messages size the connection's own buffers.
-    (0..8).for_each(exchange);
+    for round in 0..8 {
+        exchange(round);
+    }
     let before = ALLOCATIONS.get();
-    (8..200).for_each(exchange);
+    for round in 8..200 {
+        exchange(round);
+    }
     assert_eq!(ALLOCATIONS.get(), before);
 }

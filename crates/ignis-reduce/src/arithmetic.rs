@@ -1,5 +1,7 @@
 //! The operators on single numbers. They have no branches that would stop a loop from vectorising.
 
+#![forbid(unsafe_code)]
+
 /// A type that reductions compute in.
 pub trait Number: Copy + Default {
     /// Divides a finished sum.

@@ -160,12 +160,16 @@ mod x86 {
         ($name:ident, $fold:ident, $copy:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
             pub struct $name;
 
+            /// # Safety
+            /// The fold has an operand and valid pointers, and the processor has these features.
             #[target_feature(enable = $features)]
             pub unsafe fn $fold<T: Stored, C: Combine<T::Wide>, const N: usize>(fold: &Fold<'_>) {
                 // SAFETY: the caller passes a valid fold, on a processor that has these features.
                 unsafe { fold_all::<$name, T, C, N>(fold) }
             }
 
+            /// # Safety
+            /// The ranges are valid, disjoint and at least a line long, and the processor has these features.
             #[target_feature(enable = $features)]
             pub unsafe fn $copy<const STREAMS: bool>(from: *const u8, into: *mut u8, bytes: usize) {
                 // SAFETY: the caller passes valid, disjoint ranges, on a processor that has these features.

@@ -175,7 +175,9 @@ pub(crate) unsafe fn fold_all<I: Instructions, T: Stored, C: Combine<T::Wide>, c
         }
         if converts {
             for offset in (0..AHEAD.min(fold.count * size_of::<T>())).step_by(LINE) {
-                fold.operands.iter().for_each(|operand| prefetch(operand.start.wrapping_add(offset)));
+                for operand in fold.operands {
+                    prefetch(operand.start.wrapping_add(offset));
+                }
             }
         }
         // The commonest fold gets a loop so short that many more of its loads are in flight at once.
@@ -226,6 +228,9 @@ pub(crate) unsafe fn fold_edge<T: Stored, C: Combine<T::Wide>>(fold: &Fold<'_>, 
     }
 }
 
+/// # Safety
+/// The fold has an operand and is valid for `at..at + N`, and the processor has the instructions `I`.
+/// If the block `streams`, its destination is aligned to a cache line.
 #[inline(always)]
 unsafe fn fold_block<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: usize>(
     fold: &Fold<'_>,
@@ -256,6 +261,8 @@ unsafe fn fold_block<I: Instructions, T: Stored, C: Combine<T::Wide>, const N: u
     }
 }
 
+/// # Safety
+/// The operand is valid for `at..at + N`, and the processor has the instructions `I`.
 #[inline(always)]
 unsafe fn load<I: Instructions, T: Stored, const N: usize>(operand: &Operand, at: usize) -> [T::Wide; N] {
     // SAFETY: the operand is valid for `at..at + N`, and the processor has the instructions `I`.

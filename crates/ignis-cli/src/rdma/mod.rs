@@ -1,5 +1,7 @@
 //! `ignis rdma`: lists adapters, and runs checked latency and bandwidth tests on one.
 
+#![forbid(unsafe_code)]
+
 pub mod adapters;
 mod client;
 mod connection;
@@ -105,18 +107,23 @@ impl Options {
     /// best one, taking loopback if that is `soft`.
     fn open(&self, server: Option<SocketAddr>) -> Result<Adapter> {
         let mut builder = Adapter::builder();
-        builder = self.provider.into_iter().fold(builder, |builder, it| builder.provider(it));
-        builder = self.address.into_iter().fold(builder, |builder, it| builder.address(it));
-        builder = self.device.iter().fold(builder, |builder, it| builder.device(it));
+        if let Some(provider) = self.provider {
+            builder = builder.provider(provider);
+        }
+        if let Some(address) = self.address {
+            builder = builder.address(address);
+        }
+        if let Some(device) = &self.device {
+            builder = builder.device(device);
+        }
         let from_environment = std::env::var("IGNIS_RDMA_ADDR").is_ok_and(|text| !text.trim().is_empty());
         if self.address.is_some() || self.device.is_some() || from_environment {
             return Ok(builder.open()?);
         }
         if let Some(server) = server {
             let local = if server.ip().is_loopback() { Ok(server.ip()) } else { route_to(server) };
-            return Ok(builder
-                .address(local.map_err(|error| format!("no route to {server}: {error}"))?)
-                .open()?);
+            let local = local.map_err(|error| format!("no route to {server}: {error}"))?;
+            return Ok(builder.address(local).open()?);
         }
         let best = builder.clone().open()?;
         Ok(if best.provider() == Provider::Soft {
@@ -141,14 +148,9 @@ fn serve(options: &Options, port: u16, tests: Option<u64>) -> Result<i32> {
     let listener = adapter.listen(port)?;
     let address = listener.local_addr();
     let hint = if address.ip().is_loopback() { "; give --address to serve other hosts" } else { "" };
-    match options.json {
-        true => writeln!(
-            io::stdout(),
-            "{}",
-            json!({ "listening": address, "provider": adapter.provider().name() })
-        )?,
-        false => writeln!(io::stdout(), "listening on {address} through {}{hint}", adapter.provider())?,
-    }
+    let value = json!({ "listening": address, "provider": adapter.provider().name() });
+    let text = format!("listening on {address} through {}{hint}", adapter.provider());
+    writeln!(io::stdout(), "{}", if options.json { value.to_string() } else { text })?;
     let mut status = 0;
     for _ in 0..tests.unwrap_or(u64::MAX) {
         let request = listener.next_request(None)?;
@@ -164,26 +166,14 @@ fn serve(options: &Options, port: u16, tests: Option<u64>) -> Result<i32> {
 fn measure(options: &Options, test: &Test, measure: Measure) -> Result<()> {
     let server = test.connect.as_deref().map(resolve).transpose()?;
     let adapter = options.open(server)?;
-    let operations = if test.operations.is_empty() {
-        &[Operation::Send, Operation::Write, Operation::Read]
-    } else {
-        &test.operations[..]
-    };
-    let sizes = if test.bytes.is_empty() {
-        &[if measure == Measure::Latency { 8 } else { 1 << 20 }]
-    } else {
-        &test.bytes[..]
-    };
+    let all = [Operation::Send, Operation::Write, Operation::Read];
+    let operations = if test.operations.is_empty() { &all } else { &test.operations[..] };
+    let default_size = [if measure == Measure::Latency { 8 } else { 1 << 20 }];
+    let sizes = if test.bytes.is_empty() { &default_size } else { &test.bytes[..] };
     if !options.json {
-        writeln!(
-            io::stdout(),
-            "{adapter}, {}",
-            server.map_or("both ends".into(), |server| format!("to {server}"))
-        )?;
-        writeln!(
-            io::stdout(),
-            "operation      bytes  iterations    mean us  median us     p99 us      GB/s"
-        )?;
+        let ends = server.map_or("both ends".into(), |server| format!("to {server}"));
+        let columns = "operation      bytes  iterations    mean us  median us     p99 us      GB/s";
+        writeln!(io::stdout(), "{adapter}, {ends}\n{columns}")?;
     }
     let mut reports = Vec::new();
     for (&operation, &bytes) in operations.iter().flat_map(|it| sizes.iter().map(move |bytes| (it, bytes))) {

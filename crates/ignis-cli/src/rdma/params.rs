@@ -17,7 +17,7 @@ pub enum Operation {
     Read,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Measure {
     Latency,
@@ -61,7 +61,7 @@ impl TestParams {
                 return None;
             };
             Some(Self {
-                measure: *[Measure::Latency, Measure::Bandwidth].get(usize::from(measure))?,
+                measure: *Measure::value_variants().get(usize::from(measure))?,
                 operation: *Operation::value_variants().get(usize::from(operation))?,
                 bytes: Some(u32::from_be_bytes([a, b, c, d]) as usize)
                     .filter(|bytes| (1..=MAX_BYTES).contains(bytes))?,

@@ -1,5 +1,7 @@
 //! `ignis run`: starts the ranks of a job on this machine.
 
+#![forbid(unsafe_code)]
+
 mod output;
 mod supervisor;
 

@@ -126,7 +126,9 @@ impl Supervisor {
     fn interrupt(&mut self, interruption: Interruption) {
         let is_first = self.interrupted_by.replace(interruption.signal).is_none();
         if !interruption.from_terminal {
-            self.living().for_each(|tree| tree.ask_to_stop(interruption.signal));
+            for tree in self.living() {
+                tree.ask_to_stop(interruption.signal);
+            }
         }
         self.phase = Phase::Stopping(Instant::now() + if is_first { GRACE } else { Duration::ZERO });
     }
@@ -135,14 +137,18 @@ impl Supervisor {
         let now = Instant::now();
         match self.phase {
             Phase::Reporting(until) if now >= until => {
-                self.living().for_each(|tree| tree.ask_to_stop(TERMINATE));
+                for tree in self.living() {
+                    tree.ask_to_stop(TERMINATE);
+                }
                 self.phase = Phase::Stopping(now + GRACE);
                 if self.living().next().is_some() {
                     complain("stopping the other ranks; --keep-going would let them run");
                 }
             }
             Phase::Stopping(until) if now >= until => {
-                self.living().for_each(Tree::kill);
+                for tree in self.living() {
+                    tree.kill();
+                }
                 self.phase = Phase::Killed;
             }
             _ => {}

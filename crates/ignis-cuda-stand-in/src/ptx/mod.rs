@@ -71,19 +71,21 @@ struct Access {
     offset: i64,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// The operators, under their PTX mnemonics.
+#[derive(Clone, Copy, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 enum Binary {
     Add,
-    Subtract,
-    Multiply,
-    Divide,
+    Sub,
+    Mul,
+    Div,
     Min,
     Max,
     And,
     Or,
     Xor,
-    ShiftLeft,
-    ShiftRight,
+    Shl,
+    Shr,
 }
 
 /// The outcomes for which a comparison holds. None holds if either side is NaN.

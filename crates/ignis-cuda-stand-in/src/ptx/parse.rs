@@ -1,5 +1,7 @@
 //! Turns PTX text into a [`Program`].
 
+#![forbid(unsafe_code)]
+
 use std::collections::HashMap;
 
 use super::*;
@@ -91,7 +93,7 @@ impl<'a> Parser<'a> {
                 };
                 (if direction == "ld" { Opcode::Load(access) } else { Opcode::Store(access) }, kind)
             }
-            [name, kind] | [name, "lo" | "rn", kind] => (Opcode::Binary(binary_named(name)?), kind),
+            [name, kind] | [name, "lo" | "rn", kind] => (Opcode::Binary(name.parse().ok()?), kind),
             _ => return None,
         };
         self.push(opcode, kind_named(kind)?, operands)
@@ -121,7 +123,9 @@ impl<'a> Parser<'a> {
     fn finish(mut self) -> Option<Program> {
         let code = &mut self.program.code;
         let barrier = code.iter().position(|instruction| instruction.opcode == Opcode::Barrier)?;
-        code[barrier + 1..].iter().all(|instruction| instruction.opcode != Opcode::Barrier).then_some(())?;
+        if code[barrier + 1..].iter().any(|instruction| instruction.opcode == Opcode::Barrier) {
+            return None;
+        }
         for (index, label) in self.branches {
             let target =
                 self.labels.get(label).filter(|&&target| (index < barrier) == (target <= barrier))?;
@@ -157,21 +161,4 @@ fn comparison_named(name: &str) -> Option<Comparison> {
         _ => return None,
     };
     Some(Comparison { less, equal, greater })
-}
-
-fn binary_named(name: &str) -> Option<Binary> {
-    Some(match name {
-        "add" => Binary::Add,
-        "sub" => Binary::Subtract,
-        "mul" => Binary::Multiply,
-        "div" => Binary::Divide,
-        "min" => Binary::Min,
-        "max" => Binary::Max,
-        "and" => Binary::And,
-        "or" => Binary::Or,
-        "xor" => Binary::Xor,
-        "shl" => Binary::ShiftLeft,
-        "shr" => Binary::ShiftRight,
-        _ => return None,
-    })
 }

@@ -176,8 +176,8 @@ fn binary(operator: Binary, kind: Kind, a: u64, b: u64) -> Outcome<u64> {
         ($a:expr, $b:expr) => {
             match operator {
                 Binary::Add => $a + $b,
-                Binary::Multiply => $a * $b,
-                Binary::Divide => $a / $b,
+                Binary::Mul => $a * $b,
+                Binary::Div => $a / $b,
                 _ => return Err(unsupported()),
             }
         };
@@ -187,19 +187,19 @@ fn binary(operator: Binary, kind: Kind, a: u64, b: u64) -> Outcome<u64> {
         (Kind::Float(32), _) => single(float!(f32::from_bits(a as u32), f32::from_bits(b as u32))),
         (Kind::Float(_), _) => double(float!(f64::from_bits(a), f64::from_bits(b))),
         (_, Binary::Add) => a.wrapping_add(b),
-        (_, Binary::Subtract) => a.wrapping_sub(b),
-        (_, Binary::Multiply) => a.wrapping_mul(b),
-        (_, Binary::Divide) if signed => (a as i64).checked_div(b as i64).ok_or_else(unsupported)? as u64,
-        (_, Binary::Divide) => a.checked_div(b).ok_or_else(unsupported)?,
+        (_, Binary::Sub) => a.wrapping_sub(b),
+        (_, Binary::Mul) => a.wrapping_mul(b),
+        (_, Binary::Div) if signed => (a as i64).checked_div(b as i64).ok_or_else(unsupported)? as u64,
+        (_, Binary::Div) => a.checked_div(b).ok_or_else(unsupported)?,
         (_, Binary::Min) if order(kind, a, b) == Some(Ordering::Less) => a,
         (_, Binary::Max) if order(kind, a, b) == Some(Ordering::Greater) => a,
         (_, Binary::Min | Binary::Max) => b,
         (_, Binary::And) => a & b,
         (_, Binary::Or) => a | b,
         (_, Binary::Xor) => a ^ b,
-        (_, Binary::ShiftLeft) => a.unbounded_shl(b as u32),
-        (_, Binary::ShiftRight) if signed => (a as i64).unbounded_shr(b as u32) as u64,
-        (_, Binary::ShiftRight) => a.unbounded_shr(b as u32),
+        (_, Binary::Shl) => a.unbounded_shl(b as u32),
+        (_, Binary::Shr) if signed => (a as i64).unbounded_shr(b as u32) as u64,
+        (_, Binary::Shr) => a.unbounded_shr(b as u32),
     }))
 }
 

@@ -11,7 +11,7 @@ enum Place {
     Writable(i16),
     Readable(i16),
     Hello,
-    Receipt(u8),
+    Ack(u8),
     Sink(u16),
     Any(u32, u64),
 }
@@ -32,7 +32,7 @@ fn locate(place: Place, arena: &Arena) -> (u32, u64) {
         Place::Writable(offset) => near(WRITABLE, offset),
         Place::Readable(offset) => near(READABLE, offset),
         Place::Hello => (1, u64::from_be_bytes(*b"Ignis\0\0\x01")),
-        Place::Receipt(count) => (2, u64::from_be_bytes(*b"Igns\0\0\0\0") + u64::from(count)),
+        Place::Ack(count) => (2, u64::from_be_bytes(*b"Igns\0\0\0\0") + u64::from(count)),
         Place::Sink(offset) => (0x100, offset.into()),
         Place::Any(token, address) => (token, address),
     }
@@ -73,6 +73,8 @@ fn encode(step: Step, arena: &Arena, crc: bool, stream: &mut Vec<u8>) {
 libfuzzer_sys::fuzz_target!(|input: (u16, bool, bool, Vec<Step>)| {
     let (chunk, crc, is_active, steps) = input;
     let (mut arena, mut stream) = (Arena::default(), Vec::new());
-    steps.into_iter().take(16).for_each(|step| encode(step, &arena, crc, &mut stream));
+    for step in steps.into_iter().take(16) {
+        encode(step, &arena, crc, &mut stream);
+    }
     arena.feed(&stream, Conditions { chunk: chunk.into(), crc, is_active });
 });

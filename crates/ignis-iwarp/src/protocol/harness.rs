@@ -150,20 +150,13 @@ impl Arena {
         };
         let mut protocol = Protocol::new(1, grants.clone(), &config);
         let first_message = if conditions.is_active { FirstMessage::Probe } else { FirstMessage::AwaitPeer };
-        protocol.start(Negotiated {
-            crc: conditions.crc,
-            limits: ReadLimits { inbound: 2, outbound: 2 },
-            first_message,
-        });
+        let limits = ReadLimits { inbound: 2, outbound: 2 };
+        protocol.start(Negotiated { crc: conditions.crc, limits, first_message });
         let remote = Remote { token: 7, address: 0 };
-        [
-            protocol.post_receive(Receive { context: 0, data: data(2), allowed: true }),
-            protocol.post_receive(Receive { context: 1, data: data(3), allowed: true }),
-            protocol.post(2, Kind::Read, Flags::default(), data(4), |_| Action::Read(remote)),
-            protocol.post(3, Kind::Write, Flags::default(), data(1), |_| Action::Write(remote)),
-        ]
-        .into_iter()
-        .for_each(|posted| posted.expect("there is room"));
+        protocol.post_receive(Receive { context: 0, data: data(2), allowed: true }).expect("room");
+        protocol.post_receive(Receive { context: 1, data: data(3), allowed: true }).expect("room");
+        protocol.post(2, Kind::Read, Flags::default(), data(4), |_| Action::Read(remote)).expect("room");
+        protocol.post(3, Kind::Write, Flags::default(), data(1), |_| Action::Write(remote)).expect("room");
         protocol
     }
 }

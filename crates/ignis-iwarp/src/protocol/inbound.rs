@@ -18,6 +18,7 @@ const DIRECT: usize = 4 << 10;
 /// How much one call receives before it lets sending and other connections have a turn.
 const BYTES_PER_TURN: usize = 2 << 20;
 
+#[derive(Default)]
 pub(super) struct Inbox {
     staging: Box<[u8]>,
     /// The staged bytes that have not been used are `start..end`.
@@ -55,21 +56,7 @@ impl Frame {
 
 impl Inbox {
     pub fn new() -> Self {
-        let staging = vec![0; STAGING].into();
-        Self {
-            staging,
-            start: 0,
-            end: 0,
-            frame: None,
-            skip: 0,
-            stalled: false,
-            in_order: false,
-            sends: 0,
-            reads: 0,
-            send_offset: 0,
-            accepted: 0,
-            acked: 0,
-        }
+        Self { staging: vec![0; STAGING].into(), ..Self::default() }
     }
 }
 

@@ -1,5 +1,7 @@
 //! What each incoming frame may do, and where its payload goes.
 
+#![forbid(unsafe_code)]
+
 use ignis_os::raw_socket::IoVec;
 
 use super::inbound::Frame;
@@ -83,10 +85,8 @@ impl Protocol {
                     self.peer = Peer::Ignis;
                     self.put_empty_write(HELLO);
                 }
-                self.put_frame(
-                    Header::ReadResponse { token: sink.token, address: sink.address, last: true },
-                    &[],
-                );
+                let header = Header::ReadResponse { token: sink.token, address: sink.address, last: true };
+                self.put_frame(header, &[]);
                 return Ok(());
             }
         }

@@ -1,5 +1,7 @@
 //! The send and receive queues. Each completes in the order of posting.
 
+#![forbid(unsafe_code)]
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 

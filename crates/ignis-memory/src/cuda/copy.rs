@@ -140,7 +140,10 @@ impl<T: Element> DeviceBuffer<T> {
             let (address, end) = (self.address_of(offset, bytes)?, Event::new(self.device())?);
             self.queue(stream, |driver| copy(driver, address, start.cast(), bytes))?;
             // If no event covers the copy, the copy must end before the host memory goes back.
-            end.record(stream).inspect_err(|_| _ = stream.synchronize())?;
+            if let Err(error) = end.record(stream) {
+                let _ = stream.synchronize();
+                return Err(error);
+            }
             if cfg!(windows) {
                 // Windows' display driver model (WDDM) holds queued work back until something queries it.
                 let _ = end.is_complete();

@@ -3,6 +3,8 @@
 //! A ticket is `ignis-vmm1:NAME:SECRET`. Anyone can list local names, so the client also sends the secret,
 //! and then its process id. The answer is one parcel: the two sizes and the handle.
 
+#![forbid(unsafe_code)]
+
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -99,20 +101,14 @@ impl MemoryHandle {
             if let Ok(Some(socket)) = listener.socket().accept()
                 && !local::is_other_user(&socket)
             {
-                clients.push(Client {
-                    socket,
-                    request: [0; _],
-                    received: 0,
-                    deadline: Instant::now() + REQUEST_TIMEOUT,
-                });
+                let deadline = Instant::now() + REQUEST_TIMEOUT;
+                clients.push(Client { socket, request: [0; _], received: 0, deadline });
             }
             clients.retain_mut(|client| matches!(self.answer(client, secret), Ok(false)));
             clients.drain(..clients.len().saturating_sub(MAX_CLIENTS));
             let sockets = clients.iter().map(|client| &client.socket).chain([listener.socket()]);
-            doorbell.sleep(
-                &mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(),
-                REQUEST_TIMEOUT,
-            );
+            let mut watches: Vec<_> = sockets.map(|socket| Watch::new(socket, true, false)).collect();
+            doorbell.sleep(&mut watches, REQUEST_TIMEOUT);
         }
     }
 
@@ -140,10 +136,8 @@ fn ask(name: u128, secret: u128, timeout: Duration) -> io::Result<local::Parcel>
     let request = [&secret.to_le_bytes()[..], &std::process::id().to_le_bytes()].concat();
     let mut unsent = &request[..];
     loop {
-        doorbell.sleep(
-            &mut [Watch::new(&socket, true, !unsent.is_empty())],
-            timeout.saturating_sub(begun.elapsed()),
-        );
+        let left = timeout.saturating_sub(begun.elapsed());
+        doorbell.sleep(&mut [Watch::new(&socket, true, !unsent.is_empty())], left);
         if !unsent.is_empty() {
             unsent = &unsent[socket.send(&[IoSlice::new(unsent)])?..];
         }

@@ -63,11 +63,8 @@ impl Physical {
         let (driver, mut granularity, mut raw) = (device.enter()?, 0, 0);
         // SAFETY: each call reads the properties and writes one value.
         unsafe {
-            driver.cuMemGetAllocationGranularity(
-                &mut granularity,
-                &properties,
-                CU_MEM_ALLOC_GRANULARITY_MINIMUM,
-            )?;
+            let minimum = CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+            driver.cuMemGetAllocationGranularity(&mut granularity, &properties, minimum)?;
             let size = bytes.max(1).checked_next_multiple_of(granularity).ok_or(device.too_full(bytes))?;
             driver.cuMemCreate(&mut raw, size, &properties, 0).map_err(|it| device.explain(it, bytes))?;
             Ok(Self { device, raw, size })
@@ -75,15 +72,9 @@ impl Physical {
     }
 
     pub fn import(device: Device, handle: &Handle, size: usize) -> Result<Self> {
-        let mut raw = 0;
+        let (mut raw, handle) = (0, raw_handle::as_pointer(handle));
         // SAFETY: the handle is open, and the call writes only `raw`.
-        unsafe {
-            device.enter()?.cuMemImportFromShareableHandle(
-                &mut raw,
-                raw_handle::as_pointer(handle),
-                HANDLE_TYPE,
-            )?
-        };
+        unsafe { device.enter()?.cuMemImportFromShareableHandle(&mut raw, handle, HANDLE_TYPE)? };
         Ok(Self { device, raw, size })
     }
 

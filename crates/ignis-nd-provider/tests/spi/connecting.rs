@@ -17,7 +17,7 @@ fn private_data_addresses_and_read_limits_are_exchanged() {
             [(); 2].map(|()| client.connector.Bind(&loopback(0), 16)),
             [OK, Status::ADDRESS_ALREADY_ASSOCIATED]
         );
-        let dialling = client.dial(&server, b"hello");
+        let connecting = client.start_connect(&server, b"hello");
         let (mut data, mut size) = ([0; 8], 0);
         assert_eq!(
             (server.connector.GetPrivateData(null_mut(), &mut size), size),
@@ -29,7 +29,7 @@ fn private_data_addresses_and_read_limits_are_exchanged() {
 
         let too_long = server.connector.Accept(server.pair.as_raw(), 0, 0, server.memory, 253, overlapped());
         assert_eq!(too_long, Status::INVALID_BUFFER_SIZE);
-        let accepting = server.answer(&client, dialling);
+        let accepting = server.answer(&client, connecting);
         assert_eq!(server.connector.GetOverlappedResult(accepting, 0), Status::PENDING);
         assert_eq!(client.pair.Send(0, null(), 0, 0), Status::CONNECTION_INVALID);
         let complete = || finish(&client.connector, |it| client.connector.CompleteConnect(it));
@@ -57,19 +57,19 @@ fn a_rejected_connector_reads_why_and_may_try_again() {
     let (client, first, second) = (End::new(), End::new(), End::new());
     unsafe {
         assert_eq!(client.connector.Bind(&loopback(0), 16), OK);
-        let dialling = client.dial(&first, &[]);
+        let connecting = client.start_connect(&first, &[]);
         assert_eq!(
             [(); 2].map(|()| first.connector.Reject(b"no".as_ptr(), 2)),
             [OK, Status::CONNECTION_INVALID]
         );
-        assert_eq!(client.connector.GetOverlappedResult(dialling, 1), Status::CONNECTION_REFUSED);
+        assert_eq!(client.connector.GetOverlappedResult(connecting, 1), Status::CONNECTION_REFUSED);
         let (mut data, mut size) = ([0; 4], 4);
         assert_eq!(
             (client.connector.GetPrivateData(data.as_mut_ptr(), &mut size), size, &data),
             (OK, 2, b"no\0\0")
         );
 
-        let accepting = second.answer(&client, client.dial(&second, &[]));
+        let accepting = second.answer(&client, client.start_connect(&second, &[]));
         assert_eq!(client.connector.Reject(null(), 0), OK);
         assert_eq!(second.connector.GetOverlappedResult(accepting, 1), Status::CONNECTION_REFUSED);
     }
@@ -85,9 +85,9 @@ fn pending_requests_end_with_a_cancel_or_a_release() {
         assert_eq!(server.connector.GetOverlappedResult(waiting, 1), Status::CANCELED);
 
         assert_eq!(client.connector.Bind(&loopback(0), 16), OK);
-        let dialling = client.dial(&server, &[]);
+        let connecting = client.start_connect(&server, &[]);
         assert_eq!(client.connector.CancelOverlappedRequests(), OK);
-        assert_eq!(client.connector.GetOverlappedResult(dialling, 1), Status::CANCELED);
+        assert_eq!(client.connector.GetOverlappedResult(connecting, 1), Status::CANCELED);
 
         let (End { connector, pair: _pair, .. }, server) = connected();
         assert_eq!(

@@ -55,15 +55,15 @@ fn a_failed_request_is_a_failed_packet() {
         assert_eq!(client.connector.Bind(&loopback(0), 16), OK);
         for status in [Status::CONNECTION_REFUSED, Status::CONNECTION_REFUSED, OK] {
             let (server, mut ended) = (End::new(), null_mut());
-            let dialling = client.dial(&server, &[]);
+            let connecting = client.start_connect(&server, &[]);
             if status == OK {
-                server.answer(&client, dialling);
+                server.answer(&client, connecting);
             } else {
                 assert_eq!(server.connector.Reject(null(), 0), OK);
             }
             let succeeded = GetQueuedCompletionStatus(port.as_raw_handle(), &mut 0, &mut 0, &mut ended, LONG);
-            assert_eq!((ended, succeeded != 0), (dialling, status == OK));
-            assert_eq!(client.connector.GetOverlappedResult(dialling, 0), status);
+            assert_eq!((ended, succeeded != 0), (connecting, status == OK));
+            assert_eq!(client.connector.GetOverlappedResult(connecting, 0), status);
         }
     }
 }

@@ -149,12 +149,12 @@ impl End {
     }
 
     /// Starts connecting, and returns once the server's connector has the request.
-    pub fn dial(&self, server: &Self, data: &[u8]) -> *mut OVERLAPPED {
-        let ((listener, address), dialling) = (server.listen(), overlapped());
+    pub fn start_connect(&self, server: &Self, data: &[u8]) -> *mut OVERLAPPED {
+        let ((listener, address), connecting) = (server.listen(), overlapped());
         unsafe {
             let (pair, size) = (self.pair.as_raw(), data.len() as u32);
             assert_eq!(
-                self.connector.Connect(pair, &address, 16, 3, 1000, data.as_ptr(), size, dialling),
+                self.connector.Connect(pair, &address, 16, 3, 1000, data.as_ptr(), size, connecting),
                 Status::PENDING
             );
             assert_eq!(
@@ -162,25 +162,25 @@ impl End {
                 OK
             );
         }
-        dialling
+        connecting
     }
 
     /// Accepts, and returns once the client has the answer.
-    pub fn answer(&self, client: &Self, dialling: *mut OVERLAPPED) -> *mut OVERLAPPED {
+    pub fn answer(&self, client: &Self, connecting: *mut OVERLAPPED) -> *mut OVERLAPPED {
         let accepting = overlapped();
         unsafe {
             assert_eq!(
                 self.connector.Accept(self.pair.as_raw(), 5, 9, null(), 0, accepting),
                 Status::PENDING
             );
-            assert_eq!(client.connector.GetOverlappedResult(dialling, 1), OK);
+            assert_eq!(client.connector.GetOverlappedResult(connecting, 1), OK);
         }
         accepting
     }
 
     pub fn join(self, server: Self) -> (Self, Self) {
         assert_eq!(unsafe { self.connector.Bind(&loopback(0), 16) }, OK);
-        let accepting = server.answer(&self, self.dial(&server, &[]));
+        let accepting = server.answer(&self, self.start_connect(&server, &[]));
         assert_eq!(finish(&self.connector, |it| unsafe { self.connector.CompleteConnect(it) }), OK);
         assert_eq!(unsafe { server.connector.GetOverlappedResult(accepting, 1) }, OK);
         (self, server)

@@ -58,7 +58,9 @@ unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
         libc::setpgid(0, 0);
         if libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) != 0 {
             let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20);
-            (0..limit as i32).for_each(|descriptor| _ = libc::close(descriptor));
+            for descriptor in 0..limit as i32 {
+                libc::close(descriptor);
+            }
         }
         let mut status = 0;
         loop {

@@ -61,11 +61,12 @@ fn new_job() -> io::Result<Handle> {
 /// Puts this process in a job too, for a child that is not yet in its own when this process is killed.
 fn enclose_this_process() {
     static JOB: OnceLock<Option<Handle>> = OnceLock::new();
-    let enter = |job: &Handle| {
+    JOB.get_or_init(|| {
+        let job = new_job().ok()?;
         // SAFETY: both handles are open, and the job's stays so.
         unsafe { AssignProcessToJobObject(job.as_raw_handle(), GetCurrentProcess()) };
-    };
-    JOB.get_or_init(|| new_job().ok().inspect(enter));
+        Some(job)
+    });
 }
 
 /// The standard library does not give out a child's first thread, so it is looked up.
@@ -107,7 +108,9 @@ impl Tree {
     }
 
     pub fn finish(&mut self) -> io::Result<ExitStatus> {
-        self.child.wait().inspect(|_| self.kill())
+        let status = self.child.wait()?;
+        self.kill();
+        Ok(status)
     }
 
     pub fn ask_to_stop(&self, _signal: i32) {

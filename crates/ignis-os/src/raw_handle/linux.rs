@@ -4,8 +4,13 @@ use std::{io, ptr};
 
 use crate::Handle;
 
+/// A descriptor, as C stores it.
 pub type RawHandle = RawFd;
 
+/// Owns a descriptor that a C library has returned.
+///
+/// # Safety
+/// `raw` is open, and nothing else owns it.
 pub unsafe fn own(raw: RawHandle) -> Handle {
     // SAFETY: `raw` is open, and nothing else owns it.
     let handle = unsafe { Handle::from_raw_fd(raw) };
@@ -14,10 +19,12 @@ pub unsafe fn own(raw: RawHandle) -> Handle {
     handle
 }
 
+/// The descriptor's value, for a function that takes a descriptor or a Win32 handle as a pointer.
 pub fn as_pointer(handle: &Handle) -> *mut c_void {
     ptr::without_provenance_mut(handle.as_raw_fd() as usize)
 }
 
+/// Null, since only Windows has security attributes.
 pub fn owner_only_attributes() -> io::Result<*mut c_void> {
     Ok(ptr::null_mut())
 }

@@ -1,6 +1,5 @@
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 /// A run of bytes for one scatter or gather call.
@@ -95,34 +94,6 @@ pub fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
     unsafe { libc::poll(watches.as_mut_ptr().cast(), watches.len() as _, super::milliseconds(timeout)) };
 }
 
-/// Ends a [`wait`] from another thread.
-pub struct PollWaker {
-    writer: UnixStream,
-    reader: UnixStream,
-}
-
-impl PollWaker {
-    /// Makes a waker whose watch is not ready.
-    pub fn new() -> io::Result<Self> {
-        let (writer, reader) = UnixStream::pair()?;
-        writer.set_nonblocking(true)?;
-        reader.set_nonblocking(true)?;
-        Ok(Self { writer, reader })
-    }
-
-    /// Makes the watch ready until [`reset`](Self::reset).
-    pub fn wake(&self) {
-        // If the socket is full, the watch is ready already.
-        let _ = (&self.writer).write(&[0]);
-    }
-
-    /// Discards earlier wake-ups.
-    pub fn reset(&self) {
-        let _ = (&self.reader).read(&mut [0; 512]);
-    }
-
-    /// What to wait on.
-    pub fn watch(&self) -> Watch {
-        Watch::new(&self.reader, true, false)
-    }
+pub fn socket_pair() -> io::Result<(socket2::Socket, socket2::Socket)> {
+    socket2::Socket::pair(socket2::Domain::UNIX, socket2::Type::STREAM, None)
 }

@@ -6,7 +6,7 @@
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
-pub use sys::{IoVec, PollWaker, Watch, give_up_after, is_connecting, receive, send, wait};
+pub use sys::{IoVec, Watch, give_up_after, is_connecting, receive, send, wait};
 
 /// A socket that a forked child does not hold open.
 pub struct Socket(crate::socket::Socket);
@@ -23,6 +23,39 @@ impl std::ops::Deref for Socket {
 
     fn deref(&self) -> &socket2::Socket {
         &self.0.0
+    }
+}
+
+/// Ends a [`wait`] from another thread.
+pub struct PollWaker {
+    writer: socket2::Socket,
+    reader: socket2::Socket,
+}
+
+impl PollWaker {
+    /// Makes a waker whose watch is not ready.
+    pub fn new() -> std::io::Result<Self> {
+        let (writer, reader) = sys::socket_pair()?;
+        writer.set_nonblocking(true)?;
+        reader.set_nonblocking(true)?;
+        Ok(Self { writer, reader })
+    }
+
+    /// Makes the watch ready until [`reset`](Self::reset).
+    pub fn wake(&self) {
+        // If the socket is full, the watch is ready already.
+        let _ = self.writer.send(&[0]);
+    }
+
+    /// Discards earlier wake-ups.
+    pub fn reset(&self) {
+        // One read empties a stream socket, but takes only one datagram on Windows.
+        while self.reader.recv(&mut [std::mem::MaybeUninit::uninit(); 512]).is_ok() && cfg!(windows) {}
+    }
+
+    /// What to wait on.
+    pub fn watch(&self) -> Watch {
+        Watch::new(&self.reader, true, false)
     }
 }
 

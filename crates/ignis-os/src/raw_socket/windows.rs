@@ -90,33 +90,9 @@ pub fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
     unsafe { WSAPoll(watches.as_mut_ptr().cast(), watches.len() as u32, super::milliseconds(timeout)) };
 }
 
-/// Ends a [`wait`] from another thread.
-///
-/// `WSAPoll` takes only sockets, so this is a loopback socket that is connected to itself.
-pub struct PollWaker(UdpSocket);
-
-impl PollWaker {
-    /// Makes a waker whose watch is not ready.
-    pub fn new() -> io::Result<Self> {
-        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-        socket.connect(socket.local_addr()?)?;
-        socket.set_nonblocking(true)?;
-        Ok(Self(socket))
-    }
-
-    /// Makes the watch ready until [`reset`](Self::reset).
-    pub fn wake(&self) {
-        // If the socket is full, the watch is ready already.
-        let _ = self.0.send(&[0]);
-    }
-
-    /// Discards earlier wake-ups.
-    pub fn reset(&self) {
-        while self.0.recv(&mut [0]).is_ok() {}
-    }
-
-    /// What to wait on.
-    pub fn watch(&self) -> Watch {
-        Watch::new(&self.0, true, false)
-    }
+/// Windows has no socket pairs, so both ends are one loopback socket that is connected to itself.
+pub fn socket_pair() -> io::Result<(socket2::Socket, socket2::Socket)> {
+    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+    socket.connect(socket.local_addr()?)?;
+    Ok((socket.try_clone()?.into(), socket.into()))
 }

@@ -1,5 +1,7 @@
 //! Connecting two queue pairs.
 
+#![forbid(unsafe_code)]
+
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 

@@ -91,12 +91,8 @@ impl Adapter {
             builder = builder.device(device);
         }
         let adapter = py.detach(|| builder.open()).map_err(Raise::raise)?;
-        Ok(Self {
-            adapter,
-            regions: Children(Mutex::default()),
-            queues: Children(Mutex::default()),
-            described: PyOnceLock::new(),
-        })
+        let (regions, queues) = (Children(Mutex::default()), Children(Mutex::default()));
+        Ok(Self { adapter, regions, queues, described: PyOnceLock::new() })
     }
 
     /// The provider's number for the adapter.
@@ -172,12 +168,8 @@ impl Adapter {
         size: Option<Bound<'_, PyAny>>,
         flags: i64,
     ) -> PyResult<MemoryRegion> {
-        let region = MemoryRegion::new(
-            &self.adapter,
-            buffer,
-            size.map(|size| natural("size", &size)).transpose()?,
-            flags,
-        )?;
+        let size = size.map(|size| natural("size", &size)).transpose()?;
+        let region = MemoryRegion::new(&self.adapter, buffer, size, flags)?;
         self.regions.add(&region.registration);
         Ok(region)
     }

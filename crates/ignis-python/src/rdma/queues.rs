@@ -1,5 +1,7 @@
 //! Posting requests, and collecting their completions.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,13 +57,8 @@ fn snake_case(name: impl std::fmt::Debug) -> String {
 impl From<rdma::Completion> for Completion {
     fn from(it: rdma::Completion) -> Self {
         let (operation, status) = (snake_case(it.operation()), snake_case(it.status()));
-        Self {
-            id: it.id(),
-            operation,
-            status,
-            immediate: it.immediate(),
-            outcome: it.result().map_err(Raise::raise),
-        }
+        let outcome = it.result().map_err(Raise::raise);
+        Self { id: it.id(), operation, status, immediate: it.immediate(), outcome }
     }
 }
 
@@ -159,11 +156,8 @@ impl QueuePair {
         id: u64,
         immediate: Option<u32>,
     ) -> PyResult<()> {
-        self.post(
-            py,
-            immediate.into_iter().fold(Request::write(lend(memory)?, remote.0), Request::immediate),
-            id,
-        )
+        let request = Request::write(lend(memory)?, remote.0);
+        self.post(py, if let Some(value) = immediate { request.immediate(value) } else { request }, id)
     }
 
     /// Fills `memory` from the start of `remote`.

@@ -22,7 +22,9 @@ static ABANDONED: Mutex<Vec<Registered>> = Mutex::new(Vec::new());
 
 pub fn sweep_abandoned() {
     let regions = std::mem::take(&mut *lock(&ABANDONED));
-    regions.into_iter().for_each(abandon);
+    for region in regions {
+        abandon(region);
+    }
 }
 
 fn abandon((region, view): Registered) {
@@ -67,7 +69,9 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let registered = lock(&self.0).take();
-        registered.into_iter().for_each(abandon);
+        if let Some(registered) = registered {
+            abandon(registered);
+        }
     }
 }
 
@@ -101,14 +105,9 @@ impl MemoryRegion {
             .filter(|(bit, _)| flags >> bit & 1 == 1)
             .fold(Access::LOCAL, |all, (_, right)| all | right);
         let size = size.map_or_else(|| View::of(buffer, 0).map(|view| view.bytes), Ok)?;
-        let region = Self {
-            registration: Arc::default(),
-            adapter: adapter.clone(),
-            access,
-            buffer: buffer.clone().unbind(),
-            size,
-        };
-        region.register(buffer.py()).map(|()| region)
+        let (py, buffer) = (buffer.py(), buffer.clone().unbind());
+        let region = Self { registration: Arc::default(), adapter: adapter.clone(), access, buffer, size };
+        region.register(py).map(|()| region)
     }
 }
 
@@ -130,7 +129,9 @@ impl MemoryRegion {
         let region =
             py.detach(|| self.adapter.register_memory(memory, self.access)).map_err(|it| it.error.raise())?;
         let raced = lock(&self.registration.0).replace((region, view));
-        raced.into_iter().for_each(abandon);
+        if let Some(raced) = raced {
+            abandon(raced);
+        }
         Ok(())
     }
 

@@ -17,6 +17,10 @@ pub(super) struct Part {
 }
 
 impl Part {
+    pub fn new(owner: &Arc<RegionOwner>, range: Range<usize>, leased: usize) -> Self {
+        Self { owner: owner.clone(), offset: range.start, len: range.len(), leased }
+    }
+
     fn start(&self) -> *mut u8 {
         self.owner.start.wrapping_add(self.offset)
     }
@@ -91,7 +95,7 @@ pub struct Span(pub(super) Part);
 
 impl Clone for Span {
     fn clone(&self) -> Self {
-        Self(Part { owner: self.0.owner.clone(), offset: self.0.offset, len: self.0.len, leased: 0 })
+        Self(Part::new(&self.0.owner, self.0.range(), 0))
     }
 }
 
@@ -169,7 +173,9 @@ impl From<Span> for Buffers {
 impl<T: Into<Self>> FromIterator<T> for Buffers {
     fn from_iter<I: IntoIterator<Item = T>>(entries: I) -> Self {
         let mut list = Self::new();
-        entries.into_iter().for_each(|entry| list.push(entry));
+        for entry in entries {
+            list.push(entry);
+        }
         list
     }
 }

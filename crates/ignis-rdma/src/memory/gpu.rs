@@ -57,8 +57,7 @@ impl<T: Element> DeviceRegion<T> {
 
     /// Names some of the region's bytes, to post. Spans may overlap.
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
-        let range = resolve(range, self.size())?;
-        Ok(Span(Part { owner: self.owner.clone(), offset: range.start, len: range.len(), leased: 0 }))
+        Ok(Span(Part::new(&self.owner, resolve(range, self.size())?, 0)))
     }
 
     /// The buffer, to read. What the adapter has finished writing is visible to work queued from now on.
@@ -90,9 +89,6 @@ impl<T: Element> DeviceRegion<T> {
 
 impl<T: Element> fmt::Debug for DeviceRegion<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("DeviceRegion")
-            .field("size", &self.owner.size)
-            .field("access", &self.owner.access)
-            .finish()
+        self.owner.describe("DeviceRegion", f)
     }
 }

@@ -73,7 +73,9 @@ mod tests {
                 prop_assert_eq!(leases.take(start..start + len), free);
                 loans.extend(free.then_some(start..start + len));
             }
-            loans.into_iter().for_each(|loan| leases.give_back(loan));
+            for loan in loans {
+                leases.give_back(loan);
+            }
             prop_assert!(leases.take(0..32));
         }
     }

@@ -49,9 +49,11 @@ unsafe impl Sync for RegionOwner {}
 
 impl Child for RegistrationSlot {
     fn close(&self) -> Result<()> {
-        let mut registration = lock(&self.0);
-        registration.as_mut().map_or(Ok(()), |registration| registration.deregister())?;
-        *registration = None;
+        let mut slot = lock(&self.0);
+        if let Some(registration) = slot.as_mut() {
+            registration.deregister()?;
+        }
+        *slot = None;
         Ok(())
     }
 }
@@ -97,6 +99,10 @@ impl RegionOwner {
         }))
     }
 
+    pub fn describe(&self, name: &str, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct(name).field("size", &self.size).field("access", &self.access).finish()
+    }
+
     pub fn remote(&self) -> Result<RemoteRegion> {
         if self.access == Access::LOCAL {
             return Err(Error::invalid("peers cannot reach a LOCAL region; register it with a remote right"));
@@ -112,13 +118,8 @@ impl RegionOwner {
 
     /// Deregisters and returns the memory that `new` was given, which must be an `M`.
     pub fn take_back<M: Any>(this: &mut Arc<Self>) -> Result<M> {
-        let in_use = || {
-            Error::new(
-                ErrorKind::InUse,
-                "the region still has buffers or spans; drop them, or wait for their completions",
-            )
-        };
-        let this = Arc::get_mut(this).ok_or_else(in_use)?;
+        let in_use = "the region still has buffers or spans; drop them, or wait for their completions";
+        let this = Arc::get_mut(this).ok_or_else(|| Error::new(ErrorKind::InUse, in_use))?;
         this.adapter.check_process()?;
         this.registration.close()?;
         // SAFETY: the pointer came from `Box::into_raw`, and neither a part nor the device can reach it now.
@@ -200,9 +201,8 @@ impl<M: Memory> MemoryRegion<M> {
 
     /// The `ibv_mr` or `IND2MemoryRegion`. Null for `soft`, and once the adapter is closed.
     pub fn raw_handle(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(
-            lock(&self.owner.registration.0).as_ref().map_or(0, |registration| registration.handle()),
-        )
+        let handle = lock(&self.owner.registration.0).as_ref().map_or(0, |it| it.handle());
+        std::ptr::with_exposed_provenance_mut(handle)
     }
 
     /// What a peer needs to reach this region. Fails if it has no remote rights, or is closed.
@@ -225,12 +225,7 @@ impl<M: Memory> MemoryRegion<M> {
                 format!("some of bytes {range:?} are in another buffer; drop it, or wait for its completion");
             return Err(Error::new(ErrorKind::InUse, message));
         }
-        Ok(Buffer(Part {
-            owner: self.owner.clone(),
-            offset: range.start,
-            len: range.len(),
-            leased: range.len(),
-        }))
+        Ok(Buffer(Part::new(&self.owner, range.clone(), range.len())))
     }
 
     /// Names a part of a region that has a remote right, to post. Spans may overlap.
@@ -239,7 +234,7 @@ impl<M: Memory> MemoryRegion<M> {
         if self.access() == Access::LOCAL {
             return Err(Error::invalid("a LOCAL region has no spans; use `buffer`"));
         }
-        Ok(Span(Part { owner: self.owner.clone(), offset: range.start, len: range.len(), leased: 0 }))
+        Ok(Span(Part::new(&self.owner, range, 0)))
     }
 
     /// Fills `into` from `offset`. While a peer or a request writes there, old and new bytes may mix.
@@ -276,9 +271,6 @@ impl<M: Memory> MemoryRegion<M> {
 
 impl<M> fmt::Debug for MemoryRegion<M> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("MemoryRegion")
-            .field("size", &self.owner.size)
-            .field("access", &self.owner.access)
-            .finish()
+        self.owner.describe("MemoryRegion", f)
     }
 }

@@ -43,11 +43,7 @@ impl RemoteRegion {
     /// A part of the region. The token still reaches the whole.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = super::resolve(range, self.size.try_into().unwrap_or(usize::MAX))?;
-        Ok(Self {
-            address: self.address.wrapping_add(range.start as u64),
-            token: self.token,
-            size: range.len() as u64,
-        })
+        Ok(Self::new(self.address.wrapping_add(range.start as u64), self.token, range.len() as u64))
     }
 
     /// Encodes the same bytes everywhere: 1, 0, 0, 0, then the token, address and size, big-endian.
@@ -63,20 +59,13 @@ impl RemoteRegion {
     /// Decodes the start of `bytes`. What follows is ignored, since private data may be padded.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         if bytes.len() < Self::BYTES {
-            return Err(Error::invalid(format!(
-                "a remote region takes {} bytes, not {}",
-                Self::BYTES,
-                bytes.len()
-            )));
+            let message = format!("a remote region takes {} bytes, not {}", Self::BYTES, bytes.len());
+            return Err(Error::invalid(message));
         }
         if bytes[..4] != VERSION {
             return Err(Error::invalid("these bytes are not a remote region, or are from a newer Ignis"));
         }
         let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
-        Ok(Self {
-            token: number(&bytes[4..8]) as u32,
-            address: number(&bytes[8..16]),
-            size: number(&bytes[16..24]),
-        })
+        Ok(Self::new(number(&bytes[8..16]), number(&bytes[4..8]) as u32, number(&bytes[16..24])))
     }
 }

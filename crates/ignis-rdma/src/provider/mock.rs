@@ -7,7 +7,6 @@ use std::time::Duration;
 use ignis_memory::cuda::{self, Allocation, DeviceBuffer, Stream};
 
 use super::{ConnectRequest, Device, Listener, Pair, Queue, Registration, Sge, WorkCompletion, WorkRequest};
-use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{
     Access, Adapter, CompletionQueue, Error, ErrorKind, MemoryRegion, Provider, QueuePair, QueuePairOptions,
@@ -55,13 +54,7 @@ impl Device for Logged {
         Ok(Arc::new(Logged(self.0.clone(), "queue")))
     }
 
-    fn create_pair(
-        &self,
-        _: Arc<dyn Queue>,
-        _: Arc<dyn Queue>,
-        _: &QueuePairOptions,
-        _: Arc<Liveness>,
-    ) -> Result<Box<dyn Pair>> {
+    fn create_pair(&self, _: super::PairConfig) -> Result<Box<dyn Pair>> {
         Ok(Box::new(Logged(self.0.clone(), "pair")))
     }
 
@@ -100,11 +93,11 @@ impl Queue for Logged {
 }
 
 impl Pair for Logged {
-    fn connect(&self, _: SocketAddr, _: &[u8], _: Option<Duration>) -> Result<Vec<u8>> {
+    fn connect(&self, _: SocketAddr, _: super::Setup) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
 
-    fn accept(&self, _: Box<dyn ConnectRequest>, _: &[u8], _: Option<Duration>) -> Result<()> {
+    fn accept(&self, _: Box<dyn ConnectRequest>, _: super::Setup) -> Result<()> {
         Err(Error::closed())
     }
 

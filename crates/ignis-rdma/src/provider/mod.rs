@@ -94,13 +94,7 @@ pub(crate) trait Device: Send + Sync {
 
     /// The queues are this device's. When the connection ends by any cause, the provider flushes
     /// the pair and calls [`Liveness::end`].
-    fn create_pair(
-        &self,
-        send: Arc<dyn Queue>,
-        receive: Arc<dyn Queue>,
-        options: &QueuePairOptions,
-        liveness: Arc<Liveness>,
-    ) -> Result<Box<dyn Pair>>;
+    fn create_pair(&self, config: PairConfig) -> Result<Box<dyn Pair>>;
 
     /// The provider wakes `waiters` when a request arrives after [`Listener::take_request`] has found none.
     fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>>;
@@ -183,19 +177,28 @@ pub(crate) struct WorkRequest<'a> {
     pub fenced: bool,
 }
 
+pub(crate) struct PairConfig {
+    /// The completion queues of the send queue and of the receive queue.
+    pub queues: [Arc<dyn Queue>; 2],
+    pub options: QueuePairOptions,
+    pub liveness: Arc<Liveness>,
+}
+
+/// The arguments of a connect or an accept.
+#[derive(Clone, Copy)]
+pub(crate) struct Setup<'a> {
+    pub private_data: &'a [u8],
+    pub timeout: Option<Duration>,
+}
+
 /// A queue pair with its connection. Posts to one pair never overlap.
 pub(crate) trait Pair: Send + Sync {
     /// Blocks until the pair can send, and returns the peer's private data. `disconnect` from
     /// another thread ends the wait. After a failure, the call may be made again.
-    fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>>;
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>>;
 
     /// Blocks until the pair can send to the peer that made `request`, which is from this device.
-    fn accept(
-        &self,
-        request: Box<dyn ConnectRequest>,
-        private_data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()>;
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()>;
 
     /// # Safety
     /// The memory stays valid until this or a later request of the queue has completed, or
@@ -228,13 +231,11 @@ pub(crate) trait ConnectRequest: Any + Send {
 }
 
 fn downcast_queue<T: Queue>(queue: Arc<dyn Queue>) -> Arc<T> {
-    (queue as Arc<dyn Any + Send + Sync>)
-        .downcast()
-        .unwrap_or_else(|_| unreachable!("another provider's queue"))
+    (queue as Arc<dyn Any + Send + Sync>).downcast().expect("the queue is this provider's")
 }
 
 fn downcast_request<T: ConnectRequest>(request: Box<dyn ConnectRequest>) -> Box<T> {
-    (request as Box<dyn Any>).downcast().unwrap_or_else(|_| unreachable!("another provider's request"))
+    (request as Box<dyn Any>).downcast().expect("the request is this provider's")
 }
 
 /// This host's interfaces by name, with their addresses: IPv4 first, and no link-local IPv6.

@@ -4,16 +4,14 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
 
 use ignis_iwarp as iwarp;
 use ignis_memory::cuda::DeviceMemory;
 
 use super::{
-    Backend, ConnectRequest, Device, Listener, MAX_SGE, Pair, Queue, Registration, Sge, Target, Verb,
-    WorkCompletion, WorkRequest,
+    Backend, ConnectRequest, Device, Listener, MAX_SGE, Pair, PairConfig, Queue, Registration, Setup, Sge,
+    Target, Verb, WorkCompletion, WorkRequest,
 };
-use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{
     Access, AdapterInfo, Capabilities, Error, ErrorKind, Provider, QueuePairOptions, Result, Status, lock,
@@ -104,18 +102,12 @@ impl Device for SoftDevice {
     }
 
     fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>> {
-        let queue = self.device.create_completion_queue(depth).map_err(convert)?;
+        let queue = iwarp::CompletionQueue::new(depth).map_err(convert)?;
         Ok(Arc::new(SoftQueue { queue, waiters, armed: Arc::default() }))
     }
 
-    fn create_pair(
-        &self,
-        send: Arc<dyn Queue>,
-        receive: Arc<dyn Queue>,
-        options: &QueuePairOptions,
-        liveness: Arc<Liveness>,
-    ) -> Result<Box<dyn Pair>> {
-        let [send, receive] = [send, receive].map(super::downcast_queue::<SoftQueue>);
+    fn create_pair(&self, PairConfig { queues, options, liveness }: PairConfig) -> Result<Box<dyn Pair>> {
+        let [send, receive] = queues.map(super::downcast_queue::<SoftQueue>);
         let config = iwarp::QueuePairConfig {
             send_queue: &send.queue,
             receive_queue: &receive.queue,
@@ -127,7 +119,7 @@ impl Device for SoftDevice {
         };
         let pair = self.device.create_queue_pair(&config).map_err(convert)?;
         pair.on_disconnect(Box::new(move |_| liveness.end()));
-        Ok(Box::new(SoftPair { pair, address: self.address, options: *options }))
+        Ok(Box::new(SoftPair { pair, address: self.address, options }))
     }
 
     fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {
@@ -202,7 +194,7 @@ struct SoftPair {
 }
 
 impl SoftPair {
-    fn params<'a>(&self, private_data: &'a [u8], timeout: Option<Duration>) -> iwarp::Params<'a> {
+    fn params<'a>(&self, Setup { private_data, timeout }: Setup<'a>) -> iwarp::Params<'a> {
         let reads = self.options.read_limit as u16;
         let read_limits = iwarp::ReadLimits { inbound: reads, outbound: reads };
         iwarp::Params { private_data, read_limits, crc: self.options.crc, timeout }
@@ -225,34 +217,21 @@ fn list(sges: &[Sge]) -> [iwarp::Sge; MAX_SGE] {
 }
 
 impl Pair for SoftPair {
-    fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
-        let params = self.params(private_data, timeout);
-        let peer_params = finish(|done| {
-            self.pair.connect(iwarp::Port::bind((self.address, 0).into())?, peer, &params, done)
-        })?;
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>> {
+        let port = iwarp::Port::bind((self.address, 0).into()).map_err(convert)?;
+        let peer_params = finish(|done| self.pair.connect(port, peer, &self.params(setup), done))?;
         self.pair.complete_connect().map_err(convert)?;
         Ok(peer_params.private_data)
     }
 
-    fn accept(
-        &self,
-        request: Box<dyn ConnectRequest>,
-        private_data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        finish(|done| {
-            self.pair.accept(&mut super::downcast_request(request), &self.params(private_data, timeout), done)
-        })
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()> {
+        finish(|done| self.pair.accept(&mut super::downcast_request(request), &self.params(setup), done))
     }
 
     unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
         let sges = &list(work.sges)[..work.sges.len()];
-        let flags = iwarp::Flags {
-            silent: !work.signalled,
-            read_fence: work.fenced,
-            solicited: false,
-            inline: work.inline,
-        };
+        let WorkRequest { signalled, fenced, inline, .. } = *work;
+        let flags = iwarp::Flags { silent: !signalled, read_fence: fenced, solicited: false, inline };
         let remote = |Target { address, token }| iwarp::Remote { address, token };
         // SAFETY: the caller keeps the memory until completion or `destroy`, which disconnects the pair.
         let posted = unsafe {

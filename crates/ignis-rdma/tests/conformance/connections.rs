@@ -106,7 +106,9 @@ pub fn a_wait_times_out_without_cancelling_and_wakes_when_asleep(provider: Provi
 pub fn futures_are_woken(provider: Provider) {
     let (client, server) = (End::new(provider), End::new(provider));
     let listener = server.adapter.listen(0).unwrap();
-    (0..50).for_each(|id| server.qp.receive(Buffers::new(), id).unwrap());
+    for id in 0..50 {
+        server.qp.receive(Buffers::new(), id).unwrap();
+    }
     std::thread::scope(|scope| {
         let serve = async {
             listener.next().await.unwrap().accept(&server.qp, &[]).unwrap();
@@ -136,9 +138,15 @@ pub fn threads_share_a_completion_queue_across_queue_pairs(provider: Provider) {
             .map(|()| scope.spawn(|| (0..60).map(|_| receives.wait(TIMEOUT).unwrap()).collect::<Vec<_>>()));
         for (index, [from, to]) in pairs.iter().enumerate() {
             join((&adapter, from), (&adapter, to));
-            (0..40).for_each(|id| to.receive(Buffers::new(), index as u64 * 40 + id).unwrap());
+            for id in 0..40 {
+                to.receive(Buffers::new(), index as u64 * 40 + id).unwrap();
+            }
             for _ in 0..2 {
-                scope.spawn(|| (0..20).for_each(|id| from.send(Buffers::new(), id).unwrap()));
+                scope.spawn(|| {
+                    for id in 0..20 {
+                        from.send(Buffers::new(), id).unwrap();
+                    }
+                });
             }
         }
         let taken = takers.into_iter().flat_map(|taker| taker.join().unwrap());
@@ -146,14 +154,18 @@ pub fn threads_share_a_completion_queue_across_queue_pairs(provider: Provider) {
     });
     seen.sort_unstable();
     assert!(seen.into_iter().eq(0..120));
-    (0..120).for_each(|_| assert_eq!(sends.wait(TIMEOUT).unwrap().status(), Status::Success));
+    for _ in 0..120 {
+        assert_eq!(sends.wait(TIMEOUT).unwrap().status(), Status::Success);
+    }
 }
 
 pub fn a_disconnect_flushes_both_ends(provider: Provider) {
     for client_ends_it in [true, false] {
         let (client, server) = pair(provider);
         for end in [&client, &server] {
-            (0..3).for_each(|id| end.qp.receive(end.buffer(&[id as u8]), id).unwrap());
+            for id in 0..3 {
+                end.qp.receive(end.buffer(&[id as u8]), id).unwrap();
+            }
         }
         (if client_ends_it { &client } else { &server }).qp.disconnect();
         for end in [&client, &server] {

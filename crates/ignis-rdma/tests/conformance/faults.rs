@@ -140,16 +140,22 @@ pub fn a_short_receive_fails_at_both_ends(provider: Provider) {
 pub fn a_full_queue_refuses_and_stays_usable(provider: Provider) {
     let small = || End::with(provider, 16, QueuePairOptions::default().send_depth(2).recv_depth(3));
     let (client, server) = joined(small(), small());
-    (0..3).for_each(|id| server.qp.receive(server.buffer(&[0]), id).unwrap());
+    for id in 0..3 {
+        server.qp.receive(server.buffer(&[0]), id).unwrap();
+    }
     let refused = server.qp.receive(server.buffer(&[0; 5]), 9).unwrap_err();
     assert_eq!((refused.kind(), refused.value.total_len()), (ErrorKind::QueueFull, 5));
 
-    (0..2).for_each(|id| client.qp.send(client.buffer(&[id as u8]), id).unwrap());
+    for id in 0..2 {
+        client.qp.send(client.buffer(&[id as u8]), id).unwrap();
+    }
     let refused = client.qp.send(client.buffer(&[2]), 2).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::QueueFull);
     drop(client.done(0));
     client.qp.send(refused.value, 2).unwrap();
-    (0..3).for_each(|id| assert_eq!(*server.done(id).into_buffer().unwrap(), [id as u8]));
+    for id in 0..3 {
+        assert_eq!(*server.done(id).into_buffer().unwrap(), [id as u8]);
+    }
 }
 
 pub fn a_completion_queue_cannot_overrun(provider: Provider) {
@@ -177,14 +183,18 @@ pub fn a_vanished_peer_is_noticed(provider: Provider) {
         .stdout(Stdio::null())
         .spawn()
         .unwrap();
-    (1..=2).for_each(|id| server.qp.receive(server.buffer(&[0; 24]), id).unwrap());
+    for id in 1..=2 {
+        server.qp.receive(server.buffer(&[0; 24]), id).unwrap();
+    }
     listener.next_request(TIMEOUT).unwrap().accept(&server.qp, &[]).unwrap();
     let remote = RemoteRegion::from_bytes(&server.done(1).into_buffer().unwrap()).unwrap();
     #[cfg(windows)]
     freeze(&peer);
     // Far more than can finish before the peer is gone.
     let sink = server.region(vec![0; remote.size() as usize], Access::REMOTE_WRITE);
-    (10..74).for_each(|id| server.qp.read(sink.span(..).unwrap(), remote, id).unwrap());
+    for id in 10..74 {
+        server.qp.read(sink.span(..).unwrap(), remote, id).unwrap();
+    }
     peer.kill().unwrap();
     peer.wait().unwrap();
 

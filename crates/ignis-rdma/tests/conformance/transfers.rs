@@ -166,7 +166,9 @@ pub fn more_reads_than_the_limit_wait_their_turn(provider: Provider) {
         let from = source.remote().unwrap().slice(range.clone()).unwrap();
         client.qp.read(sink.buffer(range).unwrap(), from, part as u64).unwrap();
     }
-    (0..40).for_each(|part| drop(client.done(part)));
+    for part in 0..40 {
+        drop(client.done(part));
+    }
     assert!(contents(&sink) == data);
 }
 
@@ -200,7 +202,9 @@ pub fn both_ends_may_flood_each_other(provider: Provider) {
                     let into = mine.span((slot + 1) * SIZE..(slot + 2) * SIZE).unwrap();
                     end.qp.read(into, remote, slot as u64 + 1).unwrap();
                 }
-                (1..=4).for_each(|id| drop(end.done(id)));
+                for id in 1..=4 {
+                    drop(end.done(id));
+                }
             });
         }
     });

@@ -11,6 +11,7 @@ use super::device::NdDevice;
 use super::listener::{NdRequest, private_data_of};
 use super::reactor::{CANCEL_TIMEOUT, Call, never_completed};
 use super::status::check;
+use crate::provider::Setup;
 use crate::request_table::Liveness;
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -35,37 +36,25 @@ struct State {
 
 impl Connection {
     pub fn new(device: NdDevice, pair: IND2QueuePair, read_limit: u32, liveness: Arc<Liveness>) -> Self {
-        Self {
-            state: Mutex::new(State { pair: Some(pair), ..State::default() }),
-            read_limit,
-            liveness,
-            device,
-        }
+        let state = Mutex::new(State { pair: Some(pair), ..State::default() });
+        Self { state, read_limit, liveness, device }
     }
 
     pub fn connect(
         self: &Arc<Self>,
         pair: &IND2QueuePair,
         peer: SocketAddr,
-        data: &[u8],
-        timeout: Option<Duration>,
+        setup: Setup,
     ) -> Result<Vec<u8>> {
+        let Setup { private_data: data, timeout } = setup;
         let connector = self.device.create_connector()?;
         let (local, peer, reads) = (Sockaddr::from(self.device.at(0)), Sockaddr::from(peer), self.read_limit);
         // SAFETY: the address has the stated size.
         check("Bind", unsafe { connector.Bind(&local, local.size()) })?;
         // SAFETY: the address and the data have the stated sizes, and are copied during the call.
         let status = self.step("Connect", &connector, timeout, |overlapped| unsafe {
-            connector.Connect(
-                pair.as_raw(),
-                &peer,
-                peer.size(),
-                reads,
-                reads,
-                data.as_ptr(),
-                data.len() as u32,
-                overlapped,
-            )
+            let (data, size) = (data.as_ptr(), data.len() as u32);
+            connector.Connect(pair.as_raw(), &peer, peer.size(), reads, reads, data, size, overlapped)
         })?;
         let answer = private_data_of(&connector).unwrap_or_default();
         // A port with no listener gives the same status, and on RoCE private data that is all zeros.
@@ -78,13 +67,8 @@ impl Connection {
         self.conclude("CompleteConnect", &connector, timeout, complete).map(|()| answer)
     }
 
-    pub fn accept(
-        self: &Arc<Self>,
-        pair: &IND2QueuePair,
-        request: NdRequest,
-        data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
+    pub fn accept(self: &Arc<Self>, pair: &IND2QueuePair, request: NdRequest, setup: Setup) -> Result<()> {
+        let Setup { private_data: data, timeout } = setup;
         let (connector, reads) = (request.into_connector(), self.read_limit);
         // SAFETY: the data has the stated size, and is copied during the call.
         self.conclude("Accept", &connector, timeout, |overlapped| unsafe {
@@ -102,10 +86,8 @@ impl Connection {
     ) -> Result<()> {
         let concluded = self.step(name, connector, timeout, begin).and_then(|status| {
             // At this stage, a refusal means that the peer has given up.
-            check(
-                name,
-                if status == Status::CONNECTION_REFUSED { Status::CONNECTION_ABORTED } else { status },
-            )
+            let has_left = status == Status::CONNECTION_REFUSED;
+            check(name, if has_left { Status::CONNECTION_ABORTED } else { status })
         });
         if concluded.is_err() || !self.watch(connector) {
             self.end();

@@ -12,10 +12,9 @@ use super::pair::NdPair;
 use super::queue::NdQueue;
 use super::reactor::Reactor;
 use super::status::token_to_number;
-use crate::provider::{Device, Listener, Pair, Queue, Registration, downcast_queue};
-use crate::request_table::Liveness;
+use crate::provider::{Device, Listener, Pair, PairConfig, Queue, Registration};
 use crate::waiters::Waiters;
-use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
+use crate::{Access, Error, ErrorKind, Result};
 
 #[derive(Clone)]
 pub struct NdDevice {
@@ -76,20 +75,8 @@ impl Device for NdDevice {
         Ok(Arc::new(NdQueue::new(self.reactor.clone(), depth, waiters)?))
     }
 
-    fn create_pair(
-        &self,
-        send: Arc<dyn Queue>,
-        receive: Arc<dyn Queue>,
-        options: &QueuePairOptions,
-        liveness: Arc<Liveness>,
-    ) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(NdPair::new(
-            self.clone(),
-            downcast_queue(send),
-            downcast_queue(receive),
-            options,
-            liveness,
-        )?))
+    fn create_pair(&self, config: PairConfig) -> Result<Box<dyn Pair>> {
+        Ok(Box::new(NdPair::new(self.clone(), config)?))
     }
 
     fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {

@@ -1,6 +1,7 @@
 //! Loading providers and finding their adapters.
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
@@ -159,11 +160,8 @@ fn describe(info: &nd::AdapterInfo, name: String, id: u64, address: IpAddr) -> A
         vendor_id: info.vendor_id.into(),
         device_id: info.device_id.into(),
         // A size of zero means that the provider states no limit.
-        max_registration_bytes: if info.max_registration_size == 0 {
-            isize::MAX as usize
-        } else {
-            info.max_registration_size
-        },
+        max_registration_bytes: NonZero::new(info.max_registration_size)
+            .map_or(isize::MAX as usize, usize::from),
         max_transfer_bytes: info.max_transfer_length as usize,
         max_sge: info.max_initiator_sge.min(info.max_receive_sge) as usize,
         max_read_sge: info.max_read_sge as usize,
@@ -179,15 +177,8 @@ fn describe(info: &nd::AdapterInfo, name: String, id: u64, address: IpAddr) -> A
         atomics: false,
     };
     // A card has a vendor identifier, whatever its DLL is called.
-    let is_hardware = info.vendor_id != 0;
-    AdapterInfo {
-        provider: Provider::NetworkDirect,
-        name,
-        id,
-        addresses: vec![address],
-        is_hardware,
-        capabilities,
-    }
+    let (is_hardware, addresses) = (info.vendor_id != 0, vec![address]);
+    AdapterInfo { provider: Provider::NetworkDirect, name, id, addresses, is_hardware, capabilities }
 }
 
 /// The full path of `dll`, once it has been seen to work as a software provider.

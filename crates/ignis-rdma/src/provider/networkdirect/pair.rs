@@ -2,19 +2,16 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ignis_nd_sys::{self as nd, IND2QueuePair};
 use windows_core::{IUnknown, Interface};
 
 use super::connection::Connection;
 use super::device::NdDevice;
-use super::listener::NdRequest;
 use super::loader::create;
 use super::queue::NdQueue;
 use super::status::{check, number_to_token};
-use crate::provider::{ConnectRequest, MAX_SGE, Pair, Sge, Verb, WorkRequest, downcast_request};
-use crate::request_table::Liveness;
+use crate::provider::{self, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest};
 use crate::{Error, ErrorKind, QueuePairOptions, Result};
 
 pub struct NdPair {
@@ -24,14 +21,9 @@ pub struct NdPair {
 }
 
 impl NdPair {
-    pub fn new(
-        device: NdDevice,
-        send: Arc<NdQueue>,
-        receive: Arc<NdQueue>,
-        options: &QueuePairOptions,
-        liveness: Arc<Liveness>,
-    ) -> Result<Self> {
-        let QueuePairOptions { send_depth, recv_depth, sge_count, inline_bytes, read_limit, .. } = *options;
+    pub fn new(device: NdDevice, PairConfig { queues, options, liveness }: PairConfig) -> Result<Self> {
+        let [send, receive] = queues.map(provider::downcast_queue::<NdQueue>);
+        let QueuePairOptions { send_depth, recv_depth, sge_count, inline_bytes, read_limit, .. } = options;
         // SAFETY: `create` passes valid pointers, and the queues are this adapter's.
         let pair: IND2QueuePair = create("CreateQueuePair", |iid, out| unsafe {
             device.reactor.adapter().CreateQueuePair(
@@ -61,17 +53,12 @@ fn list(sges: &[Sge]) -> [nd::Sge; MAX_SGE] {
 }
 
 impl Pair for NdPair {
-    fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
-        self.connection.connect(&self.pair, peer, private_data, timeout)
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>> {
+        self.connection.connect(&self.pair, peer, setup)
     }
 
-    fn accept(
-        &self,
-        request: Box<dyn ConnectRequest>,
-        private_data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        self.connection.accept(&self.pair, *downcast_request::<NdRequest>(request), private_data, timeout)
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()> {
+        self.connection.accept(&self.pair, *provider::downcast_request(request), setup)
     }
 
     unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
@@ -85,14 +72,14 @@ impl Pair for NdPair {
         unsafe {
             match work.verb {
                 Verb::Send => check("Send", self.pair.Send(tag, sges, count, flags)),
-                Verb::Write(to) => check(
-                    "Write",
-                    self.pair.Write(tag, sges, count, to.address, number_to_token(to.token), flags),
-                ),
-                Verb::Read(from) => check(
-                    "Read",
-                    self.pair.Read(tag, sges, count, from.address, number_to_token(from.token), flags),
-                ),
+                Verb::Write(to) => {
+                    let token = number_to_token(to.token);
+                    check("Write", self.pair.Write(tag, sges, count, to.address, token, flags))
+                }
+                Verb::Read(from) => {
+                    let token = number_to_token(from.token);
+                    check("Read", self.pair.Read(tag, sges, count, from.address, token, flags))
+                }
                 Verb::FetchAdd { .. } | Verb::CompareSwap { .. } => {
                     Err(Error::new(ErrorKind::Unsupported, "NetworkDirect has no atomics"))
                 }

@@ -73,10 +73,8 @@ impl Reactor {
         // SAFETY: the pointer is to a live local, and both new handles are ours to close.
         let (file, port) = unsafe {
             check("CreateOverlappedFile", adapter.CreateOverlappedFile(&mut file))?;
-            (
-                own(file).map_err(Error::os)?,
-                own(CreateIoCompletionPort(file, null_mut(), 0, 1)).map_err(Error::os)?,
-            )
+            let owned = own(file).map_err(Error::os)?;
+            (owned, own(CreateIoCompletionPort(file, null_mut(), 0, 1)).map_err(Error::os)?)
         };
         let shared = Arc::new(Shared { calls: Mutex::default(), port, file, adapter, stopped: false.into() });
         let served = shared.clone();

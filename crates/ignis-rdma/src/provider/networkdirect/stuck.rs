@@ -13,7 +13,7 @@ use windows_core::{GUID, IUnknown, Interface, implement};
 
 use super::device::NdDevice;
 use super::loader::provider_of;
-use crate::provider::Device;
+use crate::provider::{Device, PairConfig, Setup};
 use crate::request_table::Liveness;
 use crate::{Access, ErrorKind, QueuePairOptions};
 
@@ -123,9 +123,10 @@ fn a_provider_that_never_completes_is_named_in_bounded_time() {
 
     let (queue, liveness) = (device.create_queue(4, Arc::default()).unwrap(), Arc::<Liveness>::default());
     queue.arm().unwrap();
-    let pair =
-        device.create_pair(queue.clone(), queue, &QueuePairOptions::default(), liveness.clone()).unwrap();
-    let connecting = pair.connect(device.at(1), &[], Some(Duration::from_millis(10))).unwrap_err();
+    let (queues, options) = ([queue.clone(), queue], QueuePairOptions::default());
+    let pair = device.create_pair(PairConfig { queues, options, liveness: liveness.clone() }).unwrap();
+    let setup = Setup { private_data: &[], timeout: Some(Duration::from_millis(10)) };
+    let connecting = pair.connect(device.at(1), setup).unwrap_err();
     assert!(liveness.has_ended());
     pair.destroy(true).unwrap();
 

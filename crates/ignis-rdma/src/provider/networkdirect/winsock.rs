@@ -168,7 +168,7 @@ fn our_entry(family: i32) -> WSAPROTOCOL_INFOW {
     };
     // A chain length of 1 marks a base provider, not a layered one.
     entry.ProtocolChain.ChainLen = 1;
-    entry.szProtocol.iter_mut().zip(NAME.encode_utf16()).for_each(|(place, unit)| *place = unit);
+    entry.szProtocol[..NAME.len()].copy_from_slice(&Vec::from_iter(NAME.encode_utf16()));
     entry
 }
 

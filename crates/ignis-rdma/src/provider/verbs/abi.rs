@@ -260,7 +260,9 @@ fn layouts_match_the_c_headers() {
         Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
     let mut source = compiler.stdin.take().unwrap();
     writeln!(source, "#include <stddef.h>\n#include <rdma/rdma_cma.h>").unwrap();
-    all.iter().for_each(|claim| writeln!(source, "_Static_assert({claim}, {claim:?});").unwrap());
+    for claim in all {
+        writeln!(source, "_Static_assert({claim}, {claim:?});").unwrap();
+    }
     drop(source);
     assert!(compiler.wait().unwrap().success());
 }

@@ -9,39 +9,15 @@ use super::library::{Library, Owned, Shared, check, made};
 use crate::Result;
 
 const AF_INET: u16 = 2;
-const AF_INET6: u16 = 10;
 
-/// A `sockaddr_in` or `sockaddr_in6`.
-#[repr(C, align(8))]
-pub struct Address([u8; 128]);
-
-impl Address {
-    pub fn new(address: SocketAddr) -> Self {
-        let mut bytes = [0; 128];
-        bytes[..2].copy_from_slice(&if address.is_ipv4() { AF_INET } else { AF_INET6 }.to_ne_bytes());
-        bytes[2..4].copy_from_slice(&address.port().to_be_bytes());
-        match address {
-            SocketAddr::V4(address) => bytes[4..8].copy_from_slice(&address.ip().octets()),
-            SocketAddr::V6(address) => {
-                bytes[8..24].copy_from_slice(&address.ip().octets());
-                bytes[24..28].copy_from_slice(&address.scope_id().to_ne_bytes());
-            }
-        }
-        Self(bytes)
-    }
-
-    pub fn as_ptr(&self) -> *const u8 {
-        self.0.as_ptr()
-    }
-
-    fn parse(bytes: [u8; 128]) -> SocketAddr {
-        let ip = if bytes[..2] == AF_INET.to_ne_bytes() {
-            IpAddr::from(std::array::from_fn::<u8, 4, _>(|at| bytes[4 + at]))
-        } else {
-            IpAddr::from(std::array::from_fn::<u8, 16, _>(|at| bytes[8 + at]))
-        };
-        SocketAddr::new(ip, u16::from_be_bytes([bytes[2], bytes[3]]))
-    }
+/// Reads the address and port of a `sockaddr_in` or `sockaddr_in6`.
+fn parse(bytes: [u8; 128]) -> SocketAddr {
+    let ip = if bytes[..2] == AF_INET.to_ne_bytes() {
+        IpAddr::from(std::array::from_fn::<u8, 4, _>(|at| bytes[4 + at]))
+    } else {
+        IpAddr::from(std::array::from_fn::<u8, 16, _>(|at| bytes[8 + at]))
+    };
+    SocketAddr::new(ip, u16::from_be_bytes([bytes[2], bytes[3]]))
 }
 
 /// An event channel, where the events of its identifiers arrive.
@@ -75,11 +51,9 @@ impl Channel {
     }
 
     pub fn bind(self: &Arc<Self>, address: SocketAddr, key: usize) -> Result<Id> {
-        let id = self.create_id(key)?;
+        let (id, address) = (self.create_id(key)?, socket2::SockAddr::from(address));
         // SAFETY: the identifier is live, and the address outlives the call.
-        check("rdma_bind_addr", unsafe {
-            (self.lib.rdma_bind_addr)(id.raw(), Address::new(address).as_ptr())
-        })?;
+        check("rdma_bind_addr", unsafe { (self.lib.rdma_bind_addr)(id.raw(), address.as_ptr().cast()) })?;
         Ok(id)
     }
 }
@@ -115,11 +89,11 @@ impl Id {
 
     pub fn local_addr(&self) -> SocketAddr {
         // SAFETY: the identifier is live.
-        Address::parse(unsafe { (*self.raw()).source })
+        parse(unsafe { (*self.raw()).source })
     }
 
     pub fn peer_addr(&self) -> SocketAddr {
         // SAFETY: the identifier is live.
-        Address::parse(unsafe { (*self.raw()).destination })
+        parse(unsafe { (*self.raw()).destination })
     }
 }

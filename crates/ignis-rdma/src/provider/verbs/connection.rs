@@ -6,11 +6,14 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use socket2::SockAddr;
+
 use super::abi::{self, ConnParam, Qp, QpAttr};
-use super::cm::{Address, Id};
+use super::cm::Id;
 use super::events::{Event, Events, Subscription};
 use super::library::{Library, Owned, check};
 use super::listener::VerbsRequest;
+use crate::provider::Setup;
 use crate::request_table::Liveness;
 use crate::{Error, ErrorKind, NativeCode, Result, lock};
 
@@ -62,18 +65,16 @@ impl Connection {
         self: &Arc<Self>,
         events: &Arc<Events>,
         ends: [SocketAddr; 2],
-        private_data: &[u8],
-        timeout: Option<Duration>,
+        setup: Setup,
     ) -> Result<Vec<u8>> {
+        let Setup { private_data, timeout } = setup;
         let subscription = events.subscription();
         let attempt = self.begin((events.channel.create_id(subscription.key)?, subscription), timeout);
-        let (lib, id, [local, peer]) = (self.lib, attempt.id.0.raw(), ends.map(Address::new));
+        let (lib, id, [local, peer]) = (self.lib, attempt.id.0.raw(), ends.map(SockAddr::from));
         // SAFETY: the identifier is live, and the addresses and private data outlive the calls.
         let reply = unsafe {
-            check(
-                "rdma_resolve_addr",
-                (lib.rdma_resolve_addr)(id, local.as_ptr(), peer.as_ptr(), RESOLVE_TIME),
-            )?;
+            let (local, peer) = (local.as_ptr().cast(), peer.as_ptr().cast());
+            check("rdma_resolve_addr", (lib.rdma_resolve_addr)(id, local, peer, RESOLVE_TIME))?;
             attempt.expect(&[abi::RDMA_CM_EVENT_ADDR_RESOLVED])?;
             check("rdma_resolve_route", (lib.rdma_resolve_route)(id, RESOLVE_TIME))?;
             attempt.expect(&[abi::RDMA_CM_EVENT_ROUTE_RESOLVED])?;
@@ -90,16 +91,11 @@ impl Connection {
         Ok(reply.private_data)
     }
 
-    pub fn accept(
-        self: &Arc<Self>,
-        mut request: VerbsRequest,
-        private_data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        let attempt = self.begin(request.id.take().expect("a request is accepted once"), timeout);
+    pub fn accept(self: &Arc<Self>, mut request: VerbsRequest, setup: Setup) -> Result<()> {
+        let attempt = self.begin(request.id.take().expect("a request is accepted once"), setup.timeout);
         let accept = || {
             attempt.make_ready()?;
-            let mut parameters = self.parameters(private_data, request.reads);
+            let mut parameters = self.parameters(setup.private_data, request.reads);
             // SAFETY: the identifier is live, and the private data outlives the call.
             check("rdma_accept", unsafe { (self.lib.rdma_accept)(attempt.id.0.raw(), &mut parameters) })?;
             attempt.expect(&[abi::RDMA_CM_EVENT_ESTABLISHED])

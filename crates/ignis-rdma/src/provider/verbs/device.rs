@@ -13,10 +13,9 @@ use super::cm::{Channel, Id};
 use super::events::Events;
 use super::library::{Library, Owned, locked, made};
 use super::{listener::VerbsListener, pair::VerbsPair, queue::VerbsQueue};
-use crate::provider::{Device, Listener, Pair, Queue, Registration, downcast_queue};
-use crate::request_table::Liveness;
+use crate::provider::{Device, Listener, Pair, PairConfig, Queue, Registration};
 use crate::waiters::Waiters;
-use crate::{Access, Error, ErrorKind, QueuePairOptions, Result};
+use crate::{Access, Error, ErrorKind, Result};
 
 pub struct VerbsDevice(Arc<Domain>);
 
@@ -101,16 +100,10 @@ impl Device for VerbsDevice {
         let too_old =
             || Error::new(ErrorKind::Unsupported, "libibverbs has no ibv_reg_dmabuf_mr; update rdma-core");
         let (register, dma_buf) = (self.0.lib.ibv_reg_dmabuf_mr.ok_or_else(too_old)?, memory.dma_buf()?);
+        let (pd, size, address) = (self.0.pd.get(), memory.size(), memory.address());
         // SAFETY: the caller keeps the memory valid, and the kernel takes its own reference to the dma-buf.
         unsafe {
-            let mr = register(
-                self.0.pd.get(),
-                0,
-                memory.size(),
-                memory.address(),
-                dma_buf.as_raw_fd(),
-                flags(access),
-            );
+            let mr = register(pd, 0, size, address, dma_buf.as_raw_fd(), flags(access));
             Ok(self.registration(made("ibv_reg_dmabuf_mr", mr)?))
         }
     }
@@ -119,14 +112,8 @@ impl Device for VerbsDevice {
         Ok(Arc::new(VerbsQueue::new(self.0.clone(), depth, waiters)?))
     }
 
-    fn create_pair(
-        &self,
-        send: Arc<dyn Queue>,
-        receive: Arc<dyn Queue>,
-        options: &QueuePairOptions,
-        liveness: Arc<Liveness>,
-    ) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(VerbsPair::new(self.0.clone(), [send, receive].map(downcast_queue), options, liveness)?))
+    fn create_pair(&self, config: PairConfig) -> Result<Box<dyn Pair>> {
+        Ok(Box::new(VerbsPair::new(self.0.clone(), config)?))
     }
 
     fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {

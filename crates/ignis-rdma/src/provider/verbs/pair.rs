@@ -3,15 +3,13 @@
 use std::net::SocketAddr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use super::abi::{self, Opaque, Qp, QpAttr, QpInitAttr, RecvWr, SendWr};
 use super::connection::Connection;
 use super::device::Domain;
 use super::library::{Owned, Shared, check, locked};
 use super::queue::{RECEIVE, VerbsQueue};
-use crate::provider::{ConnectRequest, MAX_SGE, Pair, Sge, Verb, WorkRequest, downcast_request};
-use crate::request_table::Liveness;
+use crate::provider::{self, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest};
 use crate::{QueuePairOptions, Result, lock};
 
 pub struct VerbsPair {
@@ -37,13 +35,10 @@ pub fn attributes(send_cq: Opaque, recv_cq: Opaque, options: &QueuePairOptions) 
 }
 
 impl VerbsPair {
-    pub fn new(
-        domain: Arc<Domain>,
-        queues: [Arc<VerbsQueue>; 2],
-        options: &QueuePairOptions,
-        liveness: Arc<Liveness>,
-    ) -> Result<Self> {
-        let (lib, mut attributes) = (domain.lib, attributes(queues[0].cq.get(), queues[1].cq.get(), options));
+    pub fn new(domain: Arc<Domain>, PairConfig { queues, options, liveness }: PairConfig) -> Result<Self> {
+        let queues = queues.map(provider::downcast_queue::<VerbsQueue>);
+        let (lib, mut attributes) =
+            (domain.lib, attributes(queues[0].cq.get(), queues[1].cq.get(), &options));
         // SAFETY: the domain and the queues outlive the queue pair, which can be read if it is not null.
         let (qp, qp_num, owned) = unsafe {
             let qp = locked("ibv_create_qp", (lib.ibv_create_qp)(domain.pd.get(), &mut attributes), None)?;
@@ -106,18 +101,13 @@ fn request(work: &WorkRequest) -> SendWr {
 }
 
 impl Pair for VerbsPair {
-    fn connect(&self, peer: SocketAddr, private_data: &[u8], timeout: Option<Duration>) -> Result<Vec<u8>> {
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>> {
         let local = SocketAddr::new(self.domain.bound_id.local_addr().ip(), 0);
-        self.connection.connect(&self.domain.events, [local, peer], private_data, timeout)
+        self.connection.connect(&self.domain.events, [local, peer], setup)
     }
 
-    fn accept(
-        &self,
-        request: Box<dyn ConnectRequest>,
-        private_data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        self.connection.accept(*downcast_request(request), private_data, timeout)
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()> {
+        self.connection.accept(*provider::downcast_request(request), setup)
     }
 
     unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
@@ -130,12 +120,8 @@ impl Pair for VerbsPair {
 
     unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
         let (mut list, post) = (list(sges), self.domain.calls().post_recv.expect("every driver posts"));
-        let mut request = RecvWr {
-            wr_id: tag | RECEIVE,
-            sg_list: list.as_mut_ptr(),
-            num_sge: sges.len() as i32,
-            ..RecvWr::default()
-        };
+        let (wr_id, num_sge) = (tag | RECEIVE, sges.len() as i32);
+        let mut request = RecvWr { wr_id, sg_list: list.as_mut_ptr(), num_sge, ..RecvWr::default() };
         // SAFETY: the queue pair is live, and the caller keeps the memory valid.
         check("ibv_post_recv", unsafe { post(self.qp.0, &mut request, &mut null_mut()) })
     }
