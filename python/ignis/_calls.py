@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
-from ._native import Core, Pending
+from ._native import Collective, NativeComm, Pending
 
 #: Anything contiguous that has the buffer protocol or DLPack. It is never copied.
 Buffer: TypeAlias = Any
@@ -11,16 +11,21 @@ Op: TypeAlias = Literal["sum", "product", "min", "max", "avg", "and", "or", "xor
 #: Elements for each rank. Blocks lie end to end, in rank order.
 Counts: TypeAlias = Iterable[int]
 #: A buffer, a peer and optionally a tag. A receive's peer may be None, for any.
-Transfer: TypeAlias = tuple[Buffer, int | None] | tuple[Buffer, int | None, int]
+Message: TypeAlias = tuple[Buffer, int | None] | tuple[Buffer, int | None, int]
 
-# As the library numbers them.
-ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER, ALL_TO_ALL, BARRIER = range(9)
+ALL_REDUCE, REDUCE, BROADCAST = map(Collective, ["all_reduce", "reduce", "broadcast"])
+ALL_GATHER, REDUCE_SCATTER, GATHER = map(Collective, ["all_gather", "reduce_scatter", "gather"])
+SCATTER, ALL_TO_ALL, BARRIER = map(Collective, ["scatter", "all_to_all", "barrier"])
 
 Result = TypeVar("Result", None, Pending)
 
 
-def _tagged(sends: bool, buffer: Buffer, peer: int | None, tag: int = 0) -> tuple[Any, ...]:
+def _message(sends: bool, buffer: Buffer, peer: int | None, tag: int = 0) -> tuple[Any, ...]:
     return sends, buffer, peer, tag
+
+
+def messages(sends: Iterable[Message], receives: Iterable[Message]) -> list[tuple[Any, ...]]:
+    return [_message(True, *each) for each in sends] + [_message(False, *each) for each in receives]
 
 
 class Calls(Generic[Result]):
@@ -29,7 +34,7 @@ class Calls(Generic[Result]):
     Without `out`, a collective works in place. `timeout` is in seconds, and replaces the communicator's.
     """
 
-    _core: Core
+    _comm: NativeComm
     _waits: bool
 
     def _stream(self) -> int:
@@ -37,7 +42,7 @@ class Calls(Generic[Result]):
 
     def _call(
         self,
-        which: int,
+        which: Collective,
         buffer: Buffer,
         out: Buffer,
         timeout: float | None,
@@ -52,13 +57,7 @@ class Calls(Generic[Result]):
         if counts is not None or receive_counts is not None:
             uneven = (() if counts is None else counts, () if receive_counts is None else receive_counts)
         arguments = (which, buffer, out, in_place and out is None, op, root, uneven, None, timeout)
-        return cast(Result, self._core.collective(arguments, self._waits, self._stream()))
-
-    def _transfer(
-        self, sends: Iterable[Transfer], receives: Iterable[Transfer], timeout: float | None
-    ) -> Pending:
-        transfers = [_tagged(True, *each) for each in sends] + [_tagged(False, *each) for each in receives]
-        return self._core.messages(transfers, timeout, not self._waits, self._stream())
+        return cast(Result, self._comm.collective(arguments, self._waits, self._stream()))
 
     def all_reduce(
         self, buffer: Buffer, op: Op = "sum", *, out: Buffer = None, timeout: float | None = None
@@ -159,13 +158,13 @@ class Starter(Calls[Pending]):
 
     _waits = False
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, comm: NativeComm) -> None:
+        self._comm = comm
 
     def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> Pending:
-        return self._transfer([(buffer, to, tag)], (), timeout)
+        return self._comm.messages([(True, buffer, to, tag)], timeout, True)
 
     def receive(
         self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
     ) -> Pending:
-        return self._transfer((), [(buffer, source, tag)], timeout)
+        return self._comm.messages([(False, buffer, source, tag)], timeout, True)

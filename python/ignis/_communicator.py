@@ -1,11 +1,12 @@
 """Communicators: making them, reshaping them and ending them."""
 
 from collections.abc import Iterable
+from os import PathLike
 from typing import NamedTuple, Self, TypedDict, Unpack
 
-from ._calls import Buffer, Calls, Starter, Transfer
+from ._calls import Buffer, Calls, Message, Starter, messages
 from ._errors import Error
-from ._native import Builder, Core
+from ._native import Builder, NativeComm
 
 
 class Settings(TypedDict, total=False):
@@ -18,6 +19,11 @@ class Settings(TypedDict, total=False):
     token: str
     reproducible: bool
     log: str
+    algorithm: str
+    rdma_provider: str
+    rdma_address: str
+    nd_provider: str | PathLike[str]
+    cuda_path: str
 
 
 def unique_id(**settings: Unpack[Settings]) -> str:
@@ -31,47 +37,47 @@ def unique_id(**settings: Unpack[Settings]) -> str:
 class _Base(Calls[None]):
     _waits = True
 
-    def __init__(self, core: Core) -> None:
-        if not isinstance(core, Core):
+    def __init__(self, comm: NativeComm) -> None:
+        if not isinstance(comm, NativeComm):
             raise TypeError("make a communicator with from_env(), join() or local()")
-        self._core = core
+        self._comm = comm
 
     @property
     def rank(self) -> int:
-        return self._core.rank
+        return self._comm.rank
 
     @property
     def size(self) -> int:
-        return self._core.size
+        return self._comm.size
 
     @property
     def timeout(self) -> float:
         """How many seconds a call may go without progress. With `math.inf`, only a lost rank ends a wait."""
-        return self._core.timeout
+        return self._comm.timeout
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self._core.timeout = seconds
+        self._comm.timeout = seconds
 
     @property
     def error(self) -> Error | None:
         """What failed this communicator, if anything has. It is found without any call being made."""
-        return self._core.error()
+        return self._comm.error()
 
     def abort(self) -> None:
         """Fails the communicator on every rank, with no help from them. Any thread may call it."""
-        self._core.abort()
+        self._comm.abort()
 
     def close(self) -> None:
         """Waits for calls in flight, and raises any failure that no call has raised. It can be repeated."""
-        self._core.close(True)
+        self._comm.close(True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         """Closes it. If an exception is on its way out, it aborts instead, and waits for nothing."""
-        self._core.close(kind is None)
+        self._comm.close(kind is None)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: rank {self.rank} of {self.size}>"
@@ -83,9 +89,9 @@ class Communicator(_Base):
     A call releases the GIL. Ctrl-C ends it, and fails the communicator on every rank.
     """
 
-    def __init__(self, core: Core) -> None:
-        super().__init__(core)
-        self.start = Starter(core)
+    def __init__(self, comm: NativeComm) -> None:
+        super().__init__(comm)
+        self.start = Starter(comm)
 
     @classmethod
     def from_env(cls, **settings: Unpack[Settings]) -> Self:
@@ -100,59 +106,59 @@ class Communicator(_Base):
     @classmethod
     def local(cls, size: int, **settings: Unpack[Settings]) -> list[Self]:
         """Makes `size` ranks, in order, for threads of this process."""
-        return [cls(core) for core in Builder(**settings).local(size)]
+        return [cls(comm) for comm in Builder(**settings).local(size)]
 
     def link_kind(self, peer: int) -> str | None:
         """What carries data to and from a rank, such as "shm". None for this rank."""
-        return self._core.link_kind(peer)
+        return self._comm.link_kind(peer)
 
     def recent_calls(self) -> list[str]:
         """This rank's last calls, oldest first."""
-        return self._core.recent_calls()
+        return self._comm.recent_calls()
 
     def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> None:
         """Returns when the buffer may be reused, which may be only once the peer has received it."""
-        self._transfer([(buffer, to, tag)], (), timeout).wait()
+        self._comm.messages([(True, buffer, to, tag)], timeout, False).wait()
 
     def receive(
         self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
     ) -> int:
         """Receives exactly the buffer's length and type, from `source` or any rank. Returns which."""
-        return self._transfer((), [(buffer, source, tag)], timeout).wait()
+        return self._comm.messages([(False, buffer, source, tag)], timeout, False).wait()
 
     def group(
         self,
-        sends: Iterable[Transfer] = (),
-        receives: Iterable[Transfer] = (),
+        sends: Iterable[Message] = (),
+        receives: Iterable[Message] = (),
         *,
         timeout: float | None = None,
     ) -> None:
         """Runs sends and receives together, so that their order cannot deadlock."""
-        self._transfer(sends, receives, timeout).wait()
+        self._comm.messages(messages(sends, receives), timeout, False).wait()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Makes a communicator of the ranks that give the same color, in order of `key`. All call it."""
-        core = self._core.split(color, key)
-        return core and Communicator(core)
+        comm = self._comm.split(color, key)
+        return comm and Communicator(comm)
 
     def shrink(self, exclude: Iterable[int] = (), *, allow_minority: bool = False) -> "Shrunk":
         """Makes a communicator of the ranks that are neither lost nor excluded. Every one of them calls it.
 
         Without `exclude` it fails this communicator, if nothing else has.
         """
-        core, new_ranks, completed_calls = self._core.shrink(list(exclude), allow_minority)
-        return Shrunk(Communicator(core), new_ranks, completed_calls)
+        comm, new_ranks, completed_calls = self._comm.shrink(list(exclude), allow_minority)
+        return Shrunk(Communicator(comm), new_ranks, completed_calls)
 
     def grow(self, id: str | None, size: int) -> "Communicator":
         """Makes a communicator of `size` ranks: these, and newcomers that `join` with the same id.
 
         Every rank calls it, and at least one gives the id.
         """
-        return Communicator(self._core.grow(id, size))
+        return Communicator(self._comm.grow(id, size))
 
     def for_device(self, device: int = 0, stream: int = 0) -> "DeviceCommunicator":
         """Makes a communicator of the same ranks for buffers on a GPU. Every rank calls it."""
-        return DeviceCommunicator(self._core.for_device(device), stream)
+        return DeviceCommunicator(self._comm.for_device(device), stream)
 
 
 class Shrunk(NamedTuple):
@@ -171,8 +177,8 @@ class DeviceCommunicator(_Base):
     It may fail later, so call `synchronize` or look at `error` before trusting its output.
     """
 
-    def __init__(self, core: Core, stream: int) -> None:
-        super().__init__(core)
+    def __init__(self, comm: NativeComm, stream: int) -> None:
+        super().__init__(comm)
         #: A live `CUstream`, such as `torch.cuda.current_stream().cuda_stream`. 0 is the default stream.
         self.stream = stream
 
@@ -181,14 +187,14 @@ class DeviceCommunicator(_Base):
 
     def group(
         self,
-        sends: Iterable[Transfer] = (),
-        receives: Iterable[Transfer] = (),
+        sends: Iterable[Message] = (),
+        receives: Iterable[Message] = (),
         *,
         timeout: float | None = None,
     ) -> None:
-        """Queues sends and receives that advance together. A pair's meet in order: tags are not used."""
-        self._transfer(sends, receives, timeout)
+        """Queues sends and receives that advance together. A pair's are matched in order, without tags."""
+        self._comm.messages_on_gpu(messages(sends, receives), timeout, self.stream)
 
     def synchronize(self) -> None:
         """Waits until every call so far has run, and raises if one failed."""
-        self._core.synchronize()
+        self._comm.synchronize()

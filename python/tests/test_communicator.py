@@ -281,6 +281,39 @@ def test_a_forked_child_gets_an_error_and_does_no_harm() -> None:
     assert pending.wait() == 0 and first.error is None
 
 
+@pytest.mark.parametrize(
+    ("keyword", "variable", "good"),
+    [
+        ("algorithm", "IGNIS_ALGORITHM", "ring"),
+        ("rdma_provider", "IGNIS_RDMA_PROVIDER", "soft"),
+        ("rdma_address", "IGNIS_RDMA_ADDR", "127.0.0.1"),
+        ("cuda_path", "IGNIS_CUDA_PATH", "Staging"),
+        ("cuda_path", "IGNIS_CUDA_PATH", "auto"),
+    ],
+)
+def test_a_keyword_is_checked_and_replaces_its_variable(keyword, variable, good, monkeypatch) -> None:
+    with pytest.raises(ignis.InvalidArgumentError, match="pigeon"):
+        Communicator.local(1, **{keyword: "pigeon"})
+    monkeypatch.setenv(variable, "pigeon")
+    with pytest.raises(ignis.InvalidArgumentError, match=variable):
+        Communicator.local(1)
+    assert Communicator.local(1, **{keyword: good})[0].size == 1
+
+
+def test_keywords_choose_the_rdma_adapter(tmp_path) -> None:
+    settings = dict(transport="rdma", rdma_provider="soft", rdma_address="127.0.0.1")
+    ranks = Communicator.local(2, **settings)
+    for pending in [comm.start.barrier() for comm in ranks]:
+        pending.wait()
+    assert "rdma" in ranks[0].link_kind(1)
+    with pytest.raises(ignis.Error, match="(?i)networkdirect|missing.dll"):
+        Communicator.local(
+            2, transport="rdma", rdma_provider="networkdirect", nd_provider=tmp_path / "missing.dll"
+        )
+    with pytest.raises(TypeError, match="nd_provider"):
+        Communicator.local(1, nd_provider=3)
+
+
 def test_bad_settings_are_named() -> None:
     with pytest.raises(ValueError, match="pigeon"):
         Communicator.from_env(transport="pigeon")

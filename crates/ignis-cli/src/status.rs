@@ -1,5 +1,7 @@
 //! `ignis status`: what each rank of the running jobs is doing, and whom it waits for.
 
+#![forbid(unsafe_code)]
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -68,7 +70,7 @@ pub fn main(options: &Options) -> Result<i32> {
     Ok(0)
 }
 
-/// The ranks at which the waiting ends: they have not made a call that others wait in, or are waited
+/// The ranks that hold up the others: they have not made a call that others wait in, or are waited
 /// for while they wait for nobody.
 fn awaited(communicator: &CommunicatorStatus) -> BTreeSet<usize> {
     let waiting = || communicator.ranks.iter().flatten().filter(|rank| !rank.waits_for.is_empty());

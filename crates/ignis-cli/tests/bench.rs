@@ -43,6 +43,12 @@ fn every_collective_is_right_on_each_transport_and_memory() {
 }
 
 #[test]
+fn the_algorithm_option_overrides_the_variable_on_every_rank() {
+    let mut command = ignis("bench all-reduce -n 2 -e 8 --rounds 1 --algorithm direct");
+    assert_eq!(json(command.env("IGNIS_ALGORITHM", "pigeon"))["errors"], 0);
+}
+
+#[test]
 fn it_is_one_rank_under_a_launcher() {
     let mut command = ignis("run -n 3 --no-prefix");
     let report = json(command.arg(env!("CARGO_BIN_EXE_ignis")).args(["bench", "barrier", "--rounds", "1"]));
@@ -57,6 +63,7 @@ fn bad_options_are_refused_once_and_before_any_rank_starts() {
         ("reduce --max-bytes 99999T", 2, "largest"),
         ("reduce --factor 1", 2, "at least"),
         ("reduce --transport pigeon", 2, "tcp"),
+        ("reduce --algorithm pigeon", 1, "IGNIS_ALGORITHM=\"pigeon\""),
         ("reduce -b 2M -e 1M", 1, "above --max-bytes"),
         ("reduce --op xor", 1, "for integers"),
         ("reduce -n 2 --root 2", 1, "ranks are 0 to 1"),

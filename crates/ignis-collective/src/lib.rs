@@ -42,6 +42,9 @@ mod gpu;
 
 mod status;
 
+#[doc(hidden)]
+pub mod dynamic;
+
 mod api;
 
 #[cfg(any(test, fuzzing))]

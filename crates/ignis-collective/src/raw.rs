@@ -1,4 +1,4 @@
-//! What Ignis's own fronts need beyond the public API. Not for other use: it changes without notice.
+//! What Ignis's own command and tests need beyond the public API and `dynamic`. It changes without notice.
 
 use crate::algorithm;
 use crate::model::request::{Blocks, Request};
@@ -9,18 +9,12 @@ pub use ignis_memory::cuda::{DeviceMemory, locate};
 pub use ignis_rdma::nd;
 pub use ignis_reduce::InstructionSet;
 
-pub use crate::base::Interrupted;
 pub use crate::bootstrap::Launch;
-pub use crate::gpu::{DeviceCall, DeviceDriver, DeviceTuning, DeviceWork, free_device_spares};
-pub use crate::model::call::{Call, Counts, Message, Region, Regions, Route};
-pub use crate::model::signature::Collective;
+pub use crate::dynamic::{Call, Collective, Counts, Message, Region, Regions, Route};
+pub use crate::gpu::{DeviceCall, DeviceExecutor, free_device_caches};
 pub use crate::net::interfaces;
-pub use crate::runtime::say_goodbye;
-pub use crate::runtime::{CallHandle as Started, Executor as Driver};
+pub use crate::runtime::{CallHandle as Started, say_goodbye};
 pub use crate::status::{CallStatus, CommunicatorStatus, Findings, RankStatus, inquire, write_trace};
-
-/// The most ranks in one communicator.
-pub const MOST_RANKS: usize = crate::base::MOST_RANKS;
 
 /// The algorithms for `count` f32 elements a block, each with its modelled time in microseconds.
 pub fn modelled_times(

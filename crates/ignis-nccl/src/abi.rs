@@ -37,8 +37,11 @@ pub struct Config {
 }
 
 /// Whether a configuration asks for blocking calls, if it says.
+///
+/// # Safety
+/// `config` is null, or valid for a read.
 pub unsafe fn blocking(config: *const Config) -> Result<Option<bool>> {
-    // SAFETY: the crate's contract.
+    // SAFETY: the pointer is null or readable, and every version of the structure begins with these fields.
     let Some(config) = (unsafe { config.as_ref() }) else { return Ok(None) };
     if config.magic != CONFIG_MAGIC {
         return Err(invalid("the configuration is not initialised; assign NCCL_CONFIG_INITIALIZER to it"));
@@ -50,7 +53,7 @@ pub unsafe fn blocking(config: *const Config) -> Result<Option<bool>> {
     }
 }
 
-/// The 8-bit floats can be moved, as bytes, but not reduced.
+/// Decodes an `ncclDataType_t`. The 8-bit floats can be moved, as bytes, but not reduced.
 #[inline]
 pub fn data_type(code: c_int, reduced: bool) -> Result<DataType> {
     use DataType::*;
@@ -62,19 +65,22 @@ pub fn data_type(code: c_int, reduced: bool) -> Result<DataType> {
     }
 }
 
-/// A rank or a number of things.
+/// Reads a rank or a count.
 #[inline]
 pub fn natural(name: &str, value: c_int) -> Result<usize> {
     usize::try_from(value).map_err(|_| invalid(format!("the {name} is {value}, but cannot be negative")))
 }
 
 /// Stores a result where the caller asked for it.
+///
+/// # Safety
+/// `place` is null, or valid for a write.
 pub unsafe fn give<T>(name: &str, place: *mut T, make: impl FnOnce() -> Result<T>) -> Result<()> {
     if place.is_null() {
         return Err(invalid(format!("the pointer for the {name} is null")));
     }
     let value = make()?;
-    // SAFETY: the crate's contract.
+    // SAFETY: `place` is not null, so it is valid for a write.
     unsafe { place.write(value) };
     Ok(())
 }

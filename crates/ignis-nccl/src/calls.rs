@@ -1,14 +1,13 @@
-//! Turns the arguments of collectives, sends and receives into calls.
+//! Turns the arguments of collectives, sends and receives into calls, and makes them.
 
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use ignis::raw::{Call, Collective, Message, Region, Regions, Route};
-use ignis::{DataType, Op, Result, Source};
+use ignis::dynamic::{Call, Collective, Communicator, GroupCall, Message, Region, Regions, Route, Work};
+use ignis::{DataType, Op, Result, Source, cuda};
 
 use crate::abi::{self, Stream};
 use crate::comm::{Comm, Handle};
-use crate::dispatch::{self, Work};
 use crate::status::invalid;
 use crate::{group, operators};
 
@@ -17,13 +16,15 @@ use crate::{group, operators};
 pub struct Arguments {
     pub input: *const u8,
     pub output: *mut u8,
-    /// Elements in one rank's block.
+    /// The number of elements in one rank's block.
     pub count: usize,
     pub data_type: c_int,
     pub op: c_int,
     pub root: c_int,
 }
 
+/// # Safety
+/// The buffers and the stream are valid for [`submit`], and so is any scalar that the operator points to.
 #[inline(always)]
 pub unsafe fn collective(
     which: Collective,
@@ -31,83 +32,83 @@ pub unsafe fn collective(
     comm: Handle,
     stream: Stream,
 ) -> Result<()> {
-    // SAFETY: the crate's contract.
-    unsafe {
-        let comm = comm.get().inspect_err(group::spoil)?;
-        let communicator = comm.ready().inspect_err(group::spoil)?;
-        // Passing a call from one form to the next would take a good part of a small one's time.
-        if dispatch::is_immediate()
-            && let Some(op) = operators::built_in(arguments.op)
-            && let Ok(call) = &describe(which, arguments, op, communicator.size())
-        {
-            return communicator.raw().run(call, None).map_err(|error| comm.tell(error));
-        }
-        submit(which, arguments, &comm, stream)
+    let comm = comm.get().inspect_err(group::fail)?;
+    let communicator = comm.ready().inspect_err(group::fail)?;
+    // Passing a call from one form to the next would take a good part of a small one's time.
+    if !group::is_open()
+        && !cuda::available()
+        && let Some(op) = operators::built_in(arguments.op)
+        && let Ok(call) = &describe(which, arguments, op, communicator.host().size())
+    {
+        // SAFETY: with no GPU the buffers are in host memory, which is the call's until this returns.
+        return unsafe { communicator.run(call, None) };
     }
+    // SAFETY: the buffers, the stream and the operator's scalar are valid, as this function requires.
+    unsafe { any_collective(which, arguments, &comm, stream) }
 }
 
+/// # Safety
+/// The buffers and the stream are valid for [`submit`], and so is any scalar that the operator points to.
 #[inline(never)]
-unsafe fn submit(which: Collective, arguments: Arguments, comm: &Arc<Comm>, stream: Stream) -> Result<()> {
-    let call = describe(which, arguments, Op::Sum, comm.communicator()?.size());
-    // SAFETY: the crate's contract.
+unsafe fn any_collective(which: Collective, arguments: Arguments, comm: &Comm, stream: Stream) -> Result<()> {
+    let communicator = comm.communicator()?;
+    let call = describe(which, arguments, Op::Sum, communicator.host().size());
+    // SAFETY: the operator's scalar is valid now, and the buffers and the stream as long as `submit` needs.
     unsafe {
         let work = call.and_then(|call| comm.operators.apply(arguments.op, call));
-        dispatch::submit(comm, work.unwrap_or_else(Work::Refused), stream)
+        submit(communicator, work.unwrap_or_else(Work::Refused), stream)
     }
 }
 
 #[inline(always)]
 fn describe(which: Collective, arguments: Arguments, op: Op, size: usize) -> Result<Call> {
     let Arguments { input, output, count, .. } = arguments;
-    let data_type = abi::data_type(arguments.data_type, which.reduces())?;
-    let (input_blocks, output_blocks) = match which {
-        Collective::AllGather | Collective::Gather => (1, size),
-        Collective::ReduceScatter | Collective::Scatter => (size, 1),
-        Collective::AllToAll => (size, size),
-        _ => (1, 1),
-    };
-    let regions = Regions::Apart(
-        region(input, count, input_blocks, data_type)?,
-        region(output, count, output_blocks, data_type)?,
-    );
-    Ok(Call { op, root: abi::natural("root", arguments.root)?, ..Call::new(which, data_type, regions) })
+    let (data_type, blocks) = (abi::data_type(arguments.data_type, which.reduces())?, which.blocks(size));
+    let (input, output) =
+        (region(input, count, blocks[0], data_type)?, region(output, count, blocks[1], data_type)?);
+    let root = abi::natural("root", arguments.root)?;
+    Ok(Call { op, root, ..Call::new(which, data_type, Regions::Apart(input, output)) })
 }
 
 #[inline(always)]
 fn region(start: *const u8, count: usize, blocks: usize, data_type: DataType) -> Result<Region> {
-    match count.checked_mul(blocks * data_type.size()) {
-        Some(bytes) => Ok(Region::new(start, bytes)),
-        None => {
-            Err(invalid(format!("a count of {count} {data_type} elements is more than any buffer holds")))
-        }
-    }
+    let too_long =
+        || invalid(format!("a count of {count} {data_type} elements is more than any buffer holds"));
+    Ok(Region::new(start, count.checked_mul(blocks * data_type.size()).ok_or_else(too_long)?))
 }
 
-pub fn to(peer: c_int) -> Result<Route> {
-    abi::natural("peer", peer).map(Route::To)
-}
-
-pub fn from(peer: c_int) -> Result<Route> {
-    abi::natural("peer", peer).map(|peer| Route::From(Source::Rank(peer)))
-}
-
+/// # Safety
+/// The buffer and the stream are valid for [`submit`].
 pub unsafe fn message(
-    route: Result<Route>,
-    buffer: *const u8,
-    count: usize,
-    data_type: c_int,
+    sends: bool,
+    (buffer, count, data_type): (*const u8, usize, c_int),
+    peer: c_int,
     comm: Handle,
     stream: Stream,
 ) -> Result<()> {
+    let comm = comm.get().inspect_err(group::fail)?;
     let describe = || {
-        // SAFETY: the crate's contract.
-        let comm = unsafe { comm.get()? };
-        comm.ready()?;
-        let data_type = abi::data_type(data_type, false)?;
-        let region = region(buffer, count, 1, data_type)?;
-        Ok((comm, Message { route: route?, tag: 0, data_type, region, timeout: None }))
+        let (communicator, data_type) = (comm.ready()?, abi::data_type(data_type, false)?);
+        let (region, peer) = (region(buffer, count, 1, data_type)?, abi::natural("peer", peer)?);
+        let route = if sends { Route::To(peer) } else { Route::From(Source::Rank(peer)) };
+        Ok((communicator, Message { route, tag: 0, data_type, region, timeout: None }))
     };
-    let (comm, message) = describe().inspect_err(group::spoil)?;
-    // SAFETY: the crate's contract.
-    unsafe { dispatch::submit(&comm, Work::Message(message), stream) }
+    let (communicator, message) = describe().inspect_err(group::fail)?;
+    // SAFETY: the buffer and the stream stay valid as long as `submit` needs.
+    unsafe { submit(communicator, Work::Messages(vec![message]), stream) }
+}
+
+/// Runs a call, or adds it to this thread's open group.
+///
+/// # Safety
+/// The stream and any host memory stay valid until this returns, or until the open group ends. GPU memory
+/// stays allocated until the stream has passed the call.
+unsafe fn submit(communicator: &Arc<Communicator>, work: Work, stream: Stream) -> Result<()> {
+    if !group::is_open() {
+        // SAFETY: the stream and host memory stay valid until this returns, and GPU memory until it is used.
+        return unsafe { communicator.run_alone(work, stream) };
+    }
+    let checked = communicator.check(&work).inspect_err(group::fail);
+    group::defer(GroupCall { communicator: Arc::clone(communicator), work, stream });
+    checked
 }

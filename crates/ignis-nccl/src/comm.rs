@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use ignis::cuda::Device;
-use ignis::raw::{DeviceDriver, Interrupted};
-use ignis::{Communicator, Error, ErrorKind, Result};
+use ignis::dynamic::Communicator;
+use ignis::{Error, Result};
 
 use crate::lock;
 use crate::operators::Operators;
 use crate::status::{invalid, misuse};
 
-/// `ncclComm_t`: a weak reference that is never released.
+/// `ncclComm_t`: null, or a weak reference that is never released. Only an unsafe export can be given another.
 ///
 /// So one thread may abort a communicator while another calls it, and a stale handle is an error.
 /// That costs about 200 bytes for each communicator ever made.
@@ -22,9 +22,9 @@ use crate::status::{invalid, misuse};
 #[repr(transparent)]
 pub struct Handle(*const Comm);
 
-// SAFETY: it is a `Weak<Comm>`, and `Comm` is `Sync`.
+// SAFETY: a handle is a `Weak<Comm>`, and `Comm` is `Send` and `Sync`.
 unsafe impl Send for Handle {}
-// SAFETY: as above.
+// SAFETY: a shared handle allows only what a shared `Weak<Comm>` does.
 unsafe impl Sync for Handle {}
 
 impl Handle {
@@ -35,7 +35,7 @@ impl Handle {
     }
 
     #[inline]
-    pub unsafe fn get(self) -> Result<Arc<Comm>> {
+    pub fn get(self) -> Result<Arc<Comm>> {
         if self == Self::NULL {
             return Err(invalid("the communicator is null"));
         }
@@ -45,72 +45,34 @@ impl Handle {
     }
 }
 
+#[derive(Default)]
 pub struct Comm {
-    /// Runs calls on GPU memory through `made`, so it is dropped first.
-    gpu: OnceLock<DeviceDriver>,
-    pub last_call_on_gpu: AtomicBool,
-    /// Unset while it is being made.
-    pub made: OnceLock<Result<Communicator>>,
-    /// Inits, splits, shrinks and grows under way that make it or use it.
+    /// This is unset while the communicator is being made.
+    pub made: OnceLock<Result<Arc<Communicator>>>,
+    /// The number of inits, splits, shrinks and grows under way that make or use the communicator.
     pub creations: AtomicUsize,
     pub blocking: bool,
-    /// Ends those creations.
-    pub abandoned: AtomicBool,
+    /// Setting this ends those creations.
+    pub aborted: AtomicBool,
     pub revoked: AtomicBool,
-    /// Whether the caller has heard that it failed.
-    pub told: AtomicBool,
     pub operators: Operators,
     pub registrations: Mutex<BTreeSet<usize>>,
-    /// Keeps it alive until it is destroyed.
+    /// This reference keeps the communicator alive until it is destroyed.
     itself: Mutex<Option<Arc<Self>>>,
 }
 
 impl Comm {
     pub fn new(blocking: bool) -> Arc<Self> {
-        let comm = Arc::new(Self {
-            gpu: OnceLock::new(),
-            last_call_on_gpu: AtomicBool::new(false),
-            made: OnceLock::new(),
-            creations: AtomicUsize::new(0),
-            blocking,
-            abandoned: AtomicBool::new(false),
-            revoked: AtomicBool::new(false),
-            told: AtomicBool::new(false),
-            operators: Operators::default(),
-            registrations: Mutex::default(),
-            itself: Mutex::new(None),
-        });
+        let comm = Arc::new(Self { blocking, ..Self::default() });
         *lock(&comm.itself) = Some(Arc::clone(&comm));
         comm
     }
 
-    /// The last step of every creation. Ranks with no GPU take part too, since others may have one.
-    pub fn connect_gpus(
-        &self,
-        communicator: &Communicator,
-        device: Option<Device>,
-        interrupted: Interrupted<'_>,
-    ) -> Result<()> {
-        self.last_call_on_gpu.store(device.is_some(), SeqCst);
-        match DeviceDriver::new(communicator, device, interrupted) {
-            Ok(driver) => drop(self.gpu.set(driver)),
-            // A faster rank may have finished and gone. The communicator was made, and tells of that.
-            Err(error) if matches!(error.kind(), ErrorKind::Aborted | ErrorKind::RankLost) => {}
-            Err(error) => return Err(error),
-        }
-        Ok(())
+    pub fn device(&self) -> Result<Device> {
+        self.communicator()?.gpu()?.device().ok_or_else(|| misuse("the communicator has no GPU"))
     }
 
-    pub fn gpu(&self) -> Result<&DeviceDriver> {
-        self.gpu.get().ok_or_else(|| self.fault().unwrap_or_else(not_ready))
-    }
-
-    /// Lets its calls on GPU memory have their turn, before it is used in any other way.
-    pub fn drain_gpu(&self) {
-        self.gpu.get().inspect(|driver| driver.drain());
-    }
-
-    /// Lets it be dropped once no call is using it.
+    /// Lets the communicator be dropped once no call is using it.
     pub fn release(&self) {
         lock(&self.itself).take();
     }
@@ -120,15 +82,15 @@ impl Comm {
         self.creations.load(SeqCst) > 0
     }
 
-    /// Waits out its creations, each of which has a deadline.
-    pub fn settle(&self) {
+    /// Each creation has a deadline, so this returns.
+    pub fn await_creations(&self) {
         while self.is_busy() {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     #[inline]
-    pub fn communicator(&self) -> Result<&Communicator> {
+    pub fn communicator(&self) -> Result<&Arc<Communicator>> {
         match self.made.get() {
             Some(Ok(communicator)) => Ok(communicator),
             Some(Err(error)) => Err(error.clone()),
@@ -138,21 +100,18 @@ impl Comm {
 
     /// The communicator, if it may take a call now.
     #[inline]
-    pub fn ready(&self) -> Result<&Communicator> {
+    pub fn ready(&self) -> Result<&Arc<Communicator>> {
         if self.is_busy() { Err(not_ready()) } else { self.communicator() }
     }
 
-    pub fn fault(&self) -> Option<Error> {
-        self.made.get()?.as_ref().map_or_else(|error| Some(error.clone()), Communicator::error)
+    /// The error that failed the communicator or its creation.
+    pub fn known_error(&self) -> Option<Error> {
+        self.made.get()?.as_ref().map_or_else(|error| Some(error.clone()), |made| made.known_error())
     }
 
     /// Notes that the caller is about to be given an error.
-    #[cold]
-    pub fn tell(&self, error: Error) -> Error {
-        if self.fault().is_some_and(|fault| fault.kind() == error.kind()) {
-            self.told.store(true, SeqCst);
-        }
-        error
+    pub fn report(&self, error: Error) -> Error {
+        self.communicator().map_or(error.clone(), |communicator| communicator.report(error))
     }
 }
 

@@ -5,82 +5,91 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use ignis::raw::Interrupted;
-use ignis::{Communicator, Error, ErrorKind, Result};
+use ignis::cuda::Device;
+use ignis::dynamic::{Communicator, DeviceTuning, Interrupted};
+use ignis::{Error, ErrorKind, Result};
 
 use crate::abi::{self, Config};
 use crate::comm::{Comm, Handle};
+use crate::group;
 use crate::status::{Status, misuse};
-use crate::{device, group};
 
 type Make = Box<dyn FnOnce(Interrupted<'_>) -> Result<Option<Communicator>> + Send>;
 
-/// How a communicator comes about.
-pub struct Recipe {
+/// How to make a communicator.
+pub struct Constructor {
     pub parent: Option<Arc<Comm>>,
-    /// False for a rank that takes part in a split but gets nothing.
+    /// This is false for a rank that takes part in a split but gets no communicator.
     pub has_child: bool,
     pub make: Make,
 }
 
 /// The communicators that a creation keeps busy.
 #[derive(Clone)]
-struct Family {
+struct Participants {
     parent: Option<Arc<Comm>>,
     child: Arc<Comm>,
+    /// The GPU that the child takes.
+    device: Option<Device>,
 }
 
+/// A creation that has not begun. `place` is valid for a write until it has been run or cancelled.
 pub struct Creation {
-    family: Family,
+    comms: Participants,
     make: Make,
     place: *mut Handle,
 }
 
-/// Hands out the new communicator's handle, and makes it now or when the group ends.
-pub unsafe fn begin(
-    place: *mut Handle,
-    config: *const Config,
-    recipe: impl FnOnce() -> Result<Recipe>,
-) -> Result<Status> {
-    // SAFETY: the crate's contract.
-    unsafe {
-        // The recipe comes first, since `place` may be where the parent's handle is kept.
-        let recipe = recipe();
-        let checked = abi::give("new communicator", place, || Ok(Handle::NULL));
-        let checked = checked.and(recipe).and_then(|recipe| Ok((recipe, abi::blocking(config)?)));
-        let (Recipe { parent, has_child, make }, blocking) = checked.inspect_err(group::spoil)?;
-        ignis_os::library::keep_loaded();
-        let child = Comm::new(blocking.unwrap_or(parent.as_ref().is_none_or(|parent| parent.blocking)));
-        if has_child {
-            place.write(Handle::of(&child))
-        } else {
-            child.release()
-        }
-        let gpu = parent.as_ref().and_then(|parent| parent.gpu().ok()?.device()).or_else(device::current);
-        let connected = Arc::clone(&child);
-        let make: Make = Box::new(move |interrupted| {
-            let made = make(interrupted)?;
-            made.iter().try_for_each(|made| connected.connect_gpus(made, gpu, interrupted))?;
-            Ok(made)
-        });
-        let creation = Creation { family: Family { parent, child }, make, place };
-        if group::is_open() {
-            group::defer_creation(creation);
-            return Ok(Status::Success);
-        }
-        run_together(vec![creation])
+/// Hands out the new communicator's handle, and makes the communicator now or when the group ends.
+///
+/// # Safety
+/// `config` is null or valid. `place` is null, or valid for a write until this returns or the open group ends.
+pub unsafe fn begin(place: *mut Handle, config: *const Config, how: Result<Constructor>) -> Result<Status> {
+    // SAFETY: `place` is null or writable, and `config` is null or readable.
+    let (cleared, blocking) =
+        unsafe { (abi::give("new communicator", place, || Ok(Handle::NULL)), abi::blocking(config)) };
+    let checked = cleared.and(how).and_then(|how| Ok((how, blocking?)));
+    let (Constructor { parent, has_child, make }, blocking) = checked.inspect_err(group::fail)?;
+    ignis_os::library::keep_loaded();
+    let child = Comm::new(blocking.unwrap_or(parent.as_ref().is_none_or(|parent| parent.blocking)));
+    match has_child {
+        // SAFETY: `place` is writable, and `give` has found that it is not null.
+        true => unsafe { place.write(Handle::of(&child)) },
+        false => child.release(),
+    }
+    // A communicator takes its parent's GPU, or else the calling thread's, as NCCL's does.
+    let device =
+        parent.as_ref().and_then(|parent| parent.device().ok()).or_else(|| Device::current().ok()?);
+    let creation = Creation { comms: Participants { parent, child, device }, make, place };
+    if group::is_open() {
+        group::defer_creation(creation);
+        return Ok(Status::Success);
+    }
+    run_together(vec![creation])
+}
+
+/// The last step of every creation. A rank with no GPU takes part too, since the others may have one.
+pub fn attach_gpu(
+    communicator: &mut Communicator,
+    device: Option<Device>,
+    stop: Interrupted<'_>,
+) -> Result<()> {
+    match communicator.attach_gpu(device, DeviceTuning::default(), stop) {
+        // A faster rank may have finished and gone. The communicator was made, and its calls will say so.
+        Err(error) if matches!(error.kind(), ErrorKind::Aborted | ErrorKind::RankLost) => Ok(()),
+        outcome => outcome,
     }
 }
 
 impl Creation {
-    pub unsafe fn cancel(self) {
-        // SAFETY: the crate's contract.
-        unsafe { self.family.take_back(self.place) };
+    pub fn cancel(self) {
+        // SAFETY: a creation's `place` is valid until it is cancelled.
+        unsafe { self.comms.revoke_handle(self.place) };
     }
 }
 
-impl Family {
-    fn members(&self) -> impl Iterator<Item = &Arc<Comm>> {
+impl Participants {
+    fn all(&self) -> impl Iterator<Item = &Arc<Comm>> {
         self.parent.iter().chain([&self.child])
     }
 
@@ -89,62 +98,70 @@ impl Family {
     }
 
     fn run(&self, make: Make) {
-        let interrupted = || self.members().any(|comm| comm.abandoned.load(SeqCst));
-        let made = catch_unwind(AssertUnwindSafe(|| make(Some(&interrupted))));
+        let is_aborted = || self.all().any(|comm| comm.aborted.load(SeqCst));
+        let made = catch_unwind(AssertUnwindSafe(|| {
+            let Some(mut made) = make(Some(&is_aborted))? else { return Ok(None) };
+            attach_gpu(&mut made, self.device, Some(&is_aborted)).map(|()| Some(made))
+        }));
         let panicked = |_| Err(Error::new(ErrorKind::System, "Ignis panicked; please report this"));
         self.finish(made.unwrap_or_else(panicked));
     }
 
     fn finish(&self, made: Result<Option<Communicator>>) {
         if let Some(made) = made.transpose() {
-            let _ = self.child.made.set(made);
+            let _ = self.child.made.set(made.map(Arc::new));
         }
-        self.members().for_each(|comm| _ = comm.creations.fetch_sub(1, SeqCst));
+        for comm in self.all() {
+            comm.creations.fetch_sub(1, SeqCst);
+        }
     }
 
-    unsafe fn take_back(&self, place: *mut Handle) {
+    /// # Safety
+    /// `place` is valid for a write.
+    unsafe fn revoke_handle(&self, place: *mut Handle) {
         let _ = self.child.made.set(Err(misuse("the communicator was never made")));
         self.child.release();
-        // SAFETY: `begin` has checked it, and the caller keeps it valid until its group ends.
+        // SAFETY: `place` is valid for a write, as this function requires.
         unsafe { place.write(Handle::NULL) };
     }
 }
 
 /// Runs creations at the same time, and waits for those that block.
-pub unsafe fn run_together(creations: Vec<Creation>) -> Result<Status> {
-    let begun: Vec<_> = creations.iter().map(|creation| (creation.family.clone(), creation.place)).collect();
-    // Those of one parent are its collectives, so they keep their order on one thread.
-    let mut queues: Vec<Vec<(Family, Make)>> = Vec::new();
-    for Creation { family, make, .. } in creations {
-        family.members().for_each(|comm| _ = comm.creations.fetch_add(1, SeqCst));
-        match queues.iter_mut().find(|queue| queue[0].0.shares_parent_with(&family)) {
-            Some(queue) => queue.push((family, make)),
-            None => queues.push(vec![(family, make)]),
+pub fn run_together(creations: Vec<Creation>) -> Result<Status> {
+    let begun: Vec<_> = creations.iter().map(|creation| (creation.comms.clone(), creation.place)).collect();
+    // The creations of one parent are its collectives, so they keep their order on one thread.
+    let mut queues: Vec<Vec<(Participants, Make)>> = Vec::new();
+    for Creation { comms, make, .. } in creations {
+        for comm in comms.all() {
+            comm.creations.fetch_add(1, SeqCst);
+        }
+        match queues.iter_mut().find(|queue| queue[0].0.shares_parent_with(&comms)) {
+            Some(queue) => queue.push((comms, make)),
+            None => queues.push(vec![(comms, make)]),
         }
     }
-    let run = |queue: Vec<(Family, Make)>| queue.into_iter().for_each(|(family, make)| family.run(make));
-    let own = queues.pop_if(|queue| queue.iter().all(|(family, _)| family.child.blocking));
+    let run = |queue: Vec<(Participants, Make)>| queue.into_iter().for_each(|(comms, make)| comms.run(make));
+    let own = queues.pop_if(|queue| queue.iter().all(|(comms, _)| comms.child.blocking));
     for queue in queues {
-        let families: Vec<_> = queue.iter().map(|(family, _)| family.clone()).collect();
+        let waiting: Vec<_> = queue.iter().map(|(comms, _)| comms.clone()).collect();
         if let Err(error) = thread::Builder::new().name("ignis-init".into()).spawn(move || run(queue)) {
             let error = Error::new(ErrorKind::System, format!("cannot start a thread to join with: {error}"));
-            families.iter().for_each(|family| family.finish(Err(error.clone())));
+            waiting.iter().for_each(|comms| comms.finish(Err(error.clone())));
         }
     }
-    own.into_iter().for_each(run);
+    run(own.unwrap_or_default());
 
     let mut outcome = Ok(Status::Success);
-    for (family, place) in begun {
-        if !family.child.blocking {
+    for (comms, place) in begun {
+        if !comms.child.blocking {
             outcome = outcome.map(|_| Status::InProgress);
             continue;
         }
-        family.members().for_each(|comm| comm.settle());
-        if let Some(Err(error)) = family.child.made.get() {
-            family.parent.iter().for_each(|parent| _ = parent.tell(error.clone()));
-            outcome = outcome.and(Err(error.clone()));
-            // SAFETY: the crate's contract.
-            unsafe { family.take_back(place) };
+        comms.all().for_each(|comm| comm.await_creations());
+        if let Some(Err(error)) = comms.child.made.get() {
+            outcome = outcome.and(Err(comms.parent.as_ref().unwrap_or(&comms.child).report(error.clone())));
+            // SAFETY: a creation's `place` is valid until it has been run, which is when this returns.
+            unsafe { comms.revoke_handle(place) };
         }
     }
     outcome

@@ -1,17 +1,20 @@
 //! Every function of NCCL's header, under its own name and its profiling name (`pnccl...`).
+//!
+//! Each has NCCL's contract: a handle is null or came from this library, and any other pointer is null or
+//! valid for what the header says that the function does with it, for as long as the header says.
 
 #![allow(non_snake_case)]
 
 use std::ffi::{c_char, c_int};
 use std::ptr::null;
 
-use ignis::raw::Collective;
+use ignis::dynamic::Collective;
 
 use crate::abi::{self, Config, Id, Stream, give};
 use crate::calls::{self, Arguments};
 use crate::comm::Handle;
 use crate::status::{self, Status, guard, misuse};
-use crate::{device, group, lifecycle, memory};
+use crate::{creation, group, lifecycle, memory};
 
 macro_rules! export {
     ($name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block) => {
@@ -26,7 +29,7 @@ macro_rules! export {
         #[unsafe(export_name = $symbol)]
         #[allow(unused_unsafe, clippy::unused_unit)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> $output {
-            // SAFETY: the crate's contract.
+            // SAFETY: each body needs only that its pointers are null or valid as NCCL's header describes.
             unsafe { $body }
         }
     };
@@ -38,7 +41,7 @@ macro_rules! functions {
     )*};
 }
 
-/// They all end with a communicator and a stream.
+/// Every collective's arguments end with a communicator and a stream.
 macro_rules! collectives {
     ($($name:ident($($argument:ident: $type:ty),*) $which:ident { $($fields:tt)* })*) => {
         functions! {$(
@@ -65,26 +68,26 @@ export!(ncclParamDumpAll() -> () {});
 
 functions! {
     ncclGetVersion(version: *mut c_int) { give("version", version, || Ok(abi::VERSION)) }
-    ncclGetUniqueId(id: *mut Id) { lifecycle::unique_id(id) }
-    ncclCommGetUniqueId(comm: Handle, id: *mut Id) { comm.get().and_then(|_| lifecycle::unique_id(id)) }
+    ncclGetUniqueId(id: *mut Id) { give("id", id, lifecycle::unique_id) }
+    ncclCommGetUniqueId(comm: Handle, id: *mut Id) { comm.get().and_then(|_| give("id", id, lifecycle::unique_id)) }
 
     ncclCommInitRank(new: *mut Handle, size: c_int, id: Id, rank: c_int) {
-        lifecycle::init(new, size, id, rank, null())
+        creation::begin(new, null(), lifecycle::join(&id, rank, size))
     }
     ncclCommInitRankConfig(new: *mut Handle, size: c_int, id: Id, rank: c_int, config: *const Config) {
-        lifecycle::init(new, size, id, rank, config)
+        creation::begin(new, config, lifecycle::join(&id, rank, size))
     }
     ncclCommInitAll(new: *mut Handle, size: c_int, devices: *const c_int) { lifecycle::init_all(new, size, devices) }
     ncclCommSplit(comm: Handle, color: c_int, key: c_int, new: *mut Handle, config: *const Config) {
-        lifecycle::split(comm, color, key, new, config)
+        creation::begin(new, config, lifecycle::split(comm, color, key))
     }
     ncclCommShrink(
         comm: Handle, excluded: *const c_int, count: c_int, new: *mut Handle, config: *const Config, flags: c_int
     ) {
-        lifecycle::shrink(comm, excluded, count, new, config, flags)
+        creation::begin(new, config, lifecycle::shrink(comm, excluded, count, flags))
     }
     ncclCommGrow(comm: Handle, size: c_int, id: *const Id, rank: c_int, new: *mut Handle, config: *const Config) {
-        lifecycle::grow(comm, size, id, rank, new, config)
+        creation::begin(new, config, lifecycle::grow(comm, size, id.as_ref(), rank))
     }
 
     ncclCommFinalize(comm: Handle) { lifecycle::finalize(&*comm.get()?) }
@@ -93,22 +96,24 @@ functions! {
     ncclCommAbort(comm: Handle) { if comm == Handle::NULL { Ok(()) } else { lifecycle::abort(&*comm.get()?) } }
 
     ncclCommCount(comm: Handle, size: *mut c_int) {
-        give("count", size, || Ok(comm.get()?.communicator()?.size() as c_int))
+        give("count", size, || Ok(comm.get()?.communicator()?.host().size() as c_int))
     }
     ncclCommUserRank(comm: Handle, rank: *mut c_int) {
-        give("rank", rank, || Ok(comm.get()?.communicator()?.rank() as c_int))
+        give("rank", rank, || Ok(comm.get()?.communicator()?.host().rank() as c_int))
     }
-    ncclCommCuDevice(comm: Handle, ordinal: *mut c_int) { give("device", ordinal, || device::ordinal(&*comm.get()?)) }
+    ncclCommCuDevice(comm: Handle, ordinal: *mut c_int) {
+        give("device", ordinal, || Ok(comm.get()?.device()?.ordinal() as c_int))
+    }
     ncclCommGetAsyncError(comm: Handle, state: *mut Status) {
         give("error", state, || Ok(lifecycle::async_error(&*comm.get()?)))
     }
 
     ncclMemAlloc(start: *mut *mut u8, bytes: usize) { give("memory", start, || memory::allocate(bytes)) }
     ncclMemFree(start: *mut u8) { memory::free(start) }
-    ncclCommRegister(comm: Handle, buffer: *const u8, bytes: usize, receipt: *mut *mut u8) {
-        give("handle", receipt, || memory::register(&*comm.get()?, buffer, bytes))
+    ncclCommRegister(comm: Handle, buffer: *const u8, bytes: usize, handle: *mut *mut u8) {
+        give("handle", handle, || memory::register(&*comm.get()?, buffer, bytes))
     }
-    ncclCommDeregister(comm: Handle, receipt: *mut u8) { memory::deregister(&*comm.get()?, receipt) }
+    ncclCommDeregister(comm: Handle, handle: *mut u8) { memory::deregister(&*comm.get()?, handle) }
 
     ncclRedOpCreatePreMulSum(op: *mut c_int, scalar: *const u8, data_type: c_int, residence: c_int, comm: Handle) {
         give("operator", op, || comm.get()?.operators.create(scalar, data_type, residence))
@@ -116,10 +121,10 @@ functions! {
     ncclRedOpDestroy(op: c_int, comm: Handle) { comm.get()?.operators.destroy(op) }
 
     ncclSend(buffer: *const u8, count: usize, data_type: c_int, peer: c_int, comm: Handle, stream: Stream) {
-        calls::message(calls::to(peer), buffer, count, data_type, comm, stream)
+        calls::message(true, (buffer, count, data_type), peer, comm, stream)
     }
     ncclRecv(buffer: *mut u8, count: usize, data_type: c_int, peer: c_int, comm: Handle, stream: Stream) {
-        calls::message(calls::from(peer), buffer, count, data_type, comm, stream)
+        calls::message(false, (buffer, count, data_type), peer, comm, stream)
     }
     ncclGroupStart() { group::start() }
     ncclGroupEnd() { group::end() }

@@ -2,17 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 
+use ignis::dynamic::{GroupCall, refuse_group, run_group};
 use ignis::{Error, Result};
 
 use crate::creation::{self, Creation};
-use crate::dispatch::{self, Deferred};
 use crate::status::{Status, misuse};
 
 #[derive(Default)]
 struct Group {
-    calls: Vec<Deferred>,
+    calls: Vec<GroupCall>,
     creations: Vec<Creation>,
-    /// The first bad call. It refuses the whole group.
+    /// The error of the first bad call, which refuses the whole group.
     error: Option<Error>,
 }
 
@@ -31,7 +31,7 @@ pub fn start() -> Result<()> {
     Ok(())
 }
 
-pub fn defer(call: Deferred) {
+pub fn defer(call: GroupCall) {
     GROUP.with_borrow_mut(|group| group.calls.push(call));
 }
 
@@ -41,12 +41,14 @@ pub fn defer_creation(creation: Creation) {
 
 /// Makes the open group, if there is one, end with this error.
 #[cold]
-pub fn spoil(error: &Error) {
+pub fn fail(error: &Error) {
     if is_open() {
-        GROUP.with_borrow_mut(|group| _ = group.error.get_or_insert_with(|| error.clone()));
+        GROUP.with_borrow_mut(|group| group.error = group.error.take().or(Some(error.clone())));
     }
 }
 
+/// # Safety
+/// The buffers and streams of the group's calls are still valid.
 pub unsafe fn end() -> Result<Status> {
     DEPTH.set(DEPTH.get().checked_sub(1).ok_or_else(|| misuse("ncclGroupEnd has no ncclGroupStart"))?);
     if is_open() {
@@ -56,16 +58,14 @@ pub unsafe fn end() -> Result<Status> {
     let mixed = !calls.is_empty() && !creations.is_empty();
     let error =
         error.or_else(|| mixed.then(|| misuse("one group cannot both make communicators and call them")));
-    // SAFETY: by the crate's contract, what the group's calls were given is valid until now.
-    unsafe {
-        if let Some(error) = error {
-            dispatch::refuse_together(calls);
-            creations.into_iter().for_each(|creation| creation.cancel());
-            Err(error)
-        } else if creations.is_empty() {
-            dispatch::run_together(calls).map(Status::from)
-        } else {
-            creation::run_together(creations)
-        }
+    if let Some(error) = error {
+        refuse_group(calls);
+        creations.into_iter().for_each(Creation::cancel);
+        Err(error)
+    } else if creations.is_empty() {
+        // SAFETY: host memory and streams are valid until this returns, and GPU memory until it is used.
+        unsafe { run_group(calls) }.map(Status::from)
+    } else {
+        creation::run_together(creations)
     }
 }

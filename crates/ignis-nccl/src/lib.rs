@@ -1,14 +1,12 @@
 //! Ignis behind NCCL's C interface: `libignis_nccl.so` and `ignis_nccl.dll`.
 //!
-//! `include/nccl.h` declares it and `exports` lists it. Every unsafe function here has one contract,
-//! NCCL's: a pointer is null, or valid for what the header says that the function does with it.
+//! `include/nccl.h` declares it and `exports` lists it. This crate decodes NCCL's arguments, and leaves the
+//! calls to `ignis::dynamic`.
 
 mod abi;
 mod calls;
 mod comm;
 mod creation;
-mod device;
-mod dispatch;
 mod exports;
 mod group;
 mod lifecycle;

@@ -1,5 +1,7 @@
 //! `ncclMemAlloc` and buffer registration.
 
+#![forbid(unsafe_code)]
+
 use std::collections::BTreeMap;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Mutex;
@@ -31,7 +33,7 @@ pub fn allocate(bytes: usize) -> Result<*mut u8> {
     Ok(start)
 }
 
-/// As shareable as the current GPU can make it.
+/// Allocates the most shareable kind of memory that the current GPU has.
 fn allocate_on_gpu(bytes: usize) -> Result<DeviceMemory> {
     let device = Device::current()?.map_or_else(|| Device::new(0), Ok)?;
     let allocation = match device.info()? {
@@ -50,19 +52,19 @@ pub fn free(start: *mut u8) -> Result<()> {
     Ok(())
 }
 
-/// Calls find shared memory by its address, so a registration is only a receipt.
+/// Calls find shared memory by its address, so a registration only hands out a number.
 pub fn register(comm: &Comm, buffer: *const u8, bytes: usize) -> Result<*mut u8> {
     static NEXT: AtomicUsize = AtomicUsize::new(1);
     if buffer.is_null() && bytes > 0 {
         return Err(invalid(format!("the buffer is a null pointer, but should hold {bytes} bytes")));
     }
-    let receipt = NEXT.fetch_add(1, Relaxed);
-    lock(&comm.registrations).insert(receipt);
-    Ok(without_provenance_mut(receipt))
+    let handle = NEXT.fetch_add(1, Relaxed);
+    lock(&comm.registrations).insert(handle);
+    Ok(without_provenance_mut(handle))
 }
 
-pub fn deregister(comm: &Comm, receipt: *mut u8) -> Result<()> {
-    if receipt.is_null() || lock(&comm.registrations).remove(&receipt.addr()) {
+pub fn deregister(comm: &Comm, handle: *mut u8) -> Result<()> {
+    if handle.is_null() || lock(&comm.registrations).remove(&handle.addr()) {
         return Ok(());
     }
     Err(invalid("the handle is not registered with this communicator"))

@@ -3,22 +3,21 @@
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use ignis::raw::Call;
+use ignis::dynamic::{Call, Work};
 use ignis::{DataType, Op, Result};
 
-use crate::dispatch::Work;
 use crate::status::invalid;
 use crate::{abi, lock};
 
 const BUILT_IN: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Avg];
 
-/// One element, at the front.
+/// The bytes of one element, padded at the end.
 type Factor = [u8; 8];
 
 #[derive(Clone, Copy)]
 enum Scalar {
     Value(Factor),
-    /// Where each call reads it.
+    /// The host address at which each call reads the scalar.
     At(usize),
     OnGpu(u64),
 }
@@ -33,23 +32,21 @@ pub struct Operators(Mutex<Vec<Option<(DataType, Scalar)>>>);
 
 impl Operators {
     /// Gives `call` the operator with this code.
+    ///
+    /// # Safety
+    /// If the operator's scalar is read from host memory at each call, that memory is still valid.
     pub unsafe fn apply(&self, code: c_int, call: Call) -> Result<Work> {
-        match built_in(code) {
-            Some(op) => Ok(Work::Collective(Call { op, ..call })),
-            // SAFETY: the crate's contract.
-            None => unsafe { self.scale(code, call) },
+        if let Some(op) = built_in(code) {
+            return Ok(Work::Collective(Call { op, ..call }));
         }
-    }
-
-    unsafe fn scale(&self, code: c_int, call: Call) -> Result<Work> {
         let data_type = call.data_type;
         let factor = match self.with_entry(code, |entry| *entry)? {
             (own, _) if own != data_type => {
                 return Err(invalid(format!("the operator is for {own}, not {data_type}")));
             }
-            (_, Scalar::OnGpu(address)) => return Ok(Work::ScaledByGpu(call, address)),
+            (_, Scalar::OnGpu(address)) => return Ok(Work::ScaledByDevice(call, address)),
             (_, Scalar::Value(factor)) => factor,
-            // SAFETY: by the crate's contract, the scalar lives as long as its operator is used.
+            // SAFETY: the address still holds an element of the operator's type, which is `data_type`.
             (_, Scalar::At(address)) => unsafe { read(address as *const u8, data_type) },
         };
         Ok(Work::Collective(Call { factor: Some(factor), ..call }))
@@ -64,6 +61,8 @@ impl Operators {
         found.ok_or_else(|| invalid(format!("{code} is not an operator that this communicator has made")))
     }
 
+    /// # Safety
+    /// `scalar` is null, or points to one element of the type.
     pub unsafe fn create(&self, scalar: *const u8, data_type: c_int, residence: c_int) -> Result<c_int> {
         let data_type = abi::data_type(data_type, true)?;
         let scalar = match residence {
@@ -73,7 +72,7 @@ impl Operators {
                 return Err(invalid("the scalar is in GPU memory; use ncclScalarDevice"));
             }
             0 => Scalar::At(scalar as usize),
-            // SAFETY: the crate's contract.
+            // SAFETY: the arms above leave only a pointer to one element that the host can read.
             1 => Scalar::Value(unsafe { read(scalar, data_type) }),
             other => return Err(invalid(format!("{other} is not an ncclScalarResidence_t"))),
         };
@@ -91,9 +90,11 @@ impl Operators {
     }
 }
 
+/// # Safety
+/// `scalar` points to one element of `data_type` in host memory.
 unsafe fn read(scalar: *const u8, data_type: DataType) -> Factor {
     let mut factor = Factor::default();
-    // SAFETY: the caller gives one element, and none is longer than a factor.
+    // SAFETY: `scalar` holds one element, and no element is longer than a factor.
     unsafe { scalar.copy_to_nonoverlapping(factor.as_mut_ptr(), data_type.size()) };
     factor
 }

@@ -1,5 +1,7 @@
 //! Result codes, and the text of the last error.
 
+#![forbid(unsafe_code)]
+
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -74,11 +76,10 @@ fn remember(text: &str) {
 }
 
 /// What failed the communicator, or else this thread's last error, or else the process's.
-pub unsafe fn last_error(comm: Handle) -> *const c_char {
-    // SAFETY: the crate's contract.
-    let fault = unsafe { comm.get() }.ok().and_then(|comm| comm.fault());
-    let text = fault
-        .map(|fault| c_text(&fault.to_string()))
+pub fn last_error(comm: Handle) -> *const c_char {
+    let failure = comm.get().ok().and_then(|comm| comm.known_error());
+    let text = failure
+        .map(|error| c_text(&error.to_string()))
         .or_else(|| LAST_OF_THREAD.try_with(|last| last.borrow().clone()).ok()?)
         .or_else(|| lock(&LAST_OF_PROCESS).clone())
         .unwrap_or_default();

@@ -1,5 +1,7 @@
 //! Element types as Python names them, in terms of those that Ignis carries.
 
+#![forbid(unsafe_code)]
+
 use ignis::{DataType, Op, bf16, f16};
 use pyo3::PyResult;
 
@@ -9,11 +11,25 @@ use crate::error::invalid;
 pub enum Element {
     Number(DataType),
     Bool,
-    /// A pair of these.
+    /// An element is a pair of this type.
     Complex(DataType),
-    /// This many bytes, which can be moved but not reduced.
+    /// An element is this many bytes, which can be moved but not reduced.
     Opaque(usize),
 }
+
+const OPERATORS: [(&str, Op); 8] = {
+    use Op::*;
+    [
+        ("sum", Sum),
+        ("product", Product),
+        ("min", Min),
+        ("max", Max),
+        ("avg", Avg),
+        ("and", And),
+        ("or", Or),
+        ("xor", Xor),
+    ]
+};
 
 /// DLPack's type codes.
 const SIGNED: u8 = 0;
@@ -49,7 +65,7 @@ impl Element {
         known.unwrap_or(Self::Opaque(bytes))
     }
 
-    /// From the `struct` syntax of the buffer protocol.
+    /// Reads the `struct` syntax of the buffer protocol.
     pub fn of_format(format: &str, bytes: usize) -> PyResult<Self> {
         // Field names stand between colons.
         if format.split(':').step_by(2).any(|types| types.contains('O')) {
@@ -67,7 +83,7 @@ impl Element {
     }
 
     /// The type that travels, and how many of those make one element.
-    pub fn carrier(self) -> (DataType, usize) {
+    pub fn wire_type(self) -> (DataType, usize) {
         match self {
             Self::Number(data_type) => (data_type, 1),
             Self::Bool => (DataType::U8, 1),
@@ -76,12 +92,11 @@ impl Element {
         }
     }
 
-    /// The operator on the carrier that has the named effect on this type.
+    /// The operator on the wire type that has the named effect on this type.
     pub fn op(self, name: &str) -> PyResult<Op> {
-        const NAMES: [&str; 8] = ["sum", "product", "min", "max", "avg", "and", "or", "xor"];
-        let found = NAMES.iter().position(|known| name.trim().eq_ignore_ascii_case(known));
-        let op = Op::ALL
-            [found.ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", NAMES.join(", "))))?];
+        let names = || OPERATORS.map(|(name, _)| name).join(", ");
+        let found = OPERATORS.into_iter().find(|(known, _)| name.trim().eq_ignore_ascii_case(known));
+        let (_, op) = found.ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))?;
         match (self, op) {
             (Self::Number(_), _) | (Self::Complex(_), Op::Sum | Op::Avg) | (Self::Bool, Op::Xor) => Ok(op),
             (Self::Bool, Op::Sum | Op::Max | Op::Or) => Ok(Op::Max),
@@ -94,9 +109,9 @@ impl Element {
         }
     }
 
-    /// A pre-multiplied sum's factor, as one element of the carrier.
+    /// A pre-multiplied sum's factor, as one element of the wire type.
     pub fn factor(self, value: f64) -> PyResult<[u8; 8]> {
-        let bits = match self.carrier().0 {
+        let bits = match self.wire_type().0 {
             DataType::F16 => f16::from_f64(value).to_bits().into(),
             DataType::Bf16 => bf16::from_f64(value).to_bits().into(),
             DataType::F32 => (value as f32).to_bits().into(),

@@ -1,5 +1,7 @@
 //! Turns errors into the exceptions of `ignis._errors`.
 
+#![forbid(unsafe_code)]
+
 use ignis::{ErrorKind, rdma};
 use pyo3::prelude::*;
 

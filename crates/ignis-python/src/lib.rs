@@ -2,6 +2,7 @@
 
 #![cfg(feature = "extension")]
 
+mod builder;
 mod calls;
 mod communicator;
 mod cuda;
@@ -25,7 +26,11 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::communicator::{Builder, Core};
+    use crate::builder::Builder;
+    #[pymodule_export]
+    use crate::calls::Collective;
+    #[pymodule_export]
+    use crate::communicator::NativeComm;
     #[pymodule_export]
     use crate::cuda::{
         DeviceMemory, cuda_devices, cuda_load_error, device_location, device_rw_access, pinned_device_prop,
@@ -58,19 +63,19 @@ mod _native {
     }
 }
 
-/// No holder of these locks waits for the GIL, or for a peer.
+/// Locks a mutex. No holder of one waits for the GIL, or for a peer.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A size, offset, count or rank. Python's own conversion would not say which was negative.
+/// Reads a size, offset, count or rank. Python's own conversion would not say which was negative.
 fn natural(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
     value.extract().map_err(|_| {
         error::invalid(format!("the {name} is {value:?}; give a whole number from 0 to 2**64 - 1"))
     })
 }
 
-/// A dictionary of some of a struct's fields.
+/// Makes a dictionary of some of a struct's fields.
 macro_rules! fields {
     ($py:ident, $source:ident: $($field:ident),*) => {{
         let all = pyo3::types::PyDict::new($py);

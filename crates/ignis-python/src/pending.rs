@@ -1,85 +1,38 @@
 //! Calls in flight, and a queue that hears when they end.
 
+#![forbid(unsafe_code)]
+
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Wake, Waker};
-use std::time::{Duration, Instant};
 
-use ignis::cuda::Event;
-use ignis::raw::Started;
+use ignis::dynamic;
 use pyo3::prelude::*;
 
-use crate::communicator::Shared;
-use crate::error::{Raise, exception, misuse};
+use crate::communicator::NativeComm;
+use crate::error::{exception, misuse};
 use crate::lock;
 use crate::view::View;
 use crate::waiting::{duration, in_slices, is_in_signal_handler};
 
-/// Calls, and the memory that they use. The engine's threads never free that, since it takes the GIL.
-#[derive(Default)]
-pub struct Flight {
-    calls: Vec<Started>,
-    /// Follows the calls that are on a stream.
-    end: Option<Event>,
-    views: Mutex<Vec<View>>,
-}
-
-impl Flight {
-    pub fn on_host(calls: Vec<Started>, views: Vec<View>) -> Self {
-        Self { calls, end: None, views: Mutex::new(views) }
-    }
-
-    pub fn on_gpu(end: Event, views: Vec<View>) -> Self {
-        Self { calls: Vec::new(), end: Some(end), views: Mutex::new(views) }
-    }
-
-    pub fn is_done(&self) -> bool {
-        self.calls.iter().all(Started::is_done)
-            && self.end.as_ref().is_none_or(|end| end.is_complete().unwrap_or(true))
-    }
-
-    /// Whether it ends within `limit`. The calls need the progress thread.
-    fn ends_within(&self, limit: Duration) -> bool {
-        let begun = Instant::now();
-        while self.end.is_some() && !self.is_done() && begun.elapsed() < limit {
-            std::thread::sleep((begun.elapsed() / 8).min(Duration::from_millis(1)));
-        }
-        let ended = |call: &Started| call.wait_for(limit.saturating_sub(begun.elapsed())).is_some();
-        self.calls.iter().all(ended) && (self.end.is_none() || self.is_done())
-    }
-}
-
-impl Drop for Flight {
-    fn drop(&mut self) {
-        // Its communicator is gone, but a stream may yet touch the memory.
-        if self.end.is_some() && !self.is_done() {
-            std::mem::forget(std::mem::take(&mut self.views));
-        }
-    }
-}
-
 /// A call in flight. Dropping it changes nothing about the call.
 #[pyclass(frozen, module = "ignis")]
 pub struct Pending {
-    shared: Arc<Shared>,
-    flight: Flight,
-    /// Whether its timeout runs only once it is waited for.
-    defers_timeout: bool,
+    owner: Py<NativeComm>,
+    pub call: dynamic::Pending,
+    /// The call's memory. The engine's threads never free it, since that takes the GIL.
+    views: Mutex<Vec<View>>,
+    /// Whether the call's timeout runs only once it is waited for.
+    pub defers_timeout: bool,
 }
 
 impl Pending {
-    pub fn new(shared: &Arc<Shared>, flight: Flight) -> Self {
-        Self { shared: Arc::clone(shared), flight, defers_timeout: false }
+    pub fn new(owner: &Bound<'_, NativeComm>, call: dynamic::Pending, views: Vec<View>) -> Self {
+        Self { owner: owner.clone().unbind(), call, views: Mutex::new(views), defers_timeout: false }
     }
 
-    /// For a message that was started with no timeout.
-    pub fn deferring_timeout(mut self, sends: bool) -> Self {
-        let mut posted = lock(&self.shared.posted);
-        posted.retain(|(message, _)| !message.is_done());
-        posted.extend(self.flight.calls.iter().map(|message| (message.clone(), sends)));
-        drop(posted);
-        self.defers_timeout = true;
-        self
+    fn take_views(&self) -> Vec<View> {
+        std::mem::take(&mut lock(&self.views))
     }
 }
 
@@ -87,10 +40,9 @@ impl Pending {
 impl Pending {
     /// Whether it has ended, well or badly.
     fn is_done(&self) -> bool {
-        let done = self.flight.is_done();
+        let done = self.call.is_done();
         if done {
-            let views = std::mem::take(&mut *lock(&self.flight.views));
-            drop(views);
+            drop(self.take_views());
         }
         done
     }
@@ -98,8 +50,8 @@ impl Pending {
     /// Starts a timeout that was deferred.
     #[pyo3(name = "_start_timeout")]
     fn start_timeout(&self) {
-        if let Some(timeout) = self.shared.communicator.timeout().filter(|_| self.defers_timeout) {
-            self.flight.calls.iter().for_each(|message| message.restart_timeout(timeout));
+        if let Some(timeout) = self.owner.get().inner.timeout().filter(|_| self.defers_timeout) {
+            self.call.restart_timeout(timeout);
         }
     }
 
@@ -108,58 +60,46 @@ impl Pending {
     /// If `timeout` seconds pass first, it raises `TimedOutError` and the call runs on.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<usize> {
-        if is_in_signal_handler() && !self.flight.is_done() {
+        if is_in_signal_handler() && !self.call.is_done() {
             return Err(misuse("a signal handler that interrupts a call cannot wait for another"));
         }
-        let on_gpu = self.flight.end.is_some();
-        if let Some(limit) = timeout.map(duration).transpose()?.or(on_gpu.then_some(Duration::MAX))
-            && in_slices(py, limit, |slice| self.flight.ends_within(slice).then_some(()))?.is_none()
+        if let Some(limit) = timeout.map(duration).transpose()?
+            && in_slices(py, limit, |slice| self.call.ends_within(slice).then_some(()))?.is_none()
         {
-            return Err(exception(
-                "TimedOutError",
-                format!("the call has not ended after {limit:?}, and runs on"),
-                &[],
-            ));
-        }
-        if let Some(error) = self.shared.error().filter(|_| on_gpu) {
-            self.shared.tell();
-            return Err(error.raise());
+            let message = format!("the call has not ended after {limit:?}, and runs on");
+            return Err(exception("TimedOutError", message, &[]));
         }
         self.start_timeout();
-        let own = self.shared.communicator.rank();
-        let outcome = self.shared.wait(py, |stop| {
-            let outcomes: Vec<_> = self.flight.calls.iter().map(|call| call.wait(stop)).collect();
-            outcomes.into_iter().try_fold(own, |_, outcome| Ok(outcome?.source))
-        });
+        let outcome = self.owner.get().wait(py, |stop| self.call.wait(stop));
         self.is_done();
-        outcome
+        Ok(outcome?.source)
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if !self.flight.is_done() {
-            lock(&self.shared.orphans).push(std::mem::take(&mut self.flight));
+        if !self.call.is_done() {
+            self.owner.get().inner.keep(&self.call, self.take_views());
         }
     }
 }
 
 #[derive(Default)]
-struct Queue {
+struct TokenQueue {
     tokens: Mutex<VecDeque<u64>>,
     changed: Condvar,
 }
 
-impl Queue {
+impl TokenQueue {
     fn put(&self, token: u64) {
         lock(&self.tokens).push_back(token);
         self.changed.notify_one();
     }
 }
 
-struct Notice(Arc<Queue>, u64);
+struct TokenWaker(Arc<TokenQueue>, u64);
 
-impl Wake for Notice {
+impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
         self.0.put(self.1);
     }
@@ -167,7 +107,7 @@ impl Wake for Notice {
 
 /// Lets one thread sleep until any of many calls has ended.
 #[pyclass(frozen, module = "ignis._native")]
-pub struct Completions(Arc<Queue>);
+pub struct Completions(Arc<TokenQueue>);
 
 #[pymethods]
 impl Completions {
@@ -178,8 +118,8 @@ impl Completions {
 
     /// Puts `token` in the queue once a part of `pending` that is now in flight has ended, or at once if none is.
     fn watch(&self, pending: &Pending, token: u64) {
-        let waker = Waker::from(Arc::new(Notice(Arc::clone(&self.0), token)));
-        if pending.flight.calls.iter().all(|call| call.poll(&mut Context::from_waker(&waker)).is_ready()) {
+        let waker = Waker::from(Arc::new(TokenWaker(Arc::clone(&self.0), token)));
+        if pending.call.poll(&mut Context::from_waker(&waker)).is_ready() {
             self.0.put(token);
         }
     }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ffi::CStr;
 
-use ignis::raw::Region;
+use ignis::dynamic::Region;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 

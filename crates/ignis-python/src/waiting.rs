@@ -1,23 +1,23 @@
 //! Waits without the GIL, which Ctrl-C can end.
 
+#![forbid(unsafe_code)]
+
 use std::cell::Cell;
-use std::sync::mpsc;
-use std::thread;
 use std::time::{Duration, Instant};
 
-use ignis::raw::Interrupted;
+use ignis::dynamic::{Interrupted, wait_or_cancel};
 use pyo3::prelude::*;
 
 use crate::error::{Raise, invalid};
 
-/// Taking the GIL can cost milliseconds, so a wait does that only this often.
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// Taking the GIL can cost milliseconds, so a wait checks for signals only this often.
+const CHECK_EVERY: Duration = Duration::from_millis(50);
 
 thread_local! {
     static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this is a signal handler, under which a wait holds a communicator's engine.
+/// Whether this thread is in a signal handler that a wait has run. That wait may hold a communicator's engine.
 pub fn is_in_signal_handler() -> bool {
     IN_HANDLER.get()
 }
@@ -35,14 +35,16 @@ pub fn interruptibly<T: Send>(
     wait: impl FnOnce(Interrupted<'_>) -> ignis::Result<T> + Send,
 ) -> PyResult<T> {
     let (outcome, raised) = py.detach(|| {
-        let (looked, raised) = (Cell::new(None::<Instant>), std::cell::OnceCell::new());
+        let (checked, raised) = (Cell::new(None::<Instant>), std::cell::OnceCell::new());
         let interrupted = || {
             let now = Instant::now();
-            match looked.get() {
-                None => looked.set(Some(now)),
-                Some(last) if now - last >= LOOK_EVERY && raised.get().is_none() => {
-                    let _ = run_signal_handlers().map_err(|error| raised.set(error));
-                    looked.set(Some(Instant::now()));
+            match checked.get() {
+                None => checked.set(Some(now)),
+                Some(last) if now - last >= CHECK_EVERY && raised.get().is_none() => {
+                    if let Err(error) = run_signal_handlers() {
+                        let _ = raised.set(error);
+                    }
+                    checked.set(Some(Instant::now()));
                 }
                 Some(_) => {}
             }
@@ -62,39 +64,24 @@ pub fn in_slices<T: Send>(
     let begun = Instant::now();
     loop {
         let left = limit.saturating_sub(begun.elapsed());
-        let found = py.detach(|| attempt(left.min(LOOK_EVERY)));
-        if found.is_some() || left <= LOOK_EVERY {
+        let found = py.detach(|| attempt(left.min(CHECK_EVERY)));
+        if found.is_some() || left <= CHECK_EVERY {
             return Ok(found);
         }
         py.check_signals()?;
     }
 }
 
-/// Runs a wait that cannot look for signals on another thread. `cancel` must make it end.
+/// Runs a wait that cannot check for signals itself. `cancel` must make it end.
 pub fn cancellably<T: Send>(
     py: Python<'_>,
     wait: impl FnOnce() -> T + Send,
     cancel: impl FnOnce() + Send,
 ) -> PyResult<T> {
-    py.detach(|| {
-        thread::scope(|scope| {
-            let (sender, ended) = mpsc::channel();
-            thread::Builder::new().spawn_scoped(scope, move || drop(sender.send(wait())))?;
-            loop {
-                match ended.recv_timeout(LOOK_EVERY) {
-                    Err(mpsc::RecvTimeoutError::Timeout) => {}
-                    ended => return Ok(ended.expect("the wait panicked")),
-                }
-                if let Err(error) = run_signal_handlers() {
-                    cancel();
-                    return Err(error);
-                }
-            }
-        })
-    })
+    interruptibly(py, |stop| wait_or_cancel(stop, wait, cancel))
 }
 
-/// Infinity is `Duration::MAX`, which is no limit.
+/// Reads a time in seconds. Infinity is `Duration::MAX`, which is no limit.
 pub fn duration(seconds: f64) -> PyResult<Duration> {
     if seconds >= 0.0 {
         return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));

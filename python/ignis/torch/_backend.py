@@ -10,11 +10,11 @@ from torch._C import _distributed_c10d as c10d
 
 from .._calls import ALL_REDUCE
 from .._errors import RankLostError, TimedOutError
-from .._native import Core
+from .._native import NativeComm
 from ._batch import OPS
 from ._bootstrap import join
 from ._collectives import Tensors
-from ._cores import Cores
+from ._communicators import Communicators
 from ._features import ENDED_WORK, uncompiled
 from ._operations import Operations
 from ._tensors import raw_if_plain
@@ -36,12 +36,12 @@ class BackendIgnis(Operations, c10d.Backend):
     #: Whether a shrink could not replace the group's lost store, and so left that to the next one.
     has_lost_store = False
 
-    def __init__(self, core: Core | None, rank: int, size: int, options: Any) -> None:
+    def __init__(self, comm: NativeComm | None, rank: int, size: int, options: Any) -> None:
         c10d.Backend.__init__(self, rank, size)
-        self._cores, self._rank, self._size = Cores(core), rank, size
+        self._comms, self._rank, self._size = Communicators(comm), rank, size
         self._backend_name, self._options = options.backend, options
         #: Once the survivors have agreed: their communicator, and each old rank's number in it.
-        self._survivors: tuple[Core, list[int | None]] | None = None
+        self._survivors: tuple[NativeComm, list[int | None]] | None = None
 
     def install(self, group: dist.ProcessGroup, devices: Iterable[torch.device]) -> dist.ProcessGroup:
         """Makes this the backend of `group`, which it returns."""
@@ -73,11 +73,11 @@ class BackendIgnis(Operations, c10d.Backend):
             and self._may_share_work()
             and len(tensors) == 1
             and (op := OPS.get(hash(opts.reduceOp)))
-            and (lent := raw_if_plain(tensors[0]))
+            and (buffer := raw_if_plain(tensors[0]))
         ):
             self._calls += 1
-            call = (ALL_REDUCE, lent, None, True, op, 0, None, None, seconds(opts.timeout))
-            self._cores.host.collective(call, True, 0)
+            call = (ALL_REDUCE, buffer, None, True, op, 0, None, None, seconds(opts.timeout))
+            self._comms.host.collective(call, True, 0)
             return ENDED_WORK
         return super().allreduce(tensors, opts=opts, **keywords)
 
@@ -86,7 +86,7 @@ class BackendIgnis(Operations, c10d.Backend):
         self._options._timeout = timeout
 
     def get_error(self) -> "c10d.ErrorType":
-        error = self._cores.error()
+        error = self._comms.error()
         if error is None:
             return c10d.ErrorType.SUCCESS
         return c10d.ErrorType.TIMEOUT if isinstance(error, TimedOutError) else c10d.ErrorType.COMM_ERROR
@@ -104,43 +104,43 @@ class BackendIgnis(Operations, c10d.Backend):
         return BackendIgnis(join(store, rank, size, opts._timeout), rank, size, options)
 
     def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "BackendIgnis":
-        core = join(store, rank, size, opts._timeout, is_one_job=False)
-        return BackendIgnis(core, rank, size, new_options(self._backend_name, opts._timeout, opts.group_name))
+        comm = join(store, rank, size, opts._timeout, is_one_job=False)
+        return BackendIgnis(comm, rank, size, new_options(self._backend_name, opts._timeout, opts.group_name))
 
     def agree_on_survivors(self, exclude: Sequence[int], allow_minority: bool = False) -> list[int]:
         """Returns the ranks that are lost or excluded. It can be repeated, to exclude more."""
-        core, numbers = self._survivors or (self._cores.host, list(range(self._size)))
+        comm, numbers = self._survivors or (self._comms.host, list(range(self._size)))
         present = [number for rank in exclude if (number := numbers[rank]) is not None]
         if present or not self._survivors:
-            self._cores.limit_messages(gives_up_sends=False, gives_up_receives=True)
-            core, new_numbers, _ = core.shrink(present, allow_minority)
+            self._comms.limit_messages(gives_up_sends=False, gives_up_receives=True)
+            comm, new_numbers, _ = comm.shrink(present, allow_minority)
             numbers = [None if number is None else new_numbers[number] for number in numbers]
-            self._survivors = core, numbers
+            self._survivors = comm, numbers
         return [rank for rank, number in enumerate(numbers) if number is None]
 
-    def take_survivors(self) -> Core:
+    def take_survivors(self) -> NativeComm:
         """Ends the old communicators, and returns the one that was agreed on."""
         assert self._survivors, "the survivors have not agreed"
-        (core, _), self._survivors = self._survivors, None
-        self._cores.leave()
-        return core
+        (comm, _), self._survivors = self._survivors, None
+        self._comms.leave()
+        return comm
 
     def shrink(
         self, ranks_to_exclude: list[int], shrink_flags: int = 0, opts_override: Any = None
     ) -> "BackendIgnis":
         if shrink_flags & dist.distributed_c10d.SHRINK_ABORT:
-            self._cores.host.abort()
+            self._comms.host.abort()
         gone = self.agree_on_survivors(ranks_to_exclude)
         if others := sorted(set(gone) - set(ranks_to_exclude)):
             # PyTorch would number the ranks as if these were still there.
             message = f"ranks {others} are lost too; exclude {gone}, or call ignis.torch.shrink()"
             raise RankLostError(message, others)
-        core = self.take_survivors()
+        comm = self.take_survivors()
         is_default = not self._options.global_ranks_in_group
         ranks = [] if is_default else self._global_ranks(sorted(set(range(self._size)) - set(gone)))
         timeout = (opts_override or self._options)._timeout
-        core.timeout = timeout.total_seconds()
-        shrunk = BackendIgnis(core, core.rank, core.size, new_options(self._backend_name, timeout, "", ranks))
+        comm.timeout = timeout.total_seconds()
+        shrunk = BackendIgnis(comm, comm.rank, comm.size, new_options(self._backend_name, timeout, "", ranks))
         shrunk.has_lost_store = self.has_lost_store
         return shrunk
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import InvalidArgumentError
-from .._native import Pending
-from ._cores import Cores
+from .._native import Collective, Pending
+from ._communicators import Communicators
 from ._tensors import Copies, copy_back, raw
 from ._work import StreamWork, Work, seconds
 
@@ -41,10 +41,10 @@ def read_root(options: Any) -> int:
 class Batch:
     """Makes calls, and then the one Work for them all."""
 
-    __slots__ = ("_cores", "_device", "pending", "_timeout", "_waits", "copies", "is_counted")
+    __slots__ = ("_comms", "_device", "pending", "_timeout", "_waits", "copies", "is_counted")
 
-    def __init__(self, cores: Cores, options: Any) -> None:
-        self._cores = cores
+    def __init__(self, comms: Communicators, options: Any) -> None:
+        self._comms = comms
         self._waits = not getattr(options, "asyncOp", True)
         self._timeout = seconds(getattr(options, "timeout", None))
         self.pending: list[Pending] = []
@@ -55,7 +55,7 @@ class Batch:
 
     def add(
         self,
-        which: int,
+        which: Collective,
         source: Tensor | None,
         target: Tensor | None,
         op: tuple[str, float | None] = ("sum", None),
@@ -82,8 +82,8 @@ class Batch:
         self.is_counted, self._device = True, device
         if device is not None:
             stream = torch.cuda.current_stream(device).cuda_stream
-            self._cores.for_device(device).collective(arguments, True, stream)
-        elif pending := self._cores.host.collective(arguments, self._waits, 0):
+            self._comms.for_device(device).collective(arguments, True, stream)
+        elif pending := self._comms.host.collective(arguments, self._waits, 0):
             self.pending.append(pending)
 
     def finish(self) -> bool:
@@ -96,5 +96,5 @@ class Batch:
 
     def work(self, outputs: list[Tensor]) -> Work:
         if self._device is not None:
-            return StreamWork(outputs, self._cores.for_device(self._device), self.copies, self._device)
+            return StreamWork(outputs, self._comms.for_device(self._device), self.copies, self._device)
         return Work(outputs, (), []) if self.finish() else Work(outputs, self.pending, self.copies)

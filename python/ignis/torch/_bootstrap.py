@@ -17,7 +17,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from .._errors import Error, TimedOutError, UnreachableError
-from .._native import Builder, Core
+from .._native import Builder, NativeComm
 
 _FAILED = "failed:"
 #: How long a rank 0 that cannot listen goes on telling the others why.
@@ -26,7 +26,9 @@ _FAILURE_SECONDS = 2.0
 _used: deque[tuple[int, str]] = deque(maxlen=1024)
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: timedelta, *, is_one_job: bool = True) -> Core:
+def join(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, *, is_one_job: bool = True
+) -> NativeComm:
     """`is_one_job` says that one launcher started all the ranks, so that its variables describe them."""
     interface = _interface(is_one_job)
     try:
@@ -40,7 +42,7 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta, *, is_one_
         raise
 
 
-def _join(builder: Builder, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Core:
+def _join(builder: Builder, store: dist.Store, rank: int, size: int, timeout: timedelta) -> NativeComm:
     if size == 1:
         return builder.local(1)[0]
     store = dist.PrefixStore(f"ignis/{size}", store)

@@ -10,10 +10,10 @@ from torch import Tensor
 from .. import _calls as calls
 from .._errors import InvalidArgumentError
 from ._batch import Batch, read_op, read_root
-from ._cores import Cores
+from ._communicators import Communicators
 from ._features import ENDED_WORK, uncompiled
 from ._profiling import Span
-from ._tensors import apart, joined, only, readable, room_for, writable
+from ._tensors import apart, joined, new_output, only, readable, writable
 from ._work import Work
 
 Tensors = Sequence[Tensor]
@@ -38,7 +38,7 @@ def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[
                 arguments, (opts,) = arguments[:buffers], arguments[buffers:]
             elif opts is None:
                 opts = root if op is None else op
-            batch, span = Batch(self._cores, opts), None
+            batch, span = Batch(self._comms, opts), None
             try:
                 span = self._begin(title, arguments[1 if buffers > 1 else 0])
                 outputs = describe(self, batch, opts, *arguments)
@@ -50,7 +50,7 @@ def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[
                     span.end()
                 # Or this rank's next call would meet its peers' present one.
                 if not batch.is_counted:
-                    self._cores.host.refuse()
+                    self._comms.host.refuse()
                 raise
 
         return method
@@ -61,7 +61,7 @@ def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[
 class Collectives:
     """Where releases of PyTorch differ in a method's name, it has both."""
 
-    _cores: Cores
+    _comms: Communicators
     _rank: int
     _size: int
     #: The name that the program asked for.
@@ -91,8 +91,8 @@ class Collectives:
         if tensor.is_sparse:
             self._reduce_sparse(batch, opts, tensor)
         else:
-            lent = writable(tensor, batch.copies)
-            batch.add(calls.ALL_REDUCE, lent, lent, read_op(opts))
+            buffer = writable(tensor, batch.copies)
+            batch.add(calls.ALL_REDUCE, buffer, buffer, read_op(opts))
         return [tensor]
 
     def _reduce_sparse(self, batch: Batch, opts: Any, tensor: Tensor) -> None:
@@ -104,7 +104,7 @@ class Collectives:
 
         def gathered(rows: Tensor, counts: list[int]) -> Tensor:
             blocks = [rows.new_empty(count, *rows.shape[1:]) for count in counts]
-            step = Batch(self._cores, opts)
+            step = Batch(self._comms, opts)
             self._gather_list(step, blocks, rows)
             step.work(blocks).wait()
             return torch.cat(blocks)
@@ -124,27 +124,27 @@ class Collectives:
 
     @_collective("all_reduce")
     def allreduce_coalesced(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
-        for lent in [writable(tensor, batch.copies) for tensor in tensors]:
-            batch.add(calls.ALL_REDUCE, lent, lent, read_op(opts))
+        for buffer in [writable(tensor, batch.copies) for tensor in tensors]:
+            batch.add(calls.ALL_REDUCE, buffer, buffer, read_op(opts))
         return list(tensors)
 
     @_collective("broadcast")
     def broadcast(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor, root = only(tensors), read_root(opts)
-        lent = readable(tensor) if root == self._rank else writable(tensor, batch.copies)
-        batch.add(calls.BROADCAST, lent, lent, root=root)
+        buffer = readable(tensor) if root == self._rank else writable(tensor, batch.copies)
+        batch.add(calls.BROADCAST, buffer, buffer, root=root)
         return [tensor]
 
     @_collective("reduce")
     def reduce(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor, root = only(tensors), read_root(opts)
-        lent = writable(tensor, batch.copies) if root == self._rank else readable(tensor)
-        batch.add(calls.REDUCE, lent, lent, read_op(None if isinstance(opts, int) else opts), root)
+        buffer = writable(tensor, batch.copies) if root == self._rank else readable(tensor)
+        batch.add(calls.REDUCE, buffer, buffer, read_op(None if isinstance(opts, int) else opts), root)
         return [tensor]
 
     def _gather_list(self, batch: Batch, outputs: Tensors, tensor: Tensor) -> None:
-        room, counts = room_for(outputs, tensor, self._size, batch.copies)
-        batch.add(calls.ALL_GATHER, readable(tensor), room, counts=_unless_even(counts))
+        flat, counts = new_output(outputs, tensor, self._size, batch.copies)
+        batch.add(calls.ALL_GATHER, readable(tensor), flat, counts=_unless_even(counts))
 
     @_collective("all_gather")
     def allgather(self, batch: Batch, opts: Any, outputs: Any, tensors: Tensors) -> list[Tensor]:
@@ -211,8 +211,8 @@ class Collectives:
             batch.add(calls.GATHER, readable(tensor), None, root=root, counts=([], []))
             return []
         outputs = lists if isinstance(tensors, Tensor) else only(lists)
-        room, counts = room_for(outputs, tensor, self._size, batch.copies)
-        batch.add(calls.GATHER, readable(tensor), room, root=root, counts=(counts, []))
+        flat, counts = new_output(outputs, tensor, self._size, batch.copies)
+        batch.add(calls.GATHER, readable(tensor), flat, root=root, counts=(counts, []))
         return list(outputs)
 
     @_collective("gather")
@@ -238,8 +238,8 @@ class Collectives:
     @_collective("all_to_all")
     def alltoall(self, batch: Batch, opts: Any, outputs: Tensors, tensors: Tensors) -> list[Tensor]:
         source, sent = joined(tensors, tensors[0], self._size)
-        room, received = room_for(outputs, source, self._size, batch.copies)
-        batch.add(calls.ALL_TO_ALL, source, room, counts=(sent, received))
+        flat, received = new_output(outputs, source, self._size, batch.copies)
+        batch.add(calls.ALL_TO_ALL, source, flat, counts=(sent, received))
         return list(outputs)
 
     @_collective("all_to_all")

@@ -45,11 +45,11 @@ def create(name: str, description: Any) -> BackendIgnis | dist.ProcessGroup:
 
 def create_across_jobs(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
     """A group that `torch.distributed` does not list, whose ranks may come from several launchers."""
-    core = join(store, rank, size, timeout, is_one_job=False)
+    comm = join(store, rank, size, timeout, is_one_job=False)
     adapt_pytorch()
     if not HAS_PYTHON_BACKENDS:
-        return ProcessGroupIgnis("ignis", core, store)
-    backend = BackendIgnis(core, rank, size, new_options("ignis", timeout))
+        return ProcessGroupIgnis("ignis", comm, store)
+    backend = BackendIgnis(comm, rank, size, new_options("ignis", timeout))
     return backend.install(dist.ProcessGroup(store, rank, size), map(torch.device, ["cpu", "cuda"]))
 
 

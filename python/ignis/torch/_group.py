@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from .._errors import UsageError
-from .._native import Core
-from ._cores import Cores
+from .._native import NativeComm
+from ._communicators import Communicators
 from ._features import uncompiled
 from ._operations import Operations
 from ._profiling import Span
@@ -21,9 +21,9 @@ class ProcessGroupIgnis(Operations, dist.ProcessGroup):  # type: ignore[misc]
     # What PyTorch asks of `_get_backend`'s result.
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
-    def __init__(self, name: str, core: Core, store: dist.Store) -> None:
-        dist.ProcessGroup.__init__(self, core.rank, core.size)  # type: ignore[call-arg]
-        self._cores, self._rank, self._size = Cores(core), core.rank, core.size
+    def __init__(self, name: str, comm: NativeComm, store: dist.Store) -> None:
+        dist.ProcessGroup.__init__(self, comm.rank, comm.size)  # type: ignore[call-arg]
+        self._comms, self._rank, self._size = Communicators(comm), comm.rank, comm.size
         self._backend_name, self._store = name, store
         self._name = self._description = ""
 

@@ -27,8 +27,8 @@ class Operations(Collectives):
         """Every rank counts from 0, so there is nothing to agree on."""
 
     def set_timeout(self, timeout: timedelta) -> None:
-        for core in self._cores.all():
-            core.timeout = timeout.total_seconds()
+        for comm in self._comms.all():
+            comm.timeout = timeout.total_seconds()
 
     def _set_default_timeout(self, timeout: timedelta) -> None:
         self.set_timeout(timeout)
@@ -47,11 +47,11 @@ class Operations(Collectives):
     @uncompiled
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         span = self._begin("barrier", None)
-        if self._cores.gpu:
-            self._cores.gpu.synchronize()
+        if self._comms.gpu:
+            self._comms.gpu.synchronize()
         if opts is None or isinstance(opts, timedelta):
             opts = types.SimpleNamespace(timeout=opts or timeout)
-        batch = Batch(self._cores, opts)
+        batch = Batch(self._comms, opts)
         batch.add(BARRIER, None, None)
         if self._may_share_work() and batch.finish():
             finisher.make_due_copies()
@@ -71,18 +71,18 @@ class Operations(Collectives):
         tensor: Tensor = only(tensors)
         copies: Copies = []
         if sends:
-            lent = readable(tensor).detach().cpu()
+            buffer = readable(tensor).detach().cpu()
         elif tensor.is_cuda:
-            lent = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             # The copy back may run on another stream, and must not pass earlier work on the tensor.
             torch.cuda.current_stream(tensor.device).synchronize()
-            copies.append((tensor, lent))
+            copies.append((tensor, buffer))
         else:
-            lent = writable(tensor, copies)
+            buffer = writable(tensor, copies)
         if not -(2**31) <= tag < 2**32:
             raise InvalidArgumentError(f"the tag is {tag}, which does not fit in 32 bits")
         # Programs post a receive long before its send, since Gloo's timeout runs only during `wait`.
-        pending = self._cores.host.post((sends, raw(lent), peer, tag % 2**32))
+        pending = self._comms.host.post((sends, raw(buffer), peer, tag % 2**32))
         return self._note(Work([tensor], [pending], copies, is_collective=False), span)
 
     @uncompiled
@@ -98,8 +98,8 @@ class Operations(Collectives):
         return self._message("recvAnySource", tensors, None, tag)
 
     def abort(self) -> None:
-        for core in self._cores.all():
-            core.close(False)
+        for comm in self._comms.all():
+            comm.close(False)
 
     def shutdown(self) -> None:
         """Waits for calls in flight. Programs call this on their way out, so only a mismatch is raised."""
@@ -107,10 +107,10 @@ class Operations(Collectives):
         is_failing = sys.exception() is not None
         # Programs that were written for Gloo count on it to drop their receives.
         is_gloo = self._backend_name == "gloo"
-        self._cores.limit_messages(gives_up_sends=is_failing, gives_up_receives=is_failing or is_gloo)
-        for core in self._cores.all():
+        self._comms.limit_messages(gives_up_sends=is_failing, gives_up_receives=is_failing or is_gloo)
+        for comm in self._comms.all():
             try:
-                core.close(True)
+                comm.close(True)
             except Error as error:
                 if isinstance(error, MismatchError):
                     raise

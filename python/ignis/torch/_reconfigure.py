@@ -9,7 +9,7 @@ import torch.distributed as dist
 from .._errors import InvalidArgumentError
 from ._backend import BackendIgnis
 from ._bootstrap import join
-from ._cores import Cores
+from ._communicators import Communicators
 from ._features import uncompiled
 from ._work import Work
 
@@ -42,12 +42,12 @@ class ReconfigurableGroup(dist.ProcessGroup):
         self._check(handles, opts.uuid)
         self._used.add(opts.uuid)
         backend, rank, size = self._backend, handles.index(self._handle), len(handles)
-        backend._cores.leave()
-        backend._cores = Cores(None)
+        backend._comms.leave()
+        backend._comms = Communicators(None)
         store = dist.PrefixStore(f"reconfigure/{opts.uuid}", self._store)
-        core = join(store, rank, size, opts.timeout or backend.options._timeout, is_one_job=False)
-        core.timeout = backend.options._timeout.total_seconds()
-        backend._cores, backend._rank, backend._size, backend._calls = Cores(core), rank, size, 0
+        comm = join(store, rank, size, opts.timeout or backend.options._timeout, is_one_job=False)
+        comm.timeout = backend.options._timeout.total_seconds()
+        backend._comms, backend._rank, backend._size, backend._calls = Communicators(comm), rank, size, 0
         return Work([], (), [])
 
     def _check(self, handles: list[str], uuid: int) -> None:

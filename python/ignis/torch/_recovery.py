@@ -8,7 +8,7 @@ import torch.distributed as dist
 from .._communicator import Communicator
 from .._errors import Error, UsageError
 from ._backend import BackendIgnis, backends_of
-from ._cores import Cores
+from ._communicators import Communicators
 from ._operations import Operations
 from ._store import Connected, store_for
 
@@ -16,7 +16,7 @@ from ._store import Connected, store_for
 def error(group: dist.ProcessGroup | None = None) -> Error | None:
     """What failed a group, or the default one, if anything has. Its `ranks` are numbered within the group."""
     backends = backends_of(group or dist.distributed_c10d._get_default_group())
-    return next(filter(None, (it._cores.error() for it in backends if isinstance(it, Operations))), None)
+    return next(filter(None, (it._comms.error() for it in backends if isinstance(it, Operations))), None)
 
 
 def shrink(group: dist.ProcessGroup | None = None, *, allow_minority: bool = False) -> dist.ProcessGroup:
@@ -32,9 +32,9 @@ def shrink(group: dist.ProcessGroup | None = None, *, allow_minority: bool = Fal
         raise UsageError("shrinking needs PyTorch 2.14 or later, and a group whose devices all use Ignis")
     lost = backend.agree_on_survivors([], allow_minority)
     if not lost:
-        backend._cores = Cores(backend.take_survivors())
+        backend._comms = Communicators(backend.take_survivors())
         if group is c10d._get_default_group():
-            _agree_on_group_count(Communicator(backend._cores.host))
+            _agree_on_group_count(Communicator(backend._comms.host))
         return group
     return dist.shrink_group(lost, group, c10d.SHRINK_ABORT)
 
@@ -59,7 +59,7 @@ def correct_shrink_group() -> None:
         name, store = world.pg_map[old]
         # A TCPStore usually lives in rank 0.
         is_lost = backend.has_lost_store or any(members[rank] == 0 for rank in excluded)
-        store, backend.has_lost_store = store_for(Communicator(backend._cores.host), store, is_lost)
+        store, backend.has_lost_store = store_for(Communicator(backend._comms.host), store, is_lost)
         world.pg_map[old] = (name, Connected(store))
         if info["is_default_group"]:
             # The new group's name depends on this count, in which survivors may differ. All groups end here.

@@ -17,7 +17,7 @@ _DIAL_FOR = timedelta(seconds=1)
 
 
 def store_for(survivors: Communicator, store: dist.Store, is_lost: bool) -> tuple[dist.Store, bool]:
-    """`store`, unless it is a TCPStore that any survivor has lost. Then their first rank serves a new one.
+    """Returns `store`, unless it is a TCPStore that any survivor has lost. Then their rank 0 serves another.
 
     Also returns whether it is still lost, as when another rank dies meanwhile, which fails the next call.
     """

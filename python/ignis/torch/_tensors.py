@@ -1,4 +1,4 @@
-"""Lends tensors to the library, through a contiguous copy only where they need one."""
+"""Passes tensors to the library, through a contiguous copy only where they need one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,10 +68,10 @@ def readable(tensor: Tensor) -> Tensor:
 
 def writable(tensor: Tensor, copies: Copies) -> Tensor:
     """As `readable`, and notes how the result gets back."""
-    lent = readable(tensor)
-    if lent is not tensor:
-        copies.append((tensor, lent))
-    return lent
+    buffer = readable(tensor)
+    if buffer is not tensor:
+        copies.append((tensor, buffer))
+    return buffer
 
 
 def _check_alike(tensors: Sequence[Tensor], like: Tensor, ranks: int) -> None:
@@ -86,29 +86,31 @@ def _check_alike(tensors: Sequence[Tensor], like: Tensor, ranks: int) -> None:
 
 
 def joined(tensors: Sequence[Tensor], like: Tensor, ranks: int) -> tuple[Tensor, list[int]]:
-    """A tensor for each rank, end to end, and their counts."""
+    """Returns the ranks' tensors joined end to end, and their counts."""
     _check_alike(tensors, like, ranks)
     return torch.cat([readable(it).detach().view(-1) for it in tensors]), [it.numel() for it in tensors]
 
 
-def room_for(tensors: Sequence[Tensor], like: Tensor, ranks: int, copies: Copies) -> tuple[Tensor, list[int]]:
+def new_output(
+    tensors: Sequence[Tensor], like: Tensor, ranks: int, copies: Copies
+) -> tuple[Tensor, list[int]]:
     """As `joined`, for outputs."""
     _check_alike(tensors, like, ranks)
     counts = [_usable(tensor).numel() for tensor in tensors]
-    room = torch.empty(sum(counts), dtype=like.dtype, device=like.device)
-    copies.extend((to, block.view(to.shape)) for to, block in zip(tensors, room.split(counts), strict=True))
-    return room, counts
+    flat = torch.empty(sum(counts), dtype=like.dtype, device=like.device)
+    copies.extend((to, block.view(to.shape)) for to, block in zip(tensors, flat.split(counts), strict=True))
+    return flat, counts
 
 
 def apart(source: Tensor, target: Tensor, in_place_offset: int | None) -> Tensor:
-    """`source`, or a copy if it overlaps `target` other than by starting that many bytes into it."""
+    """Returns `source`, or a copy if it overlaps `target` other than by starting that many bytes into it."""
     offset = source.data_ptr() - target.data_ptr()
     overlaps = -source.nbytes < offset < target.nbytes
     return source.detach().clone() if overlaps and offset != in_place_offset else source
 
 
 def raw(tensor: Tensor | None) -> Raw | None:
-    """Of a tensor from one of the functions above."""
+    """Describes the memory of a tensor that one of the functions above has returned."""
     if tensor is None:
         return None
     element = _ELEMENTS.get(tensor.dtype) or (_OPAQUE, tensor.element_size())

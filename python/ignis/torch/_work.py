@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._errors import TimedOutError
-from .._native import Core, Pending
+from .._native import NativeComm, Pending
 from ._features import FUTURES_HOLD_ERRORS, KEEPS_WORK_ALIVE, uncompiled
 from ._finisher import finisher
 from ._profiling import Span
@@ -228,14 +228,14 @@ class StreamWork(Work):
     # Nothing here hears when the stream gets that far, and the flight recorder must not be told that it has.
     get_future_result = getattr(dist.Work, "get_future_result")  # noqa: B009  (older stubs lack it)
 
-    def __init__(self, outputs: list[Tensor], core: Core, copies: Copies, device: torch.device) -> None:
+    def __init__(self, outputs: list[Tensor], comm: NativeComm, copies: Copies, device: torch.device) -> None:
         copy_back(copies)
         super().__init__(outputs, (), [])
-        self._core, self._device = core, device
+        self._comm, self._device = comm, device
         self._end = torch.cuda.current_stream(device).record_event()
 
     def _finish(self, limit: float | None = None) -> None:
-        if error := self._core.error():
+        if error := self._comm.error():
             raise error
         torch.cuda.current_stream(self._device).wait_event(self._end)
 

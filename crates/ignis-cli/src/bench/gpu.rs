@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use ignis::Communicator;
 use ignis::cuda::{Device, DeviceBuffer, DeviceCommunicator, Stream};
-use ignis::raw::DeviceWork;
+use ignis::dynamic::Work;
 
 use crate::Result;
 
@@ -19,17 +19,17 @@ pub enum Processor {
 }
 
 pub struct Gpu {
-    // Dropped first, which releases the stream if a call is stuck.
+    // This drops first, which releases the stream if a call is stuck.
     pub comm: DeviceCommunicator,
     stream: Stream,
     buffer: DeviceBuffer,
 }
 
-/// For the report.
+/// What the report says of the GPU.
 #[derive(serde::Serialize)]
 pub struct Description {
     pub name: String,
-    /// The kinds that rank 0 has to its peers.
+    /// The paths that rank 0 uses to its peers.
     pub paths: BTreeSet<String>,
 }
 
@@ -46,7 +46,7 @@ impl Gpu {
         Ok(Description { name: self.comm.device().info()?.name, paths })
     }
 
-    /// An address that only the GPU can use.
+    /// The buffer's address, which only the GPU can use.
     pub fn start(&self) -> *mut u8 {
         std::ptr::without_provenance_mut(self.buffer.device_ptr() as usize)
     }
@@ -61,8 +61,9 @@ impl Gpu {
 
     /// # Safety
     /// The work's regions lie in this GPU's buffer.
-    pub unsafe fn queue(&self, work: DeviceWork) -> ignis::Result<()> {
-        // SAFETY: the caller's promise, and the buffer records the use.
-        self.buffer.using(&self.stream, || unsafe { self.comm.raw().queue(work, &self.stream) })
+    pub unsafe fn queue(&self, work: Work) -> ignis::Result<()> {
+        // SAFETY: the regions lie in the buffer, which `using` keeps until the stream has passed the call.
+        let queue = || unsafe { self.comm.dynamic().queue_on_stream(work, &self.stream) };
+        self.buffer.using(&self.stream, queue)
     }
 }

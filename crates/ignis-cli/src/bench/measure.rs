@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use ignis::raw::{Call, DeviceWork, Message, Region, Regions, Route};
+use ignis::dynamic::{Call, Message, Region, Regions, Route, Work};
 use ignis::{Communicator, DataType, Op};
 
 use super::Options;
@@ -81,19 +81,21 @@ impl<'a> Bench<'a> {
         for _ in 0..WARM_UP_ROUNDS + rounds {
             let (memory, first) = (self.memory.bytes(), self.calls_made);
             (0..batch).for_each(|call| pattern.fill(&mut memory[input(call)], rank, first + call));
-            self.gpu
-                .iter_mut()
-                .try_for_each(|gpu| gpu.upload(memory, input(0).start..input(batch - 1).end))?;
+            if let Some(gpu) = &mut self.gpu {
+                gpu.upload(memory, input(0).start..input(batch - 1).end)?;
+            }
             let start = self.gpu.as_ref().map_or(memory.as_mut_ptr(), Gpu::start);
             let region =
                 |range: std::ops::Range<usize>| Region::new(start.wrapping_add(range.start), range.len());
             self.comm.barrier()?;
             let begun = Instant::now();
             for call in 0..batch {
-                // SAFETY: both ranges lie in `memory`, which nothing else uses meanwhile.
+                // SAFETY: both ranges lie in the host's or the GPU's buffer, which nothing else uses meanwhile.
                 unsafe { self.call(case, region(input(call)), region(output(call)))? };
             }
-            self.gpu.iter().try_for_each(|gpu| gpu.comm.synchronize())?;
+            if let Some(gpu) = &self.gpu {
+                gpu.comm.synchronize()?;
+            }
             times.push(begun.elapsed().as_secs_f64() * 1e6 / batch as f64);
             // Where ranks share a processor, checking now would slow those that are still being timed.
             self.comm.barrier()?;
@@ -119,17 +121,17 @@ impl<'a> Bench<'a> {
     }
 
     /// # Safety
-    /// The regions are valid, and nothing else uses them until this returns.
+    /// The regions lie in the GPU's buffer if there is one, and else in `memory`, which nothing else is using.
     unsafe fn call(&self, case: &Case, input: Region, output: Region) -> ignis::Result<()> {
-        let (driver, data_type) = (self.comm.raw(), case.data_type);
+        let (comm, data_type) = (self.comm.dynamic(), case.data_type);
         if let Operation::Collective(collective) = case.operation {
             let call = Call::new(collective, data_type, Regions::Apart(input, output));
             let call = Call { op: case.op.unwrap_or(Op::Sum), root: self.options.root, ..call };
-            // SAFETY: the caller's promise.
+            // SAFETY: the regions lie in the buffer that the call is for, and a host call blocks.
             return unsafe {
                 match &self.gpu {
-                    Some(gpu) => gpu.queue(DeviceWork::Collective(call)),
-                    None => driver.run(&call, None),
+                    Some(gpu) => gpu.queue(Work::Collective(call)),
+                    None => comm.run(&call, None),
                 }
             };
         }
@@ -139,13 +141,11 @@ impl<'a> Bench<'a> {
             (Route::From(((rank + ranks - 1) % ranks).into()), output),
         ];
         let sides = sides.map(|(route, region)| Message { route, tag: 0, data_type, region, timeout: None });
-        if let Some(gpu) = &self.gpu {
-            // SAFETY: the caller's promise.
-            return unsafe { gpu.queue(DeviceWork::Messages(sides.into())) };
+        match &self.gpu {
+            // SAFETY: the regions lie in the GPU's buffer.
+            Some(gpu) => unsafe { gpu.queue(Work::Messages(sides.into())) },
+            // SAFETY: the regions lie in `memory`, and `wait` returns only once both messages have ended.
+            None => unsafe { comm.queue_messages(&sides) }?.wait(None).map(drop),
         }
-        // SAFETY: the caller's promise. Both are waited for, whichever fails.
-        let queue = |message| unsafe { driver.queue_message(message) };
-        let [sent, received] = sides.map(queue).map(|started| started?.wait(None));
-        sent.and(received).map(drop)
     }
 }

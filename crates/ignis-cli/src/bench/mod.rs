@@ -24,11 +24,14 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<i32> {
     if let Some(transport) = options.transport {
         builder = builder.transport(transport);
     }
+    if let Some(algorithm) = &options.algorithm {
+        builder = builder.algorithm(algorithm);
+    }
     let launch = if options.ranks.is_none() || options.as_rank { Launch::detect()? } else { None };
     let Some(launch) = launch else {
         let ranks = options.ranks.unwrap_or(2);
         options.check_root(ranks)?;
-        builder.check()?;
+        builder.dynamic().check()?;
         if options.device == Processor::Cuda {
             ignis::cuda::Device::all()?;
         }
@@ -63,7 +66,9 @@ fn as_rank(comm: Communicator, options: &Options) -> Result<i32> {
         }
     }
     let status = report.end()?;
-    bench.gpu.map(|gpu| gpu.comm.close()).transpose()?;
+    if let Some(gpu) = bench.gpu {
+        gpu.comm.close()?;
+    }
     bench.comm.close()?;
     Ok(status)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ignis::raw::Collective::{self, *};
+use ignis::dynamic::Collective::{self, *};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
@@ -41,9 +41,8 @@ impl Operation {
     /// The blocks in the larger buffer.
     pub fn blocks(self, ranks: usize) -> usize {
         match self {
-            Self::Collective(Barrier) => 0,
-            Self::Collective(AllReduce | Reduce | Broadcast) | Self::SendReceive => 1,
-            Self::Collective(_) => ranks,
+            Self::Collective(collective) => collective.blocks(ranks).into_iter().fold(0, usize::max),
+            Self::SendReceive => 1,
         }
     }
 

@@ -43,6 +43,9 @@ pub struct Options {
     /// Overrides IGNIS_TRANSPORT.
     #[arg(long)]
     pub transport: Option<Transport>,
+    /// Use this algorithm wherever it applies. Overrides IGNIS_ALGORITHM.
+    #[arg(long, value_name = "NAME")]
+    pub algorithm: Option<String>,
     /// Use one buffer as both input and output.
     #[arg(long)]
     pub in_place: bool,

@@ -21,6 +21,6 @@ pub fn facts() -> Facts {
     let settings: BTreeMap<_, _> = ours
         .map(|(name, value)| if name == "IGNIS_TOKEN" { (name, "(set)".into()) } else { (name, value) })
         .collect();
-    let problem = Communicator::builder().check().err().map(|error| error.to_string());
+    let problem = Communicator::builder().dynamic().check().err().map(|error| error.to_string());
     vec![("launcher", launcher), ("settings", json!(settings)), ("settings_problem", json!(problem))]
 }

@@ -1,5 +1,7 @@
 //! `ignis info`: what is available here, and why not for the rest. Each topic has a file.
 
+#![forbid(unsafe_code)]
+
 mod cuda;
 mod host;
 mod job;
@@ -20,7 +22,6 @@ type Topic = (&'static str, fn() -> Facts);
 
 const TOPICS: &[Topic] = &[
     ("host", host::facts),
-    // One line a topic.
     ("transports", transports::facts),
     ("rdma", rdma::facts),
     #[cfg(windows)]

@@ -29,6 +29,8 @@ fn interfaces() -> Value {
         failed => return availability(failed),
     };
     let mut addresses = BTreeMap::<_, Vec<_>>::new();
-    found.into_iter().for_each(|(name, address)| addresses.entry(name).or_default().push(address));
+    for (name, address) in found {
+        addresses.entry(name).or_default().push(address);
+    }
     json!(addresses)
 }

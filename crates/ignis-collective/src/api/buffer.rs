@@ -1,5 +1,7 @@
 //! What calls accept as memory. All these traits are sealed.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 
 use ignis_memory::{PinnedMemory, SharedMemory};

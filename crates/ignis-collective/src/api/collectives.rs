@@ -1,14 +1,13 @@
-//! The collectives, blocking and non-blocking.
+//! The collectives: blocking, non-blocking and on a GPU.
 
 use ignis_reduce::Op;
 
-use crate::Communicator;
-use crate::api::buffer::sealed::Sides;
-use crate::model::call::{Call, Counts};
-use crate::model::signature::Collective;
-use crate::{Buffers, Failed, OwnedBuffers, Pending, Result};
+use super::buffer::sealed::Sides;
+use crate::cuda::{DeviceBuffers, DeviceCommunicator, Stream};
+use crate::dynamic::{Call, Collective, Counts, Work};
+use crate::{Buffers, Communicator, Failed, OwnedBuffers, Pending, Result};
 
-/// Each collective is described once, and gets both forms. Its arguments are set on the [`Call`].
+/// Each collective is described once, and gets all three forms. Its arguments are set on the [`Call`].
 macro_rules! collectives {
     ($(
         $(#[$doc:meta])*
@@ -20,14 +19,22 @@ macro_rules! collectives {
             pub fn $blocking(&mut self, mut buffers: impl Buffers, $($argument: $type),*) -> Result<()> {
                 let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
                 // SAFETY: the buffers are borrowed until the call has ended.
-                unsafe { self.raw().run(&call, None) }
+                unsafe { self.inner.run(&call, None) }
             }
 
             #[doc = concat!("Starts [`", stringify!($blocking), "`](Self::", stringify!($blocking), "), and returns at once.")]
             pub fn $starting<B: OwnedBuffers>(&mut self, mut buffers: B, $($argument: $type),*) -> Result<Pending<B>, Failed<B>> {
                 let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
-                // SAFETY: the call describes these buffers.
+                // SAFETY: the call's memory is that of `buffers`, whose elements stay put when it moves.
                 unsafe { self.start(call, buffers) }
+            }
+        )*}
+
+        impl DeviceCommunicator {$(
+            #[doc = concat!("Queues [`Communicator::", stringify!($blocking), "`] on `stream`.")]
+            pub fn $blocking<B: DeviceBuffers>(&mut self, buffers: B, $($argument: $type,)* stream: &Stream) -> Result<()> {
+                let call = Call { $($field: $value,)* ..Call::new(Collective::$collective, B::DATA_TYPE, buffers.regions()) };
+                self.queue(Work::Collective(call), buffers.owners(), stream)
             }
         )*}
     };
@@ -98,7 +105,7 @@ impl Communicator {
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
         // SAFETY: a barrier has no memory.
-        unsafe { self.raw().run(&Call::barrier(), None) }
+        unsafe { self.inner.run(&Call::barrier(), None) }
     }
 
     /// Starts [`barrier`](Self::barrier), and returns at once.
@@ -111,7 +118,7 @@ impl Communicator {
     /// `buffers` owns the call's memory, which stays put when it moves.
     unsafe fn start<B: Send + 'static>(&mut self, call: Call, buffers: B) -> Result<Pending<B>, Failed<B>> {
         // SAFETY: `Pending` holds the buffers until the call ends, or leaks them.
-        let started = unsafe { self.raw().queue(call) }.inspect(|_| self.raw().wake_progress_thread());
-        Pending::new(started, buffers, |buffers, _| buffers)
+        let queued = unsafe { self.inner.queue(call) };
+        Pending::start(self, queued, buffers, |buffers, _| buffers)
     }
 }

@@ -1,10 +1,11 @@
+#![forbid(unsafe_code)]
+
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::runtime::{Executor, HostCommunicator};
-
-use crate::{Builder, CallRecord, Error, LinkKind, Result, UniqueId};
+use crate::runtime::Executor;
+use crate::{Builder, CallRecord, Error, LinkKind, Result, UniqueId, dynamic};
 
 /// One rank's end of a group of ranks.
 ///
@@ -18,12 +19,12 @@ use crate::{Builder, CallRecord, Error, LinkKind, Result, UniqueId};
 ///
 /// Dropping it aborts calls in flight and waits for no peer. [`close`](Self::close) checks as it ends.
 pub struct Communicator {
-    pub(super) host: HostCommunicator,
+    pub(super) inner: dynamic::Communicator,
 }
 
 impl Communicator {
-    pub(super) fn new(host: HostCommunicator) -> Self {
-        Self { host }
+    pub(super) fn new(inner: dynamic::Communicator) -> Self {
+        Self { inner }
     }
 
     /// Joins the job that `ignis run`, torchrun, Slurm or mpirun started. With no launcher, there is one rank.
@@ -41,7 +42,7 @@ impl Communicator {
         Self::builder().local(size)
     }
 
-    /// For setting options before any of those.
+    /// Returns a builder, which sets options before it makes a communicator.
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -49,48 +50,48 @@ impl Communicator {
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.host.rank()
+        self.inner.host().rank()
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.host.size()
+        self.inner.host().size()
     }
 
     /// What carries data to and from a rank. `None` for this rank, and for one that does not exist.
     pub fn link_kind(&self, peer: usize) -> Option<LinkKind> {
-        self.host.link_kind(peer)
+        self.inner.host().link_kind(peer)
     }
 
     /// How long a call may go without progress.
     pub fn timeout(&self) -> Option<Duration> {
-        self.raw().timeout()
+        self.inner.timeout()
     }
 
     /// Sets the timeout for the calls made from now on. With `None`, only a lost rank ends a wait.
     pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) {
-        self.raw().set_timeout(timeout.into());
+        self.inner.set_timeout(timeout.into());
     }
 
     /// The error that failed this communicator, if one has. It is found without any call being made.
     pub fn error(&self) -> Option<Error> {
-        self.raw().fault()
+        self.inner.error()
     }
 
     /// A handle with which any thread can end this communicator's calls.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(Arc::downgrade(self.host.executor()))
+        AbortHandle(Arc::downgrade(self.inner.executor()))
     }
 
     /// This rank's last calls, oldest first: about 250 collectives, and as many sends and receives.
     pub fn recent_calls(&self) -> Vec<CallRecord> {
-        self.host.recent_calls()
+        self.inner.host().recent_calls()
     }
 
     /// Writes [`recent_calls`](Self::recent_calls) as a JSON trace, which Perfetto opens.
     pub fn write_trace(&self, out: impl std::io::Write) -> std::io::Result<()> {
-        let (id, status) = self.host.status();
+        let (id, status) = self.inner.host().status();
         crate::status::write_trace(&[(&id, &status)], out)
     }
 
@@ -99,22 +100,18 @@ impl Communicator {
     /// A rank whose last calls only sent, such as a broadcast's root, learns here whether they matched
     /// its peers'. So this waits until the peers have made those calls, but not until they close.
     pub fn close(self) -> Result<()> {
-        self.raw().finish()
+        self.inner.finish(None)
     }
 
-    /// The same calls on untyped memory, from any thread.
     #[doc(hidden)]
     #[inline]
-    pub fn raw(&self) -> &Arc<Executor> {
-        self.host.executor()
+    pub fn dynamic(&self) -> &dynamic::Communicator {
+        &self.inner
     }
-}
 
-impl std::ops::Deref for Communicator {
-    type Target = HostCommunicator;
-
-    fn deref(&self) -> &HostCommunicator {
-        &self.host
+    #[doc(hidden)]
+    pub fn raw(&self) -> &Arc<Executor> {
+        self.inner.executor()
     }
 }
 

@@ -68,10 +68,8 @@ impl<'a, T: Element> DeviceSlice<'a, T> {
             Bound::Unbounded => buffer.len(),
         };
         if start > end || end > buffer.len() {
-            return Err(invalid(format!(
-                "{start}..{end} is not a range of a buffer of {} elements",
-                buffer.len()
-            )));
+            let len = buffer.len();
+            return Err(invalid(format!("{start}..{end} is not a range of a buffer of {len} elements")));
         }
         let address = buffer.device_ptr() + (start * size_of::<T>()) as u64;
         Ok(Self { address, len: end - start, owner: Some(buffer), exclusive: PhantomData })

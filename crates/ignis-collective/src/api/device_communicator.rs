@@ -2,13 +2,11 @@ use std::time::Duration;
 use std::{fmt, ptr};
 
 use ignis_memory::cuda::{Device, Stream};
-use ignis_reduce::Op;
 
-use super::device_buffer::sealed::{Owner, Sides};
-use super::device_buffer::{DeviceBuffers, DeviceInput, DeviceOutput};
-use crate::gpu::{DeviceDriver, DevicePath, DeviceWork};
-use crate::model::call::{Call, Counts, Message, Route};
-use crate::model::signature::Collective;
+use super::device_buffer::sealed::Owner;
+use super::device_buffer::{DeviceInput, DeviceOutput};
+use crate::dynamic::{self, Call, DeviceTuning, Message, Route, Work};
+use crate::gpu::{DeviceExecutor, DevicePath};
 use crate::{AbortHandle, Communicator, Error, LinkKind, Result};
 
 /// One rank's end of a group of ranks, for buffers on one GPU. See [`Communicator::for_device`].
@@ -21,9 +19,8 @@ use crate::{AbortHandle, Communicator, Error, LinkKind, Result};
 ///
 /// Dropping it aborts calls in flight. [`close`](Self::close) waits for them.
 pub struct DeviceCommunicator {
-    // Fields drop in this order.
-    driver: DeviceDriver,
-    host: Communicator,
+    /// This has a GPU side, and makes no call on host memory.
+    ranks: Communicator,
     device: Device,
 }
 
@@ -47,60 +44,19 @@ impl Communicator {
     /// # Ok::<(), ignis::Error>(())
     /// ```
     pub fn for_device(&mut self, device: Device) -> Result<DeviceCommunicator> {
-        self.for_device_with(device, |host| DeviceDriver::new(host, Some(device), None))
+        self.for_device_tuned(device, DeviceTuning::default())
     }
 
     #[doc(hidden)]
-    pub fn for_device_with(
-        &mut self,
-        device: Device,
-        connect: impl FnOnce(&Self) -> Result<DeviceDriver>,
-    ) -> Result<DeviceCommunicator> {
-        let host = self.split(0, 0)?.expect("this rank gave a color");
-        Ok(DeviceCommunicator { driver: connect(&host)?, host, device })
+    pub fn for_device_tuned(&mut self, device: Device, tuning: DeviceTuning) -> Result<DeviceCommunicator> {
+        Ok(DeviceCommunicator { ranks: Self::new(self.inner.for_device(device, tuning, None)?), device })
     }
-}
-
-macro_rules! collectives {
-    ($($collective:ident: $name:ident($($argument:ident: $type:ty),*) { $($field:ident: $value:expr),* })*) => {
-        impl DeviceCommunicator {$(
-            #[doc = concat!("Queues [`Communicator::", stringify!($name), "`] on `stream`.")]
-            pub fn $name<B: DeviceBuffers>(&mut self, buffers: B, $($argument: $type,)* stream: &Stream) -> Result<()> {
-                let call = Call { $($field: $value,)* ..describe(Collective::$collective, &buffers) };
-                self.queue(DeviceWork::Collective(call), buffers.owners(), stream)
-            }
-        )*}
-    };
-}
-
-fn describe<B: Sides>(collective: Collective, buffers: &B) -> Call {
-    Call::new(collective, B::DATA_TYPE, buffers.regions())
-}
-
-fn uneven(counts: &[usize], receive_counts: &[usize]) -> Option<Box<Counts>> {
-    Some(Box::new(Counts { counts: counts.to_vec(), receive_counts: receive_counts.to_vec() }))
-}
-
-collectives! {
-    AllReduce: all_reduce(op: Op) { op: op }
-    Reduce: reduce(op: Op, root: usize) { op: op, root: root }
-    Broadcast: broadcast(root: usize) { root: root }
-    AllGather: all_gather() {}
-    AllGather: all_gather_uneven(counts: &[usize]) { uneven: uneven(counts, &[]) }
-    ReduceScatter: reduce_scatter(op: Op) { op: op }
-    ReduceScatter: reduce_scatter_uneven(counts: &[usize], op: Op) { uneven: uneven(counts, &[]), op: op }
-    Gather: gather(root: usize) { root: root }
-    Gather: gather_uneven(counts: &[usize], root: usize) { uneven: uneven(counts, &[]), root: root }
-    Scatter: scatter(root: usize) { root: root }
-    Scatter: scatter_uneven(counts: &[usize], root: usize) { uneven: uneven(counts, &[]), root: root }
-    AllToAll: all_to_all() {}
-    AllToAll: all_to_all_uneven(send_counts: &[usize], receive_counts: &[usize]) { uneven: uneven(send_counts, receive_counts) }
 }
 
 impl DeviceCommunicator {
     /// Holds up `stream` until every rank's stream has reached its barrier.
     pub fn barrier(&mut self, stream: &Stream) -> Result<()> {
-        self.queue(DeviceWork::Collective(Call::barrier()), Vec::new(), stream)
+        self.queue(Work::Collective(Call::barrier()), Vec::new(), stream)
     }
 
     /// Queues a send, which holds up `stream` until the peer receives it. There are no tags: a pair's
@@ -119,30 +75,30 @@ impl DeviceCommunicator {
         DeviceGroup { communicator: self, messages: Vec::new(), owners: Vec::new() }
     }
 
-    fn queue(&self, work: DeviceWork, mut owners: Vec<&dyn Owner>, stream: &Stream) -> Result<()> {
-        // Each is locked once, and in one order on all threads.
+    pub(super) fn queue(&self, work: Work, mut owners: Vec<&dyn Owner>, stream: &Stream) -> Result<()> {
+        // A buffer that serves several messages records one use.
         owners.sort_unstable_by_key(|&owner| ptr::from_ref(owner).addr());
         owners.dedup_by_key(|owner| ptr::from_ref(*owner).addr());
-        let is_collective = !matches!(work, DeviceWork::Messages(_));
         let mut work = Some(work);
-        // SAFETY: an owner keeps its memory until this use has run, and a raw slice's maker has promised to.
+        // SAFETY: an owner keeps its memory until the stream has passed this use. `DeviceSlice::from_raw`
+        // requires the same of memory that has no owner.
         let outcome = using_all(&owners, stream, &mut || unsafe {
-            self.driver.queue(work.take().expect("it is queued once"), stream)
+            self.dynamic().queue_on_stream(work.take().expect("it is queued once"), stream)
         });
-        if work.is_some() && is_collective {
-            self.driver.refuse();
+        if let Some(work) = work {
+            self.dynamic().discard(&work);
         }
         outcome
     }
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.host.rank()
+        self.ranks.rank()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.host.size()
+        self.ranks.size()
     }
 
     /// The GPU that its buffers and streams must be on.
@@ -152,50 +108,53 @@ impl DeviceCommunicator {
 
     /// How GPU data gets to and from a rank. `None` for this rank, and for one that does not exist.
     pub fn path(&self, peer: usize) -> Option<DevicePath> {
-        self.driver.path(peer)
+        self.raw().path(peer)
     }
 
     /// What carries [staged](DevicePath::Staging) data to and from a rank.
     pub fn link_kind(&self, peer: usize) -> Option<LinkKind> {
-        self.host.link_kind(peer)
+        self.ranks.link_kind(peer)
     }
 
     /// The ranks that use this rank's GPU, itself included. They take turns on it.
     pub fn ranks_on_device(&self) -> &[usize] {
-        self.driver.ranks_on_device()
+        self.raw().ranks_on_device()
     }
 
     /// Sets how long the calls made from now on may wait for a peer, or for their own stream.
     pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) {
-        self.host.set_timeout(timeout);
+        self.ranks.set_timeout(timeout);
     }
 
     /// The error that failed this communicator, if one has.
     pub fn error(&self) -> Option<Error> {
-        self.driver.fault()
+        self.ranks.error()
     }
 
     /// A handle with which any thread can end this communicator's calls, and so release their streams.
     pub fn abort_handle(&self) -> AbortHandle {
-        self.host.abort_handle()
+        self.ranks.abort_handle()
     }
 
     /// Blocks until every call so far has run, or the communicator has failed.
     pub fn synchronize(&self) -> Result<()> {
-        self.driver.synchronize()
+        self.dynamic().synchronize(None)
     }
 
     /// Waits for calls in flight, and ends the communicator.
     pub fn close(self) -> Result<()> {
         self.synchronize()?;
-        drop(self.driver);
-        self.host.close()
+        self.ranks.close()
     }
 
-    /// The same calls on untyped memory, from any thread.
     #[doc(hidden)]
-    pub fn raw(&self) -> &DeviceDriver {
-        &self.driver
+    pub fn dynamic(&self) -> &dynamic::Communicator {
+        &self.ranks.inner
+    }
+
+    #[doc(hidden)]
+    pub fn raw(&self) -> &DeviceExecutor {
+        self.dynamic().gpu().expect("`for_device` has attached the GPU side")
     }
 }
 
@@ -208,13 +167,8 @@ fn using_all(owners: &[&dyn Owner], stream: &Stream, queue: &mut dyn FnMut() -> 
 
 impl fmt::Debug for DeviceCommunicator {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "DeviceCommunicator(rank {} of {}, GPU {})",
-            self.rank(),
-            self.size(),
-            self.device.ordinal()
-        )
+        let (rank, size, gpu) = (self.rank(), self.size(), self.device.ordinal());
+        write!(formatter, "DeviceCommunicator(rank {rank} of {size}, GPU {gpu})")
     }
 }
 
@@ -239,17 +193,12 @@ impl<'a> DeviceGroup<'a> {
 
     /// Queues them all on `stream`. One bad argument refuses the whole group.
     pub fn queue(self, stream: &Stream) -> Result<()> {
-        self.communicator.queue(DeviceWork::Messages(self.messages), self.owners, stream)
+        self.communicator.queue(Work::Messages(self.messages), self.owners, stream)
     }
 
     fn add<B: DeviceInput>(mut self, buffer: &'a B, route: Route) -> Self {
-        self.messages.push(Message {
-            route,
-            tag: 0,
-            data_type: B::DATA_TYPE,
-            region: buffer.region(),
-            timeout: None,
-        });
+        let region = buffer.region();
+        self.messages.push(Message { route, tag: 0, data_type: B::DATA_TYPE, region, timeout: None });
         self.owners.extend(buffer.owner());
         self
     }

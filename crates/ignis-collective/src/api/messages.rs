@@ -2,22 +2,16 @@
 
 use std::marker::PhantomData;
 
-use crate::Communicator;
-use crate::model::call::{Message, Route};
-use crate::{Buffer, BufferMut, Failed, OwnedBuffer, Pending, Received, Result, Source};
+use crate::dynamic::{Message, Route};
+use crate::{Buffer, BufferMut, Communicator, Failed, OwnedBuffer, Pending, Received, Result, Source};
 
 fn sending<B: Buffer + ?Sized>(buffer: &B, to: usize, tag: u32) -> Message {
     Message { route: Route::To(to), tag, data_type: B::DATA_TYPE, region: buffer.region(), timeout: None }
 }
 
 fn receiving<B: BufferMut + ?Sized>(buffer: &mut B, from: Source, tag: u32) -> Message {
-    Message {
-        route: Route::From(from),
-        tag,
-        data_type: B::DATA_TYPE,
-        region: buffer.region_mut(),
-        timeout: None,
-    }
+    let region = buffer.region_mut();
+    Message { route: Route::From(from), tag, data_type: B::DATA_TYPE, region, timeout: None }
 }
 
 /// Messages with one sender, receiver and tag arrive in order. A rank may send to itself.
@@ -26,7 +20,7 @@ impl Communicator {
     /// so ranks that send to each other use a [`group`](Self::group).
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, to: usize, tag: u32) -> Result<()> {
         // SAFETY: the buffer is borrowed until the call has ended.
-        unsafe { self.raw().queue_message(sending(buffer, to, tag)) }?.wait(None).map(drop)
+        unsafe { self.inner.queue_messages(&[sending(buffer, to, tag)]) }?.wait(None).map(drop)
     }
 
     /// Receives a message of exactly the buffer's length and type, from a rank or from [`Source::Any`].
@@ -38,7 +32,7 @@ impl Communicator {
         tag: u32,
     ) -> Result<Received> {
         // SAFETY: the buffer is borrowed until the call has ended.
-        unsafe { self.raw().queue_message(receiving(buffer, from.into(), tag)) }?.wait(None)
+        unsafe { self.inner.queue_messages(&[receiving(buffer, from.into(), tag)]) }?.wait(None)
     }
 
     /// Starts [`send`](Self::send), and returns at once.
@@ -49,8 +43,8 @@ impl Communicator {
         tag: u32,
     ) -> Result<Pending<B>, Failed<B>> {
         // SAFETY: `Pending` holds the buffer until the call ends, or leaks it.
-        let started = unsafe { self.raw().queue_message(sending(&buffer, to, tag)) };
-        Pending::new(started.inspect(|_| self.raw().wake_progress_thread()), buffer, |buffer, _| buffer)
+        let queued = unsafe { self.inner.queue_messages(&[sending(&buffer, to, tag)]) };
+        Pending::start(self, queued, buffer, |buffer, _| buffer)
     }
 
     /// Starts [`receive`](Self::receive), and returns at once.
@@ -61,10 +55,8 @@ impl Communicator {
         tag: u32,
     ) -> Result<Pending<B, (B, Received)>, Failed<B>> {
         // SAFETY: `Pending` holds the buffer until the call ends, or leaks it.
-        let started = unsafe { self.raw().queue_message(receiving(&mut buffer, from.into(), tag)) };
-        Pending::new(started.inspect(|_| self.raw().wake_progress_thread()), buffer, |buffer, received| {
-            (buffer, received)
-        })
+        let queued = unsafe { self.inner.queue_messages(&[receiving(&mut buffer, from.into(), tag)]) };
+        Pending::start(self, queued, buffer, |buffer, received| (buffer, received))
     }
 
     /// Collects sends and receives that run together, so that their order cannot deadlock.
@@ -102,15 +94,10 @@ impl<'a> Group<'a> {
 
     /// Runs them all, and returns what each receive took. One bad argument refuses the whole group.
     pub fn run(self) -> Result<Vec<Received>> {
-        let executor = self.communicator.raw();
-        self.messages.iter().try_for_each(|message| executor.check_message(message))?;
-        // SAFETY: the buffers are borrowed until every call that was queued has ended.
-        let started: Vec<_> =
-            self.messages.iter().map(|&message| unsafe { executor.queue_message(message) }).collect();
-        let outcomes: Vec<_> = started.into_iter().map(|started| started?.wait(None)).collect();
-        let keep = |(message, outcome): (&Message, Result<Received>)| {
-            (outcome.is_err() || matches!(message.route, Route::From(_))).then_some(outcome)
-        };
-        self.messages.iter().zip(outcomes).filter_map(keep).collect()
+        // SAFETY: the buffers are borrowed until `wait` returns, which is once every message has ended.
+        let pending = unsafe { self.communicator.inner.queue_messages(&self.messages)? };
+        pending.wait(None)?;
+        let calls = self.messages.iter().zip(pending.calls());
+        calls.filter(|(it, _)| matches!(it.route, Route::From(_))).map(|(_, call)| call.wait(None)).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! The typed, safe Rust API.
+//! The typed, safe Rust API, which wraps `dynamic`.
 
 pub mod buffer;
 pub mod builder;

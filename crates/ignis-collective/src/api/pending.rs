@@ -1,9 +1,10 @@
+#![forbid(unsafe_code)]
+
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::runtime::CallHandle;
-use crate::{Error, Received, Result};
+use crate::{Communicator, Error, Received, Result, dynamic};
 
 /// A call in flight, which owns its buffers `B` and advances without being waited for.
 ///
@@ -11,8 +12,8 @@ use crate::{Error, Received, Result};
 /// Dropping it lets the call run on, and frees the buffers when it ends.
 #[must_use = "the result is in the buffers, which only `wait` hands back"]
 pub struct Pending<B: Send + 'static, T = B> {
-    started: CallHandle,
-    /// `None` once handed back.
+    call: dynamic::Pending,
+    /// This is `None` once the buffers have been handed back.
     buffers: Option<B>,
     output: fn(B, Received) -> T,
 }
@@ -27,25 +28,29 @@ pub struct Failed<B> {
 }
 
 impl<B: Send + 'static, T> Pending<B, T> {
-    pub(crate) fn new(
-        started: Result<CallHandle>,
+    /// Takes over a call that has just been queued on `buffers`, and makes it advance.
+    pub(super) fn start(
+        communicator: &Communicator,
+        queued: Result<dynamic::Pending>,
         buffers: B,
         output: fn(B, Received) -> T,
     ) -> Result<Self, Failed<B>> {
-        match started {
-            Ok(started) => Ok(Self { started, buffers: Some(buffers), output }),
-            Err(error) => Err(Failed { error, buffers }),
-        }
+        let pending = match queued {
+            Ok(call) => Self { call, buffers: Some(buffers), output },
+            Err(error) => return Err(Failed { error, buffers }),
+        };
+        communicator.inner.start_progress();
+        Ok(pending)
     }
 
     /// Whether the call has ended, so that `wait` would return at once.
     pub fn is_done(&self) -> bool {
-        self.started.is_done()
+        self.call.is_done()
     }
 
     /// Blocks until the call ends. Calls may be waited for in any order.
     pub fn wait(mut self) -> Result<T, Failed<B>> {
-        let outcome = self.started.wait(None);
+        let outcome = self.call.wait(None);
         self.hand_back(outcome)
     }
 
@@ -64,14 +69,14 @@ impl<B: Send + 'static, T> Future for Pending<B, T> {
     type Output = Result<T, Failed<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.started.poll(context).map(|outcome| self.hand_back(outcome))
+        self.call.poll(context).map(|outcome| self.hand_back(outcome))
     }
 }
 
 impl<B: Send + 'static, T> Drop for Pending<B, T> {
     fn drop(&mut self) {
         if let Some(buffers) = self.buffers.take() {
-            self.started.keep(buffers);
+            self.call.free_when_done(buffers);
         }
     }
 }

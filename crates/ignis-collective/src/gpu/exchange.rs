@@ -1,113 +1,104 @@
-//! Runs a set of transfers together, a chunk at a time, in whatever order the peers allow.
+//! Runs sends and receives of GPU memory together, a chunk at a time, in whatever order the peers allow.
 //!
 //! ```text
 //! receiver: READY (count, type)
-//! sender:   copies a chunk to a free outgoing slot, then NOTICE (slot)
-//!   within a domain:  the receiver copies it out of the sender's window, then TAKEN
-//!   between domains:   DATA, from the sender's staging area to the receiver's, which copies it out
+//! sender:   copies a chunk to a free outgoing slot, then CHUNK (slot)
+//!   within a peer group:  the receiver copies it out of the sender's window, then ACK
+//!   between peer groups:  DATA, from the sender's staging area to the receiver's, which copies it out
 //! ```
 //!
 //! An outgoing slot is taken only for a receiver that is ready, and an incoming one only for a chunk that
-//! is there, so every slot comes free again and transfers that pair up cannot deadlock.
+//! is there, so every slot comes free again and messages that pair up cannot deadlock.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ignis_cuda::step::{Span, Step};
+use ignis_cuda::step::{Span, Step as KernelStep};
 use ignis_reduce::DataType;
 
-use super::lane::Staging;
-use super::plan::{Sizes, Transfer};
-use super::proxy::Run;
+use super::control::PinnedAddress;
+use super::plan::{DeviceMessage, Sizes};
+use super::proxy::RunningTask;
 use crate::model::call::{Message, Region, Route};
 use crate::runtime::{CallHandle, Executor};
 use crate::{Error, ErrorKind, Result};
 
 const READY: u32 = u32::MAX;
-const NOTICE: u32 = u32::MAX - 1;
-const TAKEN: u32 = u32::MAX - 2;
+const CHUNK: u32 = u32::MAX - 1;
+const ACK: u32 = u32::MAX - 2;
 const DATA: u32 = u32::MAX - 3;
 
-/// A host message in flight.
-struct Letter {
-    driver: Arc<Executor>,
-    started: CallHandle,
-    /// The contents of all but `DATA`.
+/// A message in flight on the host communicator. Dropping it before it ends aborts the communicator.
+struct HostMessage {
+    host: Arc<Executor>,
+    handle: CallHandle,
+    /// The contents, unless the message is `DATA`.
     words: Vec<u64>,
 }
 
-impl Letter {
+impl HostMessage {
     fn has_ended(&self) -> Result<bool> {
-        if self.started.is_done() { self.started.wait(None).map(|_| true) } else { Ok(false) }
+        if self.handle.is_done() { self.handle.wait(None).map(|_| true) } else { Ok(false) }
     }
 }
 
-impl Drop for Letter {
+impl Drop for HostMessage {
     fn drop(&mut self) {
-        if !self.started.is_done() {
-            self.driver.abort();
-            let _ = self.started.wait(None);
+        if !self.handle.is_done() {
+            self.host.abort();
+            let _ = self.handle.wait(None);
         }
     }
 }
 
 enum Chunk {
-    /// The GPU is copying it, in this step.
+    /// The GPU is copying the chunk, in this stage.
     Copying { slot: usize, step: u64 },
-    /// It is the host's turn: `DATA` is under way, or `TAKEN` is awaited.
-    Travelling { slot: usize, index: usize, letter: Letter },
+    /// The chunk's `DATA` is under way, or its `ACK` is awaited.
+    OnHost { slot: usize, index: usize, on_host: HostMessage },
 }
 
-/// The transfers with one peer in one direction, which run in order.
+/// The messages with one peer in one direction, which run in order.
 #[derive(Default)]
 struct Flow {
-    transfers: VecDeque<Transfer>,
-    /// Whether the first transfer's `READY` has been sent, or awaited.
+    messages: VecDeque<DeviceMessage>,
+    /// Whether the first message's `READY` has been sent, or awaited.
     has_begun: bool,
-    /// A sender's `READY`, or a receiver's next `NOTICE`.
-    awaited: Option<Letter>,
-    /// How many chunks of the first transfer have been started. An empty one has a notice, and counts 1.
+    /// A sender's `READY`, or a receiver's next `CHUNK`.
+    awaited: Option<HostMessage>,
+    /// How many chunks of the first message have been started. An empty message counts as one chunk.
     started: usize,
     chunks: VecDeque<Chunk>,
 }
 
 pub(super) struct Exchange<'r, 'p> {
-    run: &'r mut Run<'p>,
-    /// By peer, and whether it is the sending side.
+    task: &'r mut RunningTask<'p>,
+    /// The key is the peer, and whether this rank sends.
     flows: BTreeMap<(usize, bool), Flow>,
     free_outgoing: Vec<usize>,
     free_incoming: Vec<usize>,
-    /// Notes that need no answer.
-    posted: VecDeque<Letter>,
+    /// Control messages that are being sent.
+    signals: VecDeque<HostMessage>,
     moved: bool,
 }
 
 impl<'r, 'p> Exchange<'r, 'p> {
-    pub fn run(run: &'r mut Run<'p>, transfers: Vec<Transfer>) -> Result<()> {
+    pub fn run(task: &'r mut RunningTask<'p>, messages: Vec<DeviceMessage>) -> Result<()> {
         let (free_outgoing, free_incoming) = ((0..Sizes::CHUNKS).collect(), (0..Sizes::CHUNKS).collect());
-        let mut exchange = Self {
-            run,
-            flows: BTreeMap::new(),
-            free_outgoing,
-            free_incoming,
-            posted: VecDeque::new(),
-            moved: false,
-        };
+        let (flows, signals) = Default::default();
+        let mut exchange = Self { task, flows, free_outgoing, free_incoming, signals, moved: false };
         // Starting with a different peer on each rank spreads the load.
         let mut order = Vec::new();
-        for transfer in transfers {
-            let flow = exchange.flows.entry((transfer.peer, transfer.sends)).or_default();
-            order.extend(flow.transfers.is_empty().then_some((transfer.peer, transfer.sends)));
-            flow.transfers.push_back(transfer);
+        for message in messages {
+            let flow = exchange.flows.entry((message.peer, message.sends)).or_default();
+            if flow.messages.is_empty() {
+                order.push((message.peer, message.sends));
+            }
+            flow.messages.push_back(message);
         }
-        let outcome = exchange.run_in(order);
-        outcome.map_err(|error| exchange.fail(error))
-    }
-
-    /// The cause must be known before a dropped letter aborts the communicator.
-    fn fail(&self, error: Error) -> Error {
-        self.run.proxy.driver.state.fail(error)
+        // The cause must be recorded before a dropped host message aborts the communicator.
+        exchange.run_in(order).map_err(|error| exchange.task.proxy.host.state.fail(error))
     }
 
     fn run_in(&mut self, mut order: Vec<(usize, bool)>) -> Result<()> {
@@ -116,67 +107,64 @@ impl<'r, 'p> Exchange<'r, 'p> {
             for &key in &order {
                 let mut flow = self.flows.remove(&key).expect("finished flows leave the order");
                 let outcome = self.advance(&mut flow);
-                if !flow.transfers.is_empty() {
+                if !flow.messages.is_empty() {
                     self.flows.insert(key, flow);
                 }
                 outcome?;
             }
             order.retain(|key| self.flows.contains_key(key));
-            while self.posted.front().map_or(Ok(false), Letter::has_ended)? {
-                self.posted.pop_front();
+            while self.signals.front().map_or(Ok(false), HostMessage::has_ended)? {
+                self.signals.pop_front();
             }
-            if order.is_empty() && self.posted.is_empty() {
+            if order.is_empty() && self.signals.is_empty() {
                 return Ok(());
             }
             if std::mem::take(&mut self.moved) {
                 last_moved = Instant::now();
             } else {
-                // Letters have timeouts of their own, which name the peer.
+                // Host messages have timeouts of their own, which name the peer.
                 let mut chunks = self.flows.values().flat_map(|flow| &flow.chunks);
-                self.run.pause(
-                    last_moved.elapsed(),
-                    chunks.any(|chunk| matches!(chunk, Chunk::Copying { .. })),
-                )?;
+                let awaits_stream = chunks.any(|chunk| matches!(chunk, Chunk::Copying { .. }));
+                self.task.pause(last_moved.elapsed(), awaits_stream)?;
             }
         }
     }
 
     fn advance(&mut self, flow: &mut Flow) -> Result<()> {
-        let transfer = flow.transfers[0];
-        let count = transfer.bytes.div_ceil(self.sizes().chunk).max(1);
-        if transfer.sends {
-            self.send(flow, &transfer, count)
-        } else {
-            self.receive(flow, &transfer, count)
-        }?;
+        let message = flow.messages[0];
+        let count = message.bytes.div_ceil(self.sizes().chunk).max(1);
+        match message.sends {
+            true => self.send(flow, &message, count)?,
+            false => self.receive(flow, &message, count)?,
+        }
         if flow.started == count && flow.chunks.is_empty() {
-            flow.transfers.pop_front();
+            flow.messages.pop_front();
             (flow.has_begun, flow.started, self.moved) = (false, 0, true);
         }
         Ok(())
     }
 
-    fn send(&mut self, flow: &mut Flow, transfer: &Transfer, count: usize) -> Result<()> {
-        let (fabric, peer) = (&self.run.proxy.fabric, transfer.peer);
-        let window = fabric.window_of(peer).and(fabric.window_of(fabric.rank));
+    fn send(&mut self, flow: &mut Flow, message: &DeviceMessage, count: usize) -> Result<()> {
+        let (topology, peer) = (&self.task.proxy.topology, message.peer);
+        let window = topology.window_of(peer).and(topology.window_of(topology.rank));
         if !std::mem::replace(&mut flow.has_begun, true) {
-            flow.awaited = Some(self.note(Route::From(peer.into()), READY, [0; 2])?);
+            flow.awaited = Some(self.control_message(Route::From(peer.into()), READY, [0; 2])?);
         }
         if let Some(ready) = &flow.awaited {
             if !ready.has_ended()? {
                 return Ok(());
             }
-            check_shapes(fabric.rank, transfer, &ready.words)?;
+            check_shapes(topology.rank, message, &ready.words)?;
             flow.awaited = None;
-            if transfer.bytes == 0 {
+            if message.bytes == 0 {
                 flow.started = count;
-                return self.post(peer, NOTICE, [0; 2]);
+                return self.signal(peer, CHUNK, [0; 2]);
             }
         }
         while flow.started < count
             && let Some(slot) = self.free_outgoing.pop()
         {
-            let (from, len) = self.part(transfer, flow.started);
+            let (from, len) = self.part(message, flow.started);
             let to = window.map_or(self.staged(slot).device, |window| self.in_window(window, slot));
             flow.chunks.push_back(self.copy(slot, Span { from, to, len })?);
             flow.started += 1;
@@ -184,18 +172,18 @@ impl<'r, 'p> Exchange<'r, 'p> {
         let first_index = flow.started - flow.chunks.len();
         for (index, chunk) in (first_index..).zip(&mut flow.chunks) {
             let Chunk::Copying { slot, step } = *chunk else { continue };
-            if !self.run.proxy.lane.has_passed(step) {
+            if !self.task.proxy.control.has_passed(step) {
                 break;
             }
-            self.post(peer, NOTICE, [slot as u64, 0])?;
-            let letter = match window {
-                Some(_) => self.note(Route::From(peer.into()), TAKEN, [0; 2])?,
-                None => self.data(Route::To(peer), self.staged(slot), self.part(transfer, index).1)?,
+            self.signal(peer, CHUNK, [slot as u64, 0])?;
+            let on_host = match window {
+                Some(_) => self.control_message(Route::From(peer.into()), ACK, [0; 2])?,
+                None => self.data_message(Route::To(peer), self.staged(slot), self.part(message, index).1)?,
             };
-            *chunk = Chunk::Travelling { slot, index, letter };
+            *chunk = Chunk::OnHost { slot, index, on_host };
         }
-        while let Some(Chunk::Travelling { slot, letter, .. }) = flow.chunks.front()
-            && letter.has_ended()?
+        while let Some(Chunk::OnHost { slot, on_host, .. }) = flow.chunks.front()
+            && on_host.has_ended()?
         {
             self.free_outgoing.push(*slot);
             flow.chunks.pop_front();
@@ -204,22 +192,22 @@ impl<'r, 'p> Exchange<'r, 'p> {
         Ok(())
     }
 
-    fn receive(&mut self, flow: &mut Flow, transfer: &Transfer, count: usize) -> Result<()> {
-        let (peer, from_peer) = (transfer.peer, Route::From(transfer.peer.into()));
-        let window = self.run.proxy.fabric.window_of(peer);
+    fn receive(&mut self, flow: &mut Flow, message: &DeviceMessage, count: usize) -> Result<()> {
+        let (peer, from_peer) = (message.peer, Route::From(message.peer.into()));
+        let window = self.task.proxy.topology.window_of(peer);
         if !std::mem::replace(&mut flow.has_begun, true) {
-            self.post(peer, READY, shape(transfer))?;
-            flow.awaited = Some(self.note(from_peer, NOTICE, [0; 2])?);
+            self.signal(peer, READY, shape(message))?;
+            flow.awaited = Some(self.control_message(from_peer, CHUNK, [0; 2])?);
         }
-        let unsent = self.flows.get(&(peer, true)).filter(|_| transfer.overwrites_send);
-        if let Some(notice) = &flow.awaited
-            && notice.has_ended()?
+        let unsent = self.flows.get(&(peer, true)).filter(|_| message.overwrites_send);
+        if let Some(announced) = &flow.awaited
+            && announced.has_ended()?
             && unsent.is_none_or(|send| send.started > flow.started)
             && (window.is_some() || !self.free_incoming.is_empty())
         {
-            let (to, len) = self.part(transfer, flow.started);
+            let (to, len) = self.part(message, flow.started);
             // The remainder keeps a garbled slot number inside the window.
-            let their_slot = notice.words[0] as usize % Sizes::CHUNKS;
+            let their_slot = announced.words[0] as usize % Sizes::CHUNKS;
             match window {
                 _ if len == 0 => self.moved = true,
                 Some(window) => {
@@ -228,29 +216,31 @@ impl<'r, 'p> Exchange<'r, 'p> {
                 }
                 None => {
                     let slot = self.free_incoming.pop().expect("one is free");
-                    let letter = self.data(from_peer, self.staged(Sizes::CHUNKS + slot), len)?;
-                    flow.chunks.push_back(Chunk::Travelling { slot, index: flow.started, letter });
+                    let on_host = self.data_message(from_peer, self.staged(Sizes::CHUNKS + slot), len)?;
+                    flow.chunks.push_back(Chunk::OnHost { slot, index: flow.started, on_host });
                 }
             }
             flow.started += 1;
-            flow.awaited =
-                (flow.started < count).then(|| self.note(from_peer, NOTICE, [0; 2])).transpose()?;
+            flow.awaited = None;
+            if flow.started < count {
+                flow.awaited = Some(self.control_message(from_peer, CHUNK, [0; 2])?);
+            }
         }
         for chunk in &mut flow.chunks {
-            if let Chunk::Travelling { slot, index, ref letter } = *chunk
-                && letter.has_ended()?
+            if let Chunk::OnHost { slot, index, ref on_host } = *chunk
+                && on_host.has_ended()?
             {
-                let (to, len) = self.part(transfer, index);
+                let (to, len) = self.part(message, index);
                 *chunk = self.copy(slot, Span { from: self.staged(Sizes::CHUNKS + slot).device, to, len })?;
             }
         }
         while let Some(&Chunk::Copying { slot, step }) = flow.chunks.front()
-            && self.run.proxy.lane.has_passed(step)
+            && self.task.proxy.control.has_passed(step)
         {
             flow.chunks.pop_front();
             self.moved = true;
             match window {
-                Some(_) => self.post(peer, TAKEN, [0; 2])?,
+                Some(_) => self.signal(peer, ACK, [0; 2])?,
                 None => self.free_incoming.push(slot),
             }
         }
@@ -258,13 +248,13 @@ impl<'r, 'p> Exchange<'r, 'p> {
     }
 
     fn sizes(&self) -> Sizes {
-        self.run.proxy.fabric.sizes
+        self.task.proxy.topology.sizes
     }
 
-    /// The address and length of a transfer's chunk.
-    fn part(&self, transfer: &Transfer, index: usize) -> (u64, u64) {
+    /// The address and length of a message's chunk.
+    fn part(&self, message: &DeviceMessage, index: usize) -> (u64, u64) {
         let offset = index * self.sizes().chunk;
-        (transfer.address + offset as u64, self.sizes().chunk.min(transfer.bytes - offset) as u64)
+        (message.address + offset as u64, self.sizes().chunk.min(message.bytes - offset) as u64)
     }
 
     fn in_window(&self, window: u64, slot: usize) -> u64 {
@@ -272,52 +262,53 @@ impl<'r, 'p> Exchange<'r, 'p> {
     }
 
     /// Outgoing slots come first, then incoming ones.
-    fn staged(&self, slot: usize) -> Staging {
-        self.run.proxy.lane.staging().at(slot * self.sizes().chunk)
+    fn staged(&self, slot: usize) -> PinnedAddress {
+        self.task.proxy.control.staging().at(slot * self.sizes().chunk)
     }
 
     fn copy(&mut self, slot: usize, span: Span) -> Result<Chunk> {
         self.moved = true;
-        Ok(Chunk::Copying { slot, step: self.run.release([0; 8], |_| Step::copy(&[span]))? })
+        Ok(Chunk::Copying { slot, step: self.task.release([0; 8], |_| KernelStep::copy(&[span]))? })
     }
 
-    fn post(&mut self, peer: usize, tag: u32, words: [u64; 2]) -> Result<()> {
-        let letter = self.note(Route::To(peer), tag, words)?;
-        self.posted.push_back(letter);
+    fn signal(&mut self, peer: usize, tag: u32, words: [u64; 2]) -> Result<()> {
+        let on_host = self.control_message(Route::To(peer), tag, words)?;
+        self.signals.push_back(on_host);
         Ok(())
     }
 
-    fn note(&mut self, route: Route, tag: u32, words: [u64; 2]) -> Result<Letter> {
+    fn control_message(&mut self, route: Route, tag: u32, words: [u64; 2]) -> Result<HostMessage> {
         let mut words = words.to_vec();
         self.start(route, tag, Region::new(words.as_mut_ptr().cast(), size_of_val(&*words)), words)
     }
 
-    fn data(&mut self, route: Route, slot: Staging, len: u64) -> Result<Letter> {
+    fn data_message(&mut self, route: Route, slot: PinnedAddress, len: u64) -> Result<HostMessage> {
         self.start(route, DATA, Region::new(slot.host as *const u8, len as usize), Vec::new())
     }
 
-    fn start(&mut self, route: Route, tag: u32, region: Region, words: Vec<u64>) -> Result<Letter> {
-        let driver = Arc::clone(&self.run.proxy.driver);
+    fn start(&mut self, route: Route, tag: u32, region: Region, words: Vec<u64>) -> Result<HostMessage> {
+        let host = Arc::clone(&self.task.proxy.host);
         let message =
-            Message { route, tag, data_type: DataType::U8, region, timeout: Some(self.run.timeout) };
-        // SAFETY: the memory is `words`, or a slot that is not reused until the letter has ended, and a
-        // letter is not dropped before that.
-        let started = unsafe { driver.queue_message(message)? };
-        driver.wake_progress_thread();
+            Message { route, tag, data_type: DataType::U8, region, timeout: Some(self.task.timeout) };
+        // SAFETY: the memory is `words`, or a slot that is not reused until the message has ended.
+        // Dropping a `HostMessage` waits for that.
+        let handle = unsafe { host.queue_message(message)? };
+        host.wake_progress_thread();
         self.moved = true;
-        Ok(Letter { driver, started, words })
+        Ok(HostMessage { host, handle, words })
     }
 }
 
-fn shape(transfer: &Transfer) -> [u64; 2] {
-    [(transfer.bytes / transfer.data_type.size()) as u64, transfer.data_type as u64]
+fn shape(message: &DeviceMessage) -> [u64; 2] {
+    [(message.bytes / message.data_type.size()) as u64, message.data_type as u64]
 }
 
-fn check_shapes(rank: usize, send: &Transfer, wanted: &[u64]) -> Result<()> {
+fn check_shapes(rank: usize, send: &DeviceMessage, wanted: &[u64]) -> Result<()> {
     if shape(send) == wanted {
         return Ok(());
     }
-    let wanted_type = DataType::ALL.get(wanted[1] as usize).map_or("?".into(), DataType::to_string);
+    let wanted_type = DataType::ALL.iter().find(|&&known| known as u64 == wanted[1]);
+    let wanted_type = wanted_type.map_or("?".into(), DataType::to_string);
     let message = format!(
         "ranks disagree on the size of a GPU message: rank {rank} sends {} elements of {}, but rank {} receives {} of {wanted_type}",
         shape(send)[0],

@@ -1,26 +1,24 @@
-use std::fmt;
+#![forbid(unsafe_code)]
+
 use std::str::FromStr;
 
 use crate::{Error, ErrorKind, Result};
 
 /// How GPU data gets from one rank to another, best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum DevicePath {
     /// The GPU reads memory of a rank in the same process.
+    #[strum(serialize = "peer")]
     PeerAccess,
     /// The GPU reads another process's memory, mapped with the VMM calls.
     Vmm,
     /// The GPU reads another process's memory, opened with a legacy IPC handle.
+    #[strum(serialize = "ipc")]
     LegacyIpc,
     /// Through pinned host memory, and whatever link the two ranks have.
     Staging,
-}
-
-impl fmt::Display for DevicePath {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(["peer", "vmm", "ipc", "staging"][*self as usize])
-    }
 }
 
 impl FromStr for DevicePath {

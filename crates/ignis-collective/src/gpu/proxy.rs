@@ -1,26 +1,30 @@
-//! The thread that carries out plans. It must never call CUDA.
+//! The proxy thread, which carries out plans and must never call CUDA. It runs only while it has calls.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::mpsc::Receiver;
-use std::thread;
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use ignis_cuda::step::Step;
+use ignis_cuda::step::Step as KernelStep;
+use ignis_memory::cuda::Device;
 use ignis_reduce::{DataType, Op};
 
+use super::control::{ControlBlock, RING};
 use super::exchange::Exchange;
-use super::fabric::Fabric;
-use super::lane::{Lane, RING};
 use super::plan::{Action, Factor};
+use super::topology::DeviceTopology;
 use crate::model::call::{Call, Region, Regions};
 use crate::model::signature::Collective;
 use crate::runtime::Executor;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, lock};
 
-/// One call. Its stream has stages `begin` to `end`, unless it was refused.
-pub(super) struct Job {
+/// The thread ends after this long without a call. Starting it again takes tens of microseconds.
+const LINGER: Duration = Duration::from_millis(250);
+
+/// The proxy's part of one call. The call's stream has stages `begin` to `end`, unless it was refused.
+pub(super) struct ProxyTask {
     pub actions: Vec<Action>,
     pub begin: u64,
     pub end: u64,
@@ -28,18 +32,47 @@ pub(super) struct Job {
 }
 
 pub(super) struct Proxy {
-    pub driver: Arc<Executor>,
-    pub leaders: Option<Arc<Executor>>,
-    pub fabric: Arc<Fabric>,
-    pub lane: Arc<Lane>,
-    /// How many jobs have yet to end.
-    pub outstanding: Arc<AtomicUsize>,
+    pub host: Arc<Executor>,
+    leaders: Option<Arc<Executor>>,
+    pub topology: Arc<DeviceTopology>,
+    pub control: Arc<ControlBlock>,
+    /// The driver's refusal of a stage. The thread that met it held a lock, so it could not fail `host`.
+    pub enqueue_error: OnceLock<Error>,
+    /// The number of tasks that are reserved, waiting or running. It rises only under the inbox's lock.
+    outstanding: AtomicUsize,
+    inbox: Mutex<Inbox>,
+    inbox_changed: Condvar,
 }
 
-/// A job under way.
-pub(super) struct Run<'a> {
+#[derive(Default)]
+struct Inbox {
+    tasks: VecDeque<ProxyTask>,
+    thread: Option<JoinHandle<()>>,
+    /// Whether `thread` will look at the inbox again.
+    is_running: bool,
+    is_stopping: bool,
+}
+
+/// Keeps the proxy thread running until a task is sent to it.
+pub(super) struct Reservation<'a>(&'a Proxy);
+
+impl Reservation<'_> {
+    pub fn send(self, task: ProxyTask) {
+        lock(&self.0.inbox).tasks.push_back(task);
+        self.0.inbox_changed.notify_one();
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.0.outstanding.fetch_sub(1, SeqCst);
+    }
+}
+
+pub(super) struct RunningTask<'a> {
     pub proxy: &'a Proxy,
-    /// `Duration::MAX` is none.
+    /// `Duration::MAX` means no timeout.
     pub timeout: Duration,
     begin: u64,
     /// The last stage that has been released.
@@ -48,84 +81,158 @@ pub(super) struct Run<'a> {
 }
 
 impl Proxy {
-    pub fn serve(self, jobs: Receiver<Job>) {
-        for Job { actions, begin, end, timeout } in jobs {
-            let mut run =
-                Run { proxy: &self, timeout: timeout.unwrap_or(Duration::MAX), begin, released: begin, end };
-            let work = AssertUnwindSafe(|| actions.into_iter().try_for_each(|action| run.perform(action)));
-            let outcome = catch_unwind(work)
-                .unwrap_or_else(|_| Err(self.own_fault("panicked inside Ignis; please report this")));
-            // Whoever sees the stream move on must already find the error, and no call outstanding.
-            if let Err(error) = outcome {
-                self.driver.state.fail(error);
+    pub fn new(
+        host: &Arc<Executor>,
+        leaders: Option<Arc<Executor>>,
+        topology: &Arc<DeviceTopology>,
+        device: Device,
+    ) -> Result<Self> {
+        let control = Arc::new(ControlBlock::new(device, 2 * topology.sizes.staging_slot())?);
+        let (enqueue_error, outstanding, inbox, inbox_changed) = Default::default();
+        let (host, topology) = (Arc::clone(host), Arc::clone(topology));
+        Ok(Self { host, leaders, topology, control, enqueue_error, outstanding, inbox, inbox_changed })
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.outstanding.load(SeqCst) == 0
+    }
+
+    /// Counts one more task, and starts the thread if it is not running. A failure fails the communicator.
+    pub fn reserve(self: &Arc<Self>) -> Result<Reservation<'_>> {
+        let (mut inbox, mut ended_thread) = (lock(&self.inbox), None);
+        if !inbox.is_running {
+            let proxy = Arc::clone(self);
+            match thread::Builder::new().name("ignis-gpu-proxy".into()).spawn(move || proxy.serve()) {
+                Ok(thread) => (ended_thread, inbox.is_running) = (inbox.thread.replace(thread), true),
+                Err(error) => {
+                    drop(inbox);
+                    return Err(self.fail(&Error::system("start the GPU proxy thread", error)));
+                }
             }
-            self.outstanding.fetch_sub(1, SeqCst);
-            self.lane.release(end);
+        }
+        self.outstanding.fetch_add(1, SeqCst);
+        drop(inbox);
+        join(ended_thread);
+        Ok(Reservation(self))
+    }
+
+    /// Waits until the thread has run its tasks and ended.
+    pub fn stop(&self) {
+        lock(&self.inbox).is_stopping = true;
+        self.inbox_changed.notify_one();
+        let thread = lock(&self.inbox).thread.take();
+        join(thread);
+    }
+
+    /// Waits for a task. `None` tells the thread to end, and any later reservation starts a new one.
+    fn next_task(&self) -> Option<ProxyTask> {
+        let mut inbox = lock(&self.inbox);
+        loop {
+            let is_empty = |inbox: &mut Inbox| inbox.tasks.is_empty() && !inbox.is_stopping;
+            let waited = self.inbox_changed.wait_timeout_while(inbox, LINGER, is_empty);
+            inbox = waited.unwrap_or_else(PoisonError::into_inner).0;
+            if !inbox.tasks.is_empty() || self.is_idle() {
+                inbox.is_running = !inbox.tasks.is_empty();
+                return inbox.tasks.pop_front();
+            }
         }
     }
 
-    fn own_fault(&self, what: &str) -> Error {
-        Error::about(ErrorKind::System, [self.fabric.rank], format!("rank {} {what}", self.fabric.rank))
+    fn serve(&self) {
+        while let Some(ProxyTask { actions, begin, end, timeout }) = self.next_task() {
+            let timeout = timeout.unwrap_or(Duration::MAX);
+            let mut task = RunningTask { proxy: self, timeout, begin, released: begin, end };
+            let work = AssertUnwindSafe(|| actions.into_iter().try_for_each(|action| task.perform(action)));
+            let outcome = catch_unwind(work).unwrap_or_else(|_| {
+                let message =
+                    format!("rank {} panicked inside Ignis; please report this", self.topology.rank);
+                Err(Error::about(ErrorKind::System, [self.topology.rank], message))
+            });
+            // A thread that sees the stream move on must already find the error, and no call outstanding.
+            if let Err(error) = outcome {
+                self.host.state.fail(error);
+            }
+            self.outstanding.fetch_sub(1, SeqCst);
+            self.control.release(end);
+        }
+    }
+
+    fn fail(&self, error: &Error) -> Error {
+        self.host.state.fail(error.on_rank(self.topology.rank))
+    }
+
+    /// Fails the communicator if the driver has refused a stage. The caller holds no lock.
+    pub fn raise_enqueue_error(&self) -> Result<()> {
+        self.enqueue_error.get().map_or(Ok(()), |error| Err(self.fail(error)))
     }
 
     fn check(&self) -> Result<()> {
-        self.driver.fault().map_or(Ok(()), Err)
+        self.raise_enqueue_error()?;
+        self.host.fault().map_or(Ok(()), Err)
     }
 }
 
-impl Run<'_> {
+/// Joins a proxy thread, unless it is this one, on which a user's code has dropped the communicator.
+fn join(proxy: Option<JoinHandle<()>>) {
+    if let Some(proxy) = proxy.filter(|proxy| proxy.thread().id() != thread::current().id()) {
+        let _ = proxy.join();
+    }
+}
+
+impl RunningTask<'_> {
     fn perform(&mut self, action: Action) -> Result<()> {
         self.proxy.check()?;
         match action {
-            Action::Step(step) => self.release([0; 8], |_| *step).map(drop),
-            Action::Scale { format, values, count, factor } => match factor {
-                Factor::Value(value) => {
-                    self.release(value, |address| Step::scale(format, values, count, address))
-                }
-                Factor::OnDevice(address) => {
-                    self.release([0; 8], |_| Step::scale(format, values, count, address))
+            Action::Kernel(step) => self.release([0; 8], |_| *step).map(drop),
+            Action::Scale(scale) => {
+                let step = |factor| KernelStep::scale(scale.format, scale.values, scale.count, factor);
+                match scale.factor {
+                    Factor::Value(value) => self.release(value, step).map(drop),
+                    Factor::OnDevice(address) => self.release([0; 8], |_| step(address)).map(drop),
                 }
             }
-            .map(drop),
             Action::AwaitSteps(steps) => self.await_stage(self.begin + steps as u64),
-            Action::Announce(signature) => self.proxy.driver.barrier_as(signature.on_device(), self.timeout),
+            Action::CompareCalls(signature) => {
+                self.proxy.host.barrier_as(signature.on_device(), self.timeout)
+            }
             Action::CompareCounts(counts) => self.compare_counts(&counts),
             Action::Barrier => self.on_host(Call::barrier()),
             Action::Host(call) => self.on_host(call),
             Action::Leaders(call) => self.among_leaders(call),
-            Action::Exchange(transfers) => Exchange::run(self, transfers),
+            Action::Exchange(messages) => Exchange::run(self, messages),
             Action::Refuse => {
-                self.proxy.driver.refuse();
+                self.proxy.host.refuse();
                 Ok(())
             }
         }
     }
 
-    /// Releases the next step, and returns its number.
-    pub fn release(&mut self, factor: [u8; 8], make: impl FnOnce(u64) -> Step) -> Result<u64> {
+    /// Releases the next kernel step, and returns its stage's number.
+    pub fn release(&mut self, factor: [u8; 8], make: impl FnOnce(u64) -> KernelStep) -> Result<u64> {
         let number = self.released + 1;
         assert!(number < self.end, "a plan has more steps than it queued");
         self.await_stage(number.wrapping_sub(RING))?;
-        // SAFETY: this is the proxy, and the entry is free. Steps name only the call's buffers, which its
-        // caller keeps until the stream has passed them, and memory that the queue keeps as long.
-        unsafe { self.proxy.lane.fill(number, factor, make) };
+        // SAFETY: this is the proxy thread, and the stream has passed the entry's last use. A step names only
+        // the call's buffers and the communicator's, which are kept until the stream has passed the call.
+        unsafe { self.proxy.control.fill(number, factor, make) };
         self.released = number;
         Ok(number)
     }
 
     fn await_stage(&self, number: u64) -> Result<()> {
         let begun = Instant::now();
-        while !self.proxy.lane.has_passed(number) {
+        while !self.proxy.control.has_passed(number) {
             self.pause(begun.elapsed(), true)?;
         }
         Ok(())
     }
 
-    /// Passes a little time, after nothing has moved for `idle`. Fails once the communicator has.
+    /// Waits briefly, when nothing has moved for `idle`. Fails once the communicator has failed.
     pub fn pause(&self, idle: Duration, awaits_stream: bool) -> Result<()> {
         self.proxy.check()?;
         if awaits_stream && idle >= self.timeout {
-            let (rank, limit) = (self.proxy.fabric.rank, self.timeout);
+            let (rank, limit) = (self.proxy.topology.rank, self.timeout);
             let message = format!(
                 "the CUDA stream of rank {rank} has not moved for {limit:?}; earlier work on it is stuck, or a kernel has failed"
             );
@@ -136,8 +243,9 @@ impl Run<'_> {
     }
 
     fn on_host(&self, call: Call) -> Result<()> {
-        // SAFETY: the call's memory is the staging area, which no step uses meanwhile, or the caller's local.
-        unsafe { self.proxy.driver.run(&Call { timeout: Some(self.timeout), ..call }, None) }
+        // SAFETY: the call's memory is the staging area, which no step uses meanwhile, or a local of
+        // `compare_counts`. Both outlive this blocking call.
+        unsafe { self.proxy.host.run(&Call { timeout: Some(self.timeout), ..call }, None) }
     }
 
     fn among_leaders(&self, call: Call) -> Result<()> {
@@ -145,23 +253,18 @@ impl Run<'_> {
         const GRACE: Duration = Duration::from_secs(1);
         let leaders = self.proxy.leaders.as_ref().expect("only a leader's plan has this action");
         let has_failed = || self.proxy.check().is_err();
-        // SAFETY: as in `on_host`.
-        let Err(error) =
-            (unsafe { leaders.run(&Call { timeout: Some(self.timeout), ..call }, Some(&has_failed)) })
-        else {
-            return Ok(());
-        };
+        let call = Call { timeout: Some(self.timeout), ..call };
+        // SAFETY: the call's memory is the staging area, which no step uses until this blocking call returns.
+        let Err(error) = (unsafe { leaders.run(&call, Some(&has_failed)) }) else { return Ok(()) };
         let begun = Instant::now();
         while begun.elapsed() < GRACE {
             self.pause(begun.elapsed(), false)?;
         }
-        Err(Error::new(
-            error.kind(),
-            format!("among the first ranks of each group of GPUs, renumbered from 0: {error}"),
-        ))
+        let message = format!("among the first ranks of each group of GPUs, renumbered from 0: {error}");
+        Err(Error::new(error.kind(), message))
     }
 
-    /// The greatest of each count and of its complement give every rank the same verdict.
+    /// Every rank learns the greatest of each count and of its complement, so all find the same mismatch.
     fn compare_counts(&self, counts: &[usize]) -> Result<()> {
         let mut extremes: Vec<[u64; 2]> = counts.iter().map(|&count| [count as u64, !count as u64]).collect();
         let regions = Regions::InPlace(Region::new(extremes.as_mut_ptr().cast(), size_of_val(&*extremes)));
@@ -177,9 +280,9 @@ impl Run<'_> {
 }
 
 /// Nothing can wake a thread that waits for a GPU without calling CUDA, so it polls: eagerly at first,
-/// and then with naps that add about 3% to the wait.
+/// and then with sleeps that add about 3% to the wait.
 pub(super) fn back_off(idle: Duration) {
     const YIELD_FOR: Duration = Duration::from_millis(1);
-    const LONGEST_NAP: Duration = Duration::from_millis(1);
-    if idle < YIELD_FOR { thread::yield_now() } else { thread::sleep(LONGEST_NAP.min(idle / 32)) }
+    const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+    if idle < YIELD_FOR { thread::yield_now() } else { thread::sleep(LONGEST_SLEEP.min(idle / 32)) }
 }

@@ -1,4 +1,4 @@
-//! A rank's window: device memory that only it writes, and that the ranks of its domain read.
+//! A rank's window: device memory that only it writes, and that the ranks of its peer group read.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -9,126 +9,128 @@ use ignis_memory::cuda::{Allocation, Device, DeviceMemory, MemoryHandle, Offer};
 use serde::{Deserialize, Serialize};
 
 use super::DevicePath;
-use super::spares::Spares;
+use super::cache::MemoryCache;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// The offering thread only has to wake up, but its process may be starved.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// This process's windows, by id.
 static IN_PROCESS: Mutex<Vec<(u128, Weak<Window>)>> = Mutex::new(Vec::new());
-/// Plain blocks. Besides, freeing one that another process still has open is undefined.
-static SPARES: Spares<DeviceMemory> = Spares::new();
+/// Windows that are plain allocations. Freeing one that another process still has open is undefined.
+pub(super) static CACHE: MemoryCache<DeviceMemory> = MemoryCache::new();
 
 pub(super) struct Window {
-    /// Present until it is dropped.
+    /// Only `drop` takes this.
     memory: Option<DeviceMemory>,
     is_plain: bool,
-    /// After a failure nobody knows whether another process is still reading a plain block.
-    abandoned: AtomicBool,
+    /// Set after a failure, when another process may still be reading a plain allocation.
+    must_leak: AtomicBool,
 }
 
 /// How other ranks of the host reach a window.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Door {
+pub(super) struct WindowHandle {
     id: u128,
-    key: Key,
+    export: Export,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-enum Key {
-    Ticket(String),
+enum Export {
+    /// The ticket with which a reader fetches the VMM handle.
+    Vmm(String),
     Legacy(Vec<u8>),
     None,
 }
 
 /// A window as one of its readers holds it.
-pub(super) enum View {
+pub(super) enum MappedWindow {
     InProcess(Arc<Window>),
     Mapped(DeviceMemory, DevicePath),
 }
 
 impl Window {
-    /// Allocates it for `wanted`, or the best path that the GPU has. The offer must outlive peers' `open`.
+    /// Allocates a window for the `forced` path, or else the GPU's best. The offer must outlive peers' `open`.
     pub fn new(
         device: Device,
         bytes: usize,
-        wanted: Option<DevicePath>,
-    ) -> Result<(Arc<Self>, Door, Option<Offer>)> {
-        let is_plain = match wanted {
+        forced: Option<DevicePath>,
+    ) -> Result<(Arc<Self>, WindowHandle, Option<Offer>)> {
+        let is_plain = match forced {
             Some(DevicePath::Vmm) => false,
             Some(DevicePath::LegacyIpc) => true,
             _ => !device.info()?.shareable_handles,
         };
         let allocation = if is_plain { Allocation::Plain } else { Allocation::Shareable };
-        let spare = is_plain.then(|| SPARES.take(device, bytes)).flatten();
-        let memory = spare.map_or_else(|| DeviceMemory::new(device, bytes, allocation), Ok)?;
-        let window = Arc::new(Self { memory: Some(memory), is_plain, abandoned: false.into() });
+        let cached = if is_plain { CACHE.take(device, bytes) } else { None };
+        let memory = cached.map_or_else(|| DeviceMemory::new(device, bytes, allocation), Ok)?;
+        let window = Arc::new(Self { memory: Some(memory), is_plain, must_leak: false.into() });
 
-        let (mut key, mut offer) = (Key::None, None);
+        let (mut export, mut offer) = (Export::None, None);
         if is_plain {
-            key = window.memory().ipc_handle().map_or(key, |handle| Key::Legacy(handle.reserved.into()));
+            export =
+                window.memory().ipc_handle().map_or(export, |handle| Export::Legacy(handle.reserved.into()));
         } else {
-            key = Key::Ticket(offer.insert(window.memory().export()?.offer()?).ticket().into());
+            export = Export::Vmm(offer.insert(window.memory().export()?.offer()?).ticket().into());
         }
-        let mut id = [0; 16];
-        getrandom::fill(&mut id).map_err(|error| Error::system("get random bytes", error.into()))?;
-        let id = u128::from_le_bytes(id);
+        let id = u128::from_le_bytes(crate::base::random());
         let mut windows = lock(&IN_PROCESS);
         windows.retain(|(_, window)| window.strong_count() > 0);
         windows.push((id, Arc::downgrade(&window)));
-        Ok((window, Door { id, key }, offer))
+        Ok((window, WindowHandle { id, export }, offer))
     }
 
     fn memory(&self) -> &DeviceMemory {
         self.memory.as_ref().expect("it has not been dropped")
     }
 
-    pub fn abandon(&self) {
-        self.abandoned.store(true, Relaxed);
+    pub fn leak_on_drop(&self) {
+        self.must_leak.store(true, Relaxed);
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
         match self.memory.take_if(|_| self.is_plain) {
-            Some(memory) if *self.abandoned.get_mut() => std::mem::forget(memory),
-            Some(memory) => SPARES.keep(memory.device(), memory.size(), memory),
+            Some(memory) if *self.must_leak.get_mut() => std::mem::forget(memory),
+            Some(memory) => CACHE.keep(memory.device(), memory.size(), memory),
             None => {}
         }
     }
 }
 
-impl Door {
+impl WindowHandle {
     /// Makes the window readable by `device`.
-    pub fn open(&self, device: Device, bytes: usize) -> Result<View> {
+    pub fn open(&self, device: Device, bytes: usize) -> Result<MappedWindow> {
         let nearby = lock(&IN_PROCESS).iter().find(|(id, _)| *id == self.id).and_then(|(_, it)| it.upgrade());
         if let Some(window) = nearby {
             window.memory().allow(device)?;
-            return Ok(View::InProcess(window));
+            return Ok(MappedWindow::InProcess(window));
         }
         let unusable = |why| Error::new(ErrorKind::System, why);
-        match &self.key {
-            Key::Ticket(ticket) => {
+        match &self.export {
+            Export::Vmm(ticket) => {
                 let handle = MemoryHandle::fetch(ticket, FETCH_TIMEOUT)?;
                 if handle.size() != bytes {
                     return Err(unusable("its window has a different size"));
                 }
-                // Nothing is written there, but staging would be a high price if a driver lacked read-only mappings.
+                // A reader never writes, but a writable mapping beats staging if the driver refuses a read-only one.
                 let import = |writable| DeviceMemory::import(device, &handle, writable);
-                Ok(View::Mapped(import(false).or_else(|_| import(true))?, DevicePath::Vmm))
+                Ok(MappedWindow::Mapped(import(false).or_else(|_| import(true))?, DevicePath::Vmm))
             }
-            Key::Legacy(handle) => {
+            Export::Legacy(handle) => {
                 let reserved = handle[..].try_into().map_err(|_| unusable("its IPC handle is malformed"))?;
-                // SAFETY: a rank never frees a plain window. Its death is a risk that this path has to take.
+                // SAFETY: a rank never frees a plain window, so the memory lives as long as its process does.
+                // Legacy IPC gives no protection against that process's death.
                 let memory = unsafe { DeviceMemory::open_ipc(device, CUipcMemHandle { reserved }, bytes)? };
-                Ok(View::Mapped(memory, DevicePath::LegacyIpc))
+                Ok(MappedWindow::Mapped(memory, DevicePath::LegacyIpc))
             }
-            Key::None => Err(unusable("its GPU has neither shareable VMM memory nor legacy IPC")),
+            Export::None => Err(unusable("its GPU has neither shareable VMM memory nor legacy IPC")),
         }
     }
 }
 
-impl View {
+impl MappedWindow {
     pub fn address(&self) -> u64 {
         match self {
             Self::InProcess(window) => window.memory().address(),
@@ -142,8 +144,4 @@ impl View {
             Self::Mapped(_, path) => *path,
         }
     }
-}
-
-pub(super) fn free_spares() {
-    SPARES.free();
 }

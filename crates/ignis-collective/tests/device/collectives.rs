@@ -1,10 +1,10 @@
 //! Every call, on every path, gives the bits that the same call gives in host memory.
 
 use ignis::cuda::{Allocation, DeviceBuffer, DevicePath, DeviceSlice, Stream};
-use ignis::raw::{Call, Collective, Counts, DeviceTuning, DeviceWork, Region, Regions};
+use ignis::dynamic::{Call, Collective, Counts, DeviceTuning, Region, Regions, Work};
 use ignis::{DataType, ErrorKind, LinkKind, Op, bf16, f16};
 
-use crate::job::{CHUNK, Job, Rank, SMALL, connect, gpu};
+use crate::job::{CHUNK, Job, Rank, SMALL, gpu};
 
 /// One call as all ranks know it.
 #[derive(Clone, Copy, Debug)]
@@ -84,10 +84,7 @@ impl Case {
         let buffer = this.upload(&expected);
         // SAFETY: both blocks outlive the calls.
         unsafe {
-            this.comm
-                .raw()
-                .queue(DeviceWork::Collective(at(buffer.device_ptr() as _)), &this.stream)
-                .unwrap();
+            this.comm.raw().queue(Work::Collective(at(buffer.device_ptr() as _)), &this.stream).unwrap();
             this.comm.synchronize().unwrap();
             this.host.raw().run(&at(expected.as_mut_ptr()), None).unwrap();
         }
@@ -211,7 +208,7 @@ fn half_precision_accumulates_in_f32() {
 
 fn half_precision(job: Job) {
     job.run(|this| {
-        // Rounding after any addition, or within an island of two, would give 256.
+        // Rounding after any addition, or within a peer group of two, would give 256.
         let mut sum = this.upload(&[bf16::from_f32([256.0, 1.0, 0.5, 0.25][this.rank])]);
         let mut average = this.upload(&[f16::from_f32(60000.0)]);
         this.comm.all_reduce(&mut sum, Op::Sum, &this.stream).unwrap();
@@ -251,7 +248,7 @@ fn a_factor_is_read_from_the_gpu_when_the_stream_gets_there() {
         let gate = crate::job::hold_up(&this.stream);
         factor.copy_from(&this.stream, &two, 0).unwrap();
         let regions = Regions::InPlace(Region::new(values.device_ptr() as _, 20));
-        let work = DeviceWork::ScaledByDevice(
+        let work = Work::ScaledByDevice(
             Call::new(Collective::AllReduce, DataType::F32, regions),
             factor.device_ptr(),
         );
@@ -324,7 +321,7 @@ mod stand_in {
     }
 
     #[test]
-    fn islands_of_unequal_size_mix_windows_and_staging() {
+    fn peer_groups_of_unequal_size_mix_windows_and_staging() {
         Job::processes(3).on("peer-group=2").run(|this| {
             assert_paths(
                 this,
@@ -366,7 +363,7 @@ mod stand_in {
     }
 
     #[test]
-    fn partial_sums_cross_between_islands_as_f32() {
+    fn partial_sums_cross_between_peer_groups_as_f32() {
         let tuning = DeviceTuning { as_several_hosts: true, ..SMALL };
         half_precision(Job { tuning, ..Job::processes(4).on("peer-group=2") });
     }
@@ -376,7 +373,7 @@ mod stand_in {
         Job::processes(2).on("no-peer-access").with(&[("IGNIS_CUDA_PATH", "vmm")]).run_on_hosts(
             |mut host| {
                 let device = gpu(host.rank());
-                let error = connect(&mut host, device, SMALL).unwrap_err();
+                let error = host.for_device_tuned(device, SMALL).unwrap_err();
                 assert_eq!(error.kind(), ErrorKind::InvalidSetting, "{error}");
                 assert!(error.to_string().contains("IGNIS_CUDA_PATH=vmm cannot join"), "{error}");
                 host.barrier().unwrap();

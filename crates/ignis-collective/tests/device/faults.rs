@@ -174,7 +174,7 @@ mod stand_in {
     use super::*;
 
     #[test]
-    fn a_dead_member_ends_a_call_across_islands() {
+    fn a_dead_member_ends_a_call_across_peer_groups() {
         a_rank_dies(Job::processes(3).on("peer-group=2"));
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use ignis::cuda::{Device, DeviceBuffer, DeviceCommunicator, Stream};
-use ignis::raw::{DeviceDriver, DeviceTuning};
+use ignis::dynamic::DeviceTuning;
 use ignis::{Communicator, Element, UniqueId};
 use ignis_cuda_stand_in::harness::{self, Gate, Process};
 
@@ -54,17 +54,9 @@ pub fn gpu(number: usize) -> Device {
     Device::new(number % Device::all().unwrap().len()).unwrap()
 }
 
-pub fn connect(
-    host: &mut Communicator,
-    device: Device,
-    tuning: DeviceTuning,
-) -> ignis::Result<DeviceCommunicator> {
-    host.for_device_with(device, |host| DeviceDriver::tuned(host, Some(device), tuning, None))
-}
-
-pub fn free_spares() {
+pub fn free_caches() {
     // SAFETY: the tests call this once every rank has dropped its device communicator.
-    unsafe { ignis::raw::free_device_spares() };
+    unsafe { ignis::raw::free_device_caches() };
 }
 
 impl Job {
@@ -86,7 +78,7 @@ impl Job {
         self.run_on_hosts(|mut host| {
             let (rank, size, device) = (host.rank(), host.size(), gpu(host.rank() / self.ranks_per_gpu));
             let (comm, stream) =
-                (connect(&mut host, device, self.tuning).unwrap(), Stream::new(device).unwrap());
+                (host.for_device_tuned(device, self.tuning).unwrap(), Stream::new(device).unwrap());
             let mut this = Rank { rank, size, host, comm, stream };
             // No rank may fail the communicator while another is still connecting.
             this.host.barrier().unwrap();
@@ -114,7 +106,7 @@ impl Job {
                     scope.spawn(move || body(builder.join(id, rank, size).unwrap()));
                 }
             });
-            free_spares();
+            free_caches();
         });
     }
 

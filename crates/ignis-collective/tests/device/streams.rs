@@ -4,11 +4,12 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use ignis::cuda::{DeviceBuffer, DeviceCommunicator, Stream};
-use ignis::raw::{Call, Collective, DeviceCall, DeviceDriver, DeviceWork, Region, Regions};
+use ignis::dynamic::{Call, Collective, Region, Regions, Work};
+use ignis::raw::{DeviceCall, DeviceExecutor};
 use ignis::{Communicator, DataType, ErrorKind, Op};
-use ignis_cuda_stand_in::harness::isolated;
+use ignis_cuda_stand_in::harness::{eventually, isolated};
 
-use crate::job::{CHUNK, Job, SMALL, connect, free_spares, gpu, hold_up};
+use crate::job::{CHUNK, Job, SMALL, free_caches, gpu, hold_up};
 
 fn behind_a_blocked_stream(job: Job) {
     job.run(|this| {
@@ -81,7 +82,7 @@ fn one_thread_drives_four(machine: &str, test: impl FnOnce(&mut [(DeviceCommunic
     isolated(machine, || {
         let join = |mut host: Communicator| {
             let device = gpu(host.rank());
-            (connect(&mut host, device, SMALL).unwrap(), Stream::new(device).unwrap())
+            (host.for_device_tuned(device, SMALL).unwrap(), Stream::new(device).unwrap())
         };
         let threads: Vec<_> = Communicator::local(4)
             .unwrap()
@@ -91,7 +92,7 @@ fn one_thread_drives_four(machine: &str, test: impl FnOnce(&mut [(DeviceCommunic
         let mut ranks: Vec<_> = threads.into_iter().map(|thread| thread.join().unwrap()).collect();
         test(&mut ranks);
         ranks.into_iter().for_each(|(comm, _)| comm.close().unwrap());
-        free_spares();
+        free_caches();
     });
 }
 
@@ -120,6 +121,58 @@ fn one_thread_drives_four_devices() {
 mod stand_in {
     use super::*;
 
+    #[cfg(target_os = "linux")]
+    fn proxy_threads() -> usize {
+        let name = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("comm")).ok();
+        let names = std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+        names.filter(|name| name.trim() == "ignis-gpu-proxy").count()
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_proxy_thread_runs_only_while_its_communicator_has_calls() {
+        one_thread_drives_four("", |ranks| {
+            assert_eq!(proxy_threads(), 0);
+            for _ in 0..2 {
+                let gate = hold_up(&ranks[0].1);
+                ranks.iter_mut().for_each(|(comm, stream)| comm.barrier(stream).unwrap());
+                // This is longer than an idle proxy lingers.
+                thread::sleep(Duration::from_millis(600));
+                eventually("a proxy for each rank", || proxy_threads() == 4);
+                gate.open();
+                ranks.iter().for_each(|(comm, _)| comm.synchronize().unwrap());
+                eventually("the end of the proxies", || proxy_threads() == 0);
+            }
+        });
+    }
+
+    /// Each communicator makes its calls at a different interval, close to the 250 ms after which its proxy ends.
+    #[test]
+    fn a_call_that_comes_as_its_proxy_ends_still_runs() {
+        isolated("", || {
+            let call_with_pauses = |pause| {
+                let (mut host, stream) =
+                    (Communicator::local(1).unwrap().remove(0), Stream::new(gpu(0)).unwrap());
+                let mut comm = host.for_device_tuned(gpu(0), SMALL).unwrap();
+                for pause in [pause, pause, pause, Duration::ZERO] {
+                    let mut buffers = [[7u8], [0]].map(|it| DeviceBuffer::from_slice(&stream, &it).unwrap());
+                    let [input, output] = &mut buffers;
+                    comm.all_reduce((&*input, &mut *output), Op::Sum, &stream).unwrap();
+                    comm.synchronize().unwrap();
+                    thread::sleep(pause);
+                    assert_eq!(output.to_vec(&stream).unwrap(), [7]);
+                }
+                comm.close().unwrap();
+            };
+            thread::scope(|scope| {
+                for step in 0..16 {
+                    scope.spawn(move || call_with_pauses(Duration::from_micros(247_000 + 250 * step)));
+                }
+            });
+            free_caches();
+        });
+    }
+
     /// Each rank's call is about 1,200 operations, and a stream holds 1,024.
     #[test]
     fn calls_too_long_for_a_stream_are_queued_side_by_side() {
@@ -131,11 +184,11 @@ mod stand_in {
                 .collect();
             let calls = ranks.iter().zip(&buffers).map(|((comm, stream), buffer)| {
                 let regions = Regions::InPlace(Region::new(buffer.device_ptr() as _, BYTES));
-                let work = DeviceWork::Collective(Call::new(Collective::AllReduce, DataType::U8, regions));
-                DeviceCall { driver: comm.raw(), work, streams: vec![stream] }
+                let work = Work::Collective(Call::new(Collective::AllReduce, DataType::U8, regions));
+                DeviceCall { executor: comm.raw(), work, streams: vec![stream] }
             });
             // SAFETY: the buffers outlive the calls.
-            unsafe { DeviceDriver::queue_together(calls.collect()).unwrap() };
+            unsafe { DeviceExecutor::queue_together(calls.collect()).unwrap() };
             for ((_, stream), buffer) in ranks.iter().zip(&buffers) {
                 assert!(buffer.to_vec(stream).unwrap() == vec![4; BYTES]);
             }

@@ -71,7 +71,7 @@ fn an_init_that_nobody_joins_can_be_aborted() {
     let mut comm = Handle::NULL;
     assert_eq!(unsafe { ncclCommInitRankConfig(&mut comm, 2, new_id(), 0, &NON_BLOCKING) }, InProgress);
     ok(unsafe { ncclCommAbort(comm) });
-    while unsafe { comm.get() }.is_ok() {
+    while comm.get().is_ok() {
         thread::sleep(Duration::from_millis(1));
     }
 }

@@ -1,6 +1,9 @@
 //! Calls the exported functions as a C program would.
 
-#![allow(clippy::undocumented_unsafe_blocks, reason = "every call keeps the crate's one contract")]
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "every pointer is null or valid, as NCCL's header requires"
+)]
 
 mod calls;
 mod lifecycle;

@@ -1,24 +1,28 @@
 //! What the proxy does for a call, as a list of actions. This is arithmetic with no I/O.
 //!
 //! Reductions, broadcast and all-gather go in *rounds*, each moving a part of every block through one
-//! *slot*: of the windows if the ranks form one domain, or else of the staging area. Calls in which every
-//! byte has one reader become *transfers* between pairs.
+//! *slot*: of the windows if the ranks form one peer group, or else of the staging area. Calls in which every
+//! byte has one reader become messages between pairs. A *step* is one launch of the kernel.
+
+#![forbid(unsafe_code)]
 
 mod pairs;
 mod rounds;
 
-use ignis_cuda::step::{Format, MAX_SPANS, Operator, Span, Step};
+use ignis_cuda::step::{Format, MAX_SPANS, Operator, Span, Step as KernelStep};
 use ignis_reduce::{DataType, Op};
 
-use super::fabric::Fabric;
-use super::lane::Staging;
+use super::control::PinnedAddress;
+use super::topology::DeviceTopology;
 use crate::model::call::{Call, Checked};
 use crate::model::signature::{Collective, Signature};
+
+pub(super) use pairs::check_messages_to_self;
 
 /// The sizes of a rank's buffers, all from one unit.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sizes {
-    /// The most that one step of a transfer moves. A multiple of 256.
+    /// The most bytes that one step of a message moves. It is a multiple of 256.
     pub chunk: usize,
 }
 
@@ -26,7 +30,7 @@ impl Sizes {
     /// How many chunks may be on their way out, and how many on their way in.
     pub const CHUNKS: usize = 4;
 
-    /// Large, because processes that share a GPU take turns on it once or twice a round.
+    /// A window's slot is large, because processes that share a GPU take turns on it once or twice a round.
     pub fn window_slot(self) -> usize {
         16 * self.chunk
     }
@@ -40,7 +44,7 @@ impl Sizes {
         self.window_chunks_at() + Self::CHUNKS * self.chunk
     }
 
-    /// The staging area is two slots, which transfers use for outgoing and incoming chunks.
+    /// The staging area is two slots, which messages use for outgoing and incoming chunks.
     pub fn staging_slot(self) -> usize {
         Self::CHUNKS * self.chunk
     }
@@ -55,60 +59,62 @@ pub(super) enum Factor {
 
 /// One side of a send and its receive.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Transfer {
+pub(super) struct DeviceMessage {
     pub peer: usize,
     pub sends: bool,
     pub data_type: DataType,
     pub address: u64,
     pub bytes: usize,
-    /// A receive into memory that the send to the same peer must have left first.
+    /// Whether this receive overwrites the memory of the send to the same peer, and so must follow it.
     pub overwrites_send: bool,
+}
+
+/// A step that multiplies `count` elements at `values` in place.
+pub(super) struct Scale {
+    pub format: Format,
+    pub values: u64,
+    pub count: usize,
+    pub factor: Factor,
 }
 
 pub(super) enum Action {
     /// Releases a step, without waiting for it.
-    Step(Box<Step>),
-    /// Releases a step that multiplies elements in place.
-    Scale {
-        format: Format,
-        values: u64,
-        count: usize,
-        factor: Factor,
-    },
+    Kernel(Box<KernelStep>),
+    Scale(Scale),
     /// Waits until the stream has reached the call, and has run this many of its steps.
     AwaitSteps(usize),
     /// A barrier that also compares the ranks' calls.
-    Announce(Signature),
+    CompareCalls(Signature),
     /// Checks that all ranks gave these uneven counts.
     CompareCounts(Vec<usize>),
     Barrier,
     /// A collective on the staging area, among all ranks.
     Host(Call),
-    /// The same among the domains' first ranks.
+    /// A collective on the staging area, among the peer groups' first ranks.
     Leaders(Call),
-    Exchange(Vec<Transfer>),
+    Exchange(Vec<DeviceMessage>),
     /// Uses up the number of a collective that was refused for its arguments.
     Refuse,
 }
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct DevicePlan {
     pub actions: Vec<Action>,
     pub steps: usize,
     /// No step moves more than this many bytes.
     pub widest: usize,
 }
 
-pub(super) struct Planner<'a> {
-    pub fabric: &'a Fabric,
-    pub staging: Staging,
-    /// Counts the rounds that have used the windows. All ranks of a domain count alike.
-    pub turn: &'a mut usize,
-    pub plan: Plan,
+pub(super) struct DevicePlanner<'a> {
+    pub topology: &'a DeviceTopology,
+    pub staging: PinnedAddress,
+    /// Counts the rounds that have used the windows. All ranks of a peer group count alike.
+    pub window_rounds: &'a mut usize,
+    pub plan: DevicePlan,
 }
 
-impl Planner<'_> {
-    pub fn collective(mut self, call: &Checked, factor: Option<Factor>) -> Plan {
+impl DevicePlanner<'_> {
+    pub fn collective(mut self, call: &Checked, factor: Option<Factor>) -> DevicePlan {
         self.plan.widest = call.input.bytes.max(call.output.bytes);
         match call.request.collective {
             Collective::Gather | Collective::Scatter | Collective::AllToAll | Collective::Barrier => {
@@ -121,9 +127,9 @@ impl Planner<'_> {
 
     fn push(&mut self, action: Action) {
         self.plan.steps += match &action {
-            Action::Step(_) | Action::Scale { .. } => 1,
-            Action::Exchange(transfers) => {
-                transfers.iter().map(|it| it.bytes.div_ceil(self.fabric.sizes.chunk)).sum()
+            Action::Kernel(_) | Action::Scale(_) => 1,
+            Action::Exchange(messages) => {
+                messages.iter().map(|it| it.bytes.div_ceil(self.topology.sizes.chunk)).sum()
             }
             _ => 0,
         };
@@ -138,17 +144,33 @@ impl Planner<'_> {
         let spans: Vec<Span> =
             spans.into_iter().filter(|span| span.len > 0 && span.from != span.to).collect();
         for spans in spans.chunks(MAX_SPANS) {
-            self.push(Action::Step(Box::new(Step::copy(spans))));
+            self.push(Action::Kernel(Box::new(KernelStep::copy(spans))));
         }
     }
 }
 
+/// An average is a sum, which the step then divides.
 fn operator_of(op: Op) -> Operator {
-    use Operator::*;
-    [Sum, Product, Min, Max, Sum, And, Or, Xor][op as usize]
+    match op {
+        Op::Sum | Op::Avg => Operator::Sum,
+        Op::Product => Operator::Product,
+        Op::Min => Operator::Min,
+        Op::Max => Operator::Max,
+        Op::And => Operator::And,
+        Op::Or => Operator::Or,
+        Op::Xor => Operator::Xor,
+        _ => unreachable!("the kernel has no {op}"),
+    }
 }
 
 fn format_of(data_type: DataType) -> Format {
-    use Format::*;
-    [I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64][data_type as usize]
+    macro_rules! same_name {
+        ($($name:ident)*) => {
+            match data_type {
+                $(DataType::$name => Format::$name,)*
+                _ => unreachable!("the kernel has no {data_type}"),
+            }
+        };
+    }
+    same_name!(I8 U8 I16 U16 I32 U32 I64 U64 F16 Bf16 F32 F64)
 }

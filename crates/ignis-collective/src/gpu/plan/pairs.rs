@@ -1,43 +1,48 @@
-//! Calls that are transfers between pairs of ranks.
+//! Calls that are messages between pairs of ranks.
 
 use ignis_cuda::step::Span;
 
-use super::{Action, Plan, Planner, Transfer};
+use super::{Action, DeviceMessage, DevicePlan, DevicePlanner};
 use crate::Result;
 use crate::model::call::{Checked, Region, invalid};
 use crate::model::signature::Collective;
 
-impl Planner<'_> {
-    /// Sends and receives that advance together. Those between two ranks meet in order.
-    pub fn group(mut self, transfers: Vec<Transfer>) -> Result<Plan> {
-        self.plan.widest = transfers.iter().map(|transfer| transfer.bytes).max().unwrap_or(0);
-        let rank = self.fabric.rank;
-        let (own, others): (Vec<_>, Vec<_>) =
-            transfers.into_iter().partition(|transfer| transfer.peer == rank);
-        let (sends, receives): (Vec<_>, Vec<_>) = own.into_iter().partition(|transfer| transfer.sends);
-        let shapes = |side: &[Transfer]| -> Vec<_> {
-            side.iter().map(|it| format!("{} {}", it.bytes / it.data_type.size(), it.data_type)).collect()
-        };
-        if shapes(&sends) != shapes(&receives) {
-            return Err(invalid(format!(
-                "rank {rank} sends itself [{}] but receives [{}]; put matching calls in one group",
-                shapes(&sends).join(", "),
-                shapes(&receives).join(", ")
-            )));
-        }
-        for (send, receive) in sends.iter().zip(&receives) {
+/// The sends or the receives among `messages` whose peer is `rank` itself.
+fn with_self(rank: usize, messages: &[DeviceMessage], sends: bool) -> impl Iterator<Item = &DeviceMessage> {
+    messages.iter().filter(move |message| (message.peer, message.sends) == (rank, sends))
+}
+
+/// Checks that each of a rank's sends to itself has its receive.
+pub fn check_messages_to_self(rank: usize, messages: &[DeviceMessage]) -> Result<()> {
+    let shape = |it: &DeviceMessage| format!("{} {}", it.bytes / it.data_type.size(), it.data_type);
+    let shapes = |sends| with_self(rank, messages, sends).map(shape).collect::<Vec<_>>().join(", ");
+    let (sent, received) = (shapes(true), shapes(false));
+    if sent == received {
+        return Ok(());
+    }
+    let remedy = "put matching calls in one group";
+    Err(invalid(format!("rank {rank} sends itself [{sent}] but receives [{received}]; {remedy}")))
+}
+
+impl DevicePlanner<'_> {
+    /// Plans sends and receives that advance together. Those between two ranks are matched in order.
+    pub fn messages(mut self, mut messages: Vec<DeviceMessage>) -> DevicePlan {
+        self.plan.widest = messages.iter().map(|message| message.bytes).max().unwrap_or(0);
+        let rank = self.topology.rank;
+        for (send, receive) in with_self(rank, &messages, true).zip(with_self(rank, &messages, false)) {
             self.copy([Span { from: send.address, to: receive.address, len: send.bytes as u64 }]);
         }
+        messages.retain(|message| message.peer != rank);
         self.push(Action::AwaitSteps(0));
-        self.push(Action::Exchange(others));
-        Ok(self.plan)
+        self.push(Action::Exchange(messages));
+        self.plan
     }
 
     pub(super) fn in_pairs(&mut self, call: &Checked) {
-        let (request, rank, size) = (&call.request, self.fabric.rank, self.fabric.size);
+        let (request, rank, size) = (&call.request, self.topology.rank, self.topology.size);
         let (data_type, root, element) = (request.data_type, request.root, request.data_type.size());
         // Whether this rank sends to `peer` or receives from it, and if so which bytes.
-        let transfer = |peer: usize, sends: bool| {
+        let message = |peer: usize, sends: bool| {
             let region = if sends { call.input } else { call.output };
             let block = request.blocks.of(peer, !sends);
             let block = Region::new(region.start.wrapping_add(block.start * element), block.len() * element);
@@ -48,13 +53,13 @@ impl Planner<'_> {
                 _ => return None,
             };
             let overwrites_send = !sends && request.in_place && request.collective == Collective::AllToAll;
-            Some(Transfer { peer, sends, data_type, address: start as u64, bytes, overwrites_send })
+            Some(DeviceMessage { peer, sends, data_type, address: start as u64, bytes, overwrites_send })
         };
-        let with = |peer| [transfer(peer, true), transfer(peer, false)].into_iter().flatten();
+        let with = |peer| [message(peer, true), message(peer, false)].into_iter().flatten();
 
         self.push(Action::AwaitSteps(0));
-        self.push(Action::Announce(call.signature));
-        if let (Some(send), Some(receive)) = (transfer(rank, true), transfer(rank, false)) {
+        self.push(Action::CompareCalls(call.signature));
+        if let (Some(send), Some(receive)) = (message(rank, true), message(rank, false)) {
             self.copy([Span { from: send.address, to: receive.address, len: send.bytes as u64 }]);
         }
         if request.collective == Collective::AllToAll {
@@ -62,7 +67,10 @@ impl Planner<'_> {
             // and deadlock. Every rank follows this order, in or out of place, so pairs always meet.
             let peers = (0..size).map(|turn| (turn + size - rank) % size).filter(|&peer| peer != rank);
             if request.in_place {
-                return peers.for_each(|peer| self.push(Action::Exchange(with(peer).collect())));
+                for peer in peers {
+                    self.push(Action::Exchange(with(peer).collect()));
+                }
+                return;
             }
             return self.push(Action::Exchange(peers.flat_map(with).collect()));
         }

@@ -1,15 +1,15 @@
 //! Reductions, broadcast and all-gather.
 //!
-//! Every algorithm alternates between two slots. A rank *posts* a round's input to its slot, and a barrier
+//! Every algorithm alternates between two slots. A rank copies a round's input to its slot, and a barrier
 //! that follows all its earlier steps tells the others so. That barrier also tells them that it has
-//! finished reading the round before, whose slot they post to next.
+//! finished reading the round before, whose slot they fill next.
 
 use std::ops::Range;
 
-use ignis_cuda::step::{Format, Operator, Span, Step};
+use ignis_cuda::step::{Format, Operator, Span, Step as KernelStep};
 use ignis_reduce::{DataType, Op};
 
-use super::{Action, Factor, Planner, format_of, operator_of};
+use super::{Action, DevicePlanner, Factor, Scale, format_of, operator_of};
 use crate::model::call::{Call, Checked, Counts, Region, Regions};
 use crate::model::request::Blocks;
 use crate::model::signature::Collective;
@@ -17,14 +17,14 @@ use crate::model::signature::Collective;
 /// Above this, ranks each reduce a slice and share it, instead of each reading everything.
 const SLICE_ABOVE: usize = 256 << 10;
 
-/// One call, cut up for slots of some size.
+/// One call, divided into rounds that each fit a slot.
 struct Rounds<'a> {
     call: &'a Checked,
     factor: Option<Factor>,
     rank: usize,
     element: usize,
     blocks: usize,
-    /// Elements of each block in a round.
+    /// The number of each block's elements in a round.
     part_len: usize,
     count: usize,
 }
@@ -32,9 +32,9 @@ struct Rounds<'a> {
 /// The part of one block that a round moves. Parts lie end to end in the slot.
 struct Part {
     block: usize,
-    /// Its elements, counted within the block.
+    /// The part's elements, counted within the block.
     elements: Range<usize>,
-    /// Where it starts in the slot, in bytes.
+    /// Where the part starts in the slot, in bytes.
     at: u64,
 }
 
@@ -76,34 +76,40 @@ impl Rounds<'_> {
         self.address(part, true).filter(|_| !is_there)
     }
 
-    fn reduce(&self, format: Format, sources: impl Iterator<Item = u64>, to: u64, count: usize) -> Step {
-        Step::reduce(operator_of(self.call.request.op), format, sources, to, count)
+    fn reduce(
+        &self,
+        format: Format,
+        sources: impl Iterator<Item = u64>,
+        to: u64,
+        count: usize,
+    ) -> KernelStep {
+        KernelStep::reduce(operator_of(self.call.request.op), format, sources, to, count)
     }
 }
 
-impl Planner<'_> {
+impl DevicePlanner<'_> {
     pub(super) fn in_rounds(&mut self, call: &Checked, factor: Option<Factor>) {
-        let (request, fabric, sizes) = (&call.request, self.fabric, self.fabric.sizes);
+        let (request, topology, sizes) = (&call.request, self.topology, self.topology.sizes);
         let cut = |slot_bytes: usize, widest_element: usize| {
             let has_blocks = matches!(request.collective, Collective::AllGather | Collective::ReduceScatter);
-            let blocks = if has_blocks { fabric.size } else { 1 };
+            let blocks = if has_blocks { topology.size } else { 1 };
             let part_len = slot_bytes / blocks / 16 * 16 / widest_element;
             let longest = (0..blocks).map(|block| request.blocks.of(block, false).len()).max().unwrap_or(0);
             let (element, count) = (request.data_type.size(), longest.div_ceil(part_len).max(1));
-            Rounds { call, factor, rank: fabric.rank, element, blocks, part_len, count }
+            Rounds { call, factor, rank: topology.rank, element, blocks, part_len, count }
         };
-        let may_regroup = !(fabric.serial && request.op.depends_on_order(request.data_type));
-        if fabric.size == 1 {
+        let may_regroup = !(topology.serial && request.op.depends_on_order(request.data_type));
+        if topology.size == 1 {
             self.alone(&cut(isize::MAX as usize, request.data_type.size()));
-        } else if fabric.domain_count == 1 {
+        } else if topology.peer_group_count == 1 {
             self.through_windows(&cut(sizes.window_slot(), request.data_type.size()));
-        } else if request.collective == Collective::AllReduce && fabric.has_leaders() && may_regroup {
+        } else if request.collective == Collective::AllReduce && topology.has_leaders() && may_regroup {
             self.through_leaders(&cut(sizes.staging_slot(), request.data_type.partial_size()));
         } else {
             return self.through_host(&cut(sizes.staging_slot(), request.data_type.size()));
         }
-        if fabric.has_legacy {
-            // Its reader does not keep such a window alive, so its owner must not finish first.
+        if topology.has_legacy {
+            // A legacy IPC handle does not keep a window alive, so no owner may finish before its readers.
             self.await_all();
             self.push(Action::Barrier);
         }
@@ -111,67 +117,54 @@ impl Planner<'_> {
 
     fn alone(&mut self, rounds: &Rounds) {
         let (request, part) = (&rounds.call.request, &rounds.parts(0)[0]);
-        self.meet(rounds, 0, 0);
+        self.barrier_after(rounds, 0, 0);
         if let Some(output) = rounds.address(part, true) {
-            self.post(rounds, 0, output);
+            self.copy_in(rounds, 0, output);
             if request.collective.reduces() && request.data_type.is_float() {
-                // Makes NaNs canonical.
-                let step = rounds.reduce(
-                    format_of(request.data_type),
-                    [output].into_iter(),
-                    output,
-                    part.elements.len(),
-                );
-                self.push(Action::Step(Box::new(step)));
+                // Reducing the one input makes its NaNs canonical.
+                let format = format_of(request.data_type);
+                let step = rounds.reduce(format, [output].into_iter(), output, part.elements.len());
+                self.push(Action::Kernel(Box::new(step)));
             }
         }
     }
 
     /// Each rank reads what it needs straight from the others' windows.
     fn through_windows(&mut self, rounds: &Rounds) {
-        let (request, fabric) = (&rounds.call.request, self.fabric);
+        let (request, topology) = (&rounds.call.request, self.topology);
         let format = format_of(request.data_type);
         for round in 0..rounds.count {
             let slots = self.next_window_slots();
-            self.post(rounds, round, slots[fabric.rank]);
-            self.meet(rounds, round, self.plan.steps);
+            self.copy_in(rounds, round, slots[topology.rank]);
+            self.barrier_after(rounds, round, self.plan.steps);
             let reduce = |at: u64, to, count| {
                 let step = rounds.reduce(format, slots.iter().map(|slot| slot + at), to, count);
-                Action::Step(Box::new(step.divided_by(divisor(request.op, fabric.size))))
+                Action::Kernel(Box::new(step.divided_by(divisor(request.op, topology.size))))
             };
             let parts = rounds.parts(round);
             if !request.collective.reduces() {
                 let owner = |part: &Part| if rounds.blocks > 1 { part.block } else { request.root };
-                self.copy(parts.iter().filter_map(|part| {
-                    Some(Span {
-                        from: slots[owner(part)] + part.at,
-                        to: rounds.output_of(part)?,
-                        len: rounds.bytes(part),
-                    })
-                }));
+                self.copy_out(rounds, &parts, |part| slots[owner(part)]);
                 continue;
             }
-            let part = &parts[if rounds.blocks > 1 { fabric.rank } else { 0 }];
+            let part = &parts[if rounds.blocks > 1 { topology.rank } else { 0 }];
             let (output, bytes) = (rounds.output_of(part), rounds.bytes(part));
-            let is_large = bytes > SLICE_ABOVE.min(fabric.sizes.chunk) as u64;
+            let is_large = bytes > SLICE_ABOVE.min(topology.sizes.chunk) as u64;
             match output {
                 Some(output)
-                    if request.collective == Collective::AllReduce && fabric.size > 2 && is_large =>
+                    if request.collective == Collective::AllReduce && topology.size > 2 && is_large =>
                 {
-                    let slice_bytes = bytes.div_ceil(fabric.size as u64).next_multiple_of(16);
+                    let slice_bytes = bytes.div_ceil(topology.size as u64).next_multiple_of(16);
                     let slice = |rank: usize| {
                         let start = bytes.min(rank as u64 * slice_bytes);
-                        Span {
-                            from: slots[rank] + start,
-                            to: output + start,
-                            len: slice_bytes.min(bytes - start),
-                        }
+                        let len = slice_bytes.min(bytes - start);
+                        Span { from: slots[rank] + start, to: output + start, len }
                     };
-                    let own = slice(fabric.rank);
+                    let own = slice(topology.rank);
                     self.push(reduce(own.to - output, own.from, own.len as usize / rounds.element));
                     self.await_all();
                     self.push(Action::Barrier);
-                    self.copy((0..fabric.size).map(slice));
+                    self.copy((0..topology.size).map(slice));
                 }
                 Some(output) => self.push(reduce(part.at, output, part.elements.len())),
                 None => {}
@@ -179,50 +172,41 @@ impl Planner<'_> {
         }
     }
 
-    /// The host collective does the work. The next round is posted while it runs.
+    /// The host collective does the work. The next round is copied in while it runs.
     fn through_host(&mut self, rounds: &Rounds) {
         let request = &rounds.call.request;
-        let slots = [0, self.fabric.sizes.staging_slot()].map(|offset| self.staging.at(offset));
-        self.post(rounds, 0, slots[0].device);
-        self.meet(rounds, 0, 0);
-        // The steps up to this round's post, which include the last read of its slot.
-        let mut posted = self.plan.steps;
+        let slots = [0, self.topology.sizes.staging_slot()].map(|offset| self.staging.at(offset));
+        self.copy_in(rounds, 0, slots[0].device);
+        self.barrier_after(rounds, 0, 0);
+        // This counts the steps up to the round's copy in, which include the last read of its slot.
+        let mut copied_in = self.plan.steps;
         for round in 0..rounds.count {
-            let (slot, needed) = (slots[round % 2], posted);
+            let (slot, needed) = (slots[round % 2], copied_in);
             let parts = rounds.parts(round);
             let bytes: u64 = parts.iter().map(|part| rounds.bytes(part)).sum();
             let region = Regions::InPlace(Region::new(slot.host as *const u8, bytes as usize));
-            let mut call = Call {
-                op: request.op,
-                root: request.root,
-                ..Call::new(request.collective, request.data_type, region)
-            };
+            let mut call = Call::new(request.collective, request.data_type, region);
+            (call.op, call.root) = (request.op, request.root);
             if matches!(request.blocks, Blocks::Uneven(_)) {
                 let counts = parts.iter().map(|part| part.elements.len()).collect();
                 call.uneven = Some(Box::new(Counts { counts, ..Counts::default() }));
             }
             if round + 1 < rounds.count {
-                self.post(rounds, round + 1, slots[(round + 1) % 2].device);
-                posted = self.plan.steps;
+                self.copy_in(rounds, round + 1, slots[(round + 1) % 2].device);
+                copied_in = self.plan.steps;
             }
             if bytes > 0 {
                 self.push(Action::AwaitSteps(needed));
                 self.push(Action::Host(call));
             }
-            self.copy(parts.iter().filter_map(|part| {
-                Some(Span {
-                    from: slot.device + part.at,
-                    to: rounds.output_of(part)?,
-                    len: rounds.bytes(part),
-                })
-            }));
+            self.copy_out(rounds, &parts, |_| slot.device);
         }
     }
 
-    /// An all-reduce in which each domain's first rank reduces the domain on its GPU, and only those ranks
+    /// An all-reduce in which each peer group's first rank reduces its group on its GPU, and only those ranks
     /// use the host. Half-precision partial results travel as f32.
     fn through_leaders(&mut self, rounds: &Rounds) {
-        let (request, fabric, staging) = (&rounds.call.request, self.fabric, self.staging);
+        let (request, topology, staging) = (&rounds.call.request, self.topology, self.staging);
         let (partial_type, widen, narrow) = match request.data_type {
             DataType::F16 => (DataType::F32, Format::F16ToF32, Format::F32ToF16),
             DataType::Bf16 => (DataType::F32, Format::Bf16ToF32, Format::F32ToBf16),
@@ -231,30 +215,23 @@ impl Planner<'_> {
         for round in 0..rounds.count {
             let part = &rounds.parts(round)[0];
             let (mut slots, count) = (self.next_window_slots(), part.elements.len());
-            let own = fabric.domain.iter().position(|(rank, _)| *rank == fabric.rank).unwrap_or(0);
+            let own = topology.peer_group.iter().position(|(rank, _)| *rank == topology.rank).unwrap_or(0);
             if slots.is_empty() {
-                slots.push(staging.at(fabric.sizes.staging_slot()).device);
+                slots.push(staging.at(topology.sizes.staging_slot()).device);
             }
-            self.post(rounds, round, slots[own]);
-            self.meet(rounds, round, self.plan.steps);
+            self.copy_in(rounds, round, slots[own]);
+            self.barrier_after(rounds, round, self.plan.steps);
             let Some(output) = rounds.output_of(part) else { return };
             if own == 0 {
-                self.push(Action::Step(Box::new(rounds.reduce(
-                    widen,
-                    slots.iter().copied(),
-                    staging.device,
-                    count,
-                ))));
+                let partial = rounds.reduce(widen, slots.iter().copied(), staging.device, count);
+                self.push(Action::Kernel(Box::new(partial)));
                 self.await_all();
-                let region =
-                    Regions::InPlace(Region::new(staging.host as *const u8, count * partial_type.size()));
+                let region = Region::new(staging.host as *const u8, count * partial_type.size());
+                let call = Call::new(Collective::AllReduce, partial_type, Regions::InPlace(region));
                 let op = if request.op == Op::Avg { Op::Sum } else { request.op };
-                self.push(Action::Leaders(Call {
-                    op,
-                    ..Call::new(Collective::AllReduce, partial_type, region)
-                }));
-                let finish = Step::reduce(Operator::Sum, narrow, [staging.device], slots[0], count);
-                self.push(Action::Step(Box::new(finish.divided_by(divisor(request.op, fabric.size)))));
+                self.push(Action::Leaders(Call { op, ..call }));
+                let finish = KernelStep::reduce(Operator::Sum, narrow, [staging.device], slots[0], count);
+                self.push(Action::Kernel(Box::new(finish.divided_by(divisor(request.op, topology.size)))));
                 self.await_all();
             }
             self.push(Action::Barrier);
@@ -262,37 +239,40 @@ impl Planner<'_> {
         }
     }
 
-    /// The slot that each rank of the domain uses in the next round.
+    /// The slot that each rank of the peer group uses in the next round.
     fn next_window_slots(&mut self) -> Vec<u64> {
-        *self.turn += 1;
-        let offset = (*self.turn % 2 * self.fabric.sizes.window_slot()) as u64;
-        self.fabric.domain.iter().map(|(_, view)| view.address() + offset).collect()
+        *self.window_rounds += 1;
+        let offset = (*self.window_rounds % 2 * self.topology.sizes.window_slot()) as u64;
+        self.topology.peer_group.iter().map(|(_, mapped)| mapped.address() + offset).collect()
     }
 
     /// Copies this rank's input for a round to `slot`, and multiplies it by its factor.
-    fn post(&mut self, rounds: &Rounds, round: usize, slot: u64) {
+    fn copy_in(&mut self, rounds: &Rounds, round: usize, slot: u64) {
         let parts = rounds.parts(round);
         self.copy(parts.iter().filter_map(|part| {
             Some(Span { from: rounds.address(part, false)?, to: slot + part.at, len: rounds.bytes(part) })
         }));
         if let Some(factor) = rounds.factor {
             let count = parts.iter().map(|part| part.elements.len()).sum();
-            self.push(Action::Scale {
-                format: format_of(rounds.call.request.data_type),
-                values: slot,
-                count,
-                factor,
-            });
+            let format = format_of(rounds.call.request.data_type);
+            self.push(Action::Scale(Scale { format, values: slot, count, factor }));
         }
     }
 
-    /// Waits for `steps` steps, and then for every rank. The first meeting compares their calls.
-    fn meet(&mut self, rounds: &Rounds, round: usize, steps: usize) {
+    /// Copies each part that this rank needs from its slot to the output.
+    fn copy_out(&mut self, rounds: &Rounds, parts: &[Part], slot: impl Fn(&Part) -> u64) {
+        self.copy(parts.iter().filter_map(|part| {
+            Some(Span { from: slot(part) + part.at, to: rounds.output_of(part)?, len: rounds.bytes(part) })
+        }));
+    }
+
+    /// Waits for `steps` steps, and then for every rank. The first round also compares their calls.
+    fn barrier_after(&mut self, rounds: &Rounds, round: usize, steps: usize) {
         self.push(Action::AwaitSteps(steps));
         if round > 0 {
             return self.push(Action::Barrier);
         }
-        self.push(Action::Announce(rounds.call.signature));
+        self.push(Action::CompareCalls(rounds.call.signature));
         if let blocks @ Blocks::Uneven(_) = &rounds.call.request.blocks {
             self.push(Action::CompareCounts(
                 (0..rounds.blocks).map(|block| blocks.of(block, false).len()).collect(),

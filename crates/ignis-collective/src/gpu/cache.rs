@@ -3,23 +3,25 @@
 //! Freeing pinned or plain device memory waits for every stream of the GPU, and one of those may be
 //! waiting for a call that this very thread has yet to make, or to abort.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Mutex;
 
 use ignis_memory::cuda::Device;
 
 use crate::lock;
 
-pub(super) struct Spares<T>(Mutex<Vec<(Device, usize, T)>>);
+pub(super) struct MemoryCache<T>(Mutex<Vec<(Device, usize, T)>>);
 
-impl<T> Spares<T> {
+impl<T> MemoryCache<T> {
     pub const fn new() -> Self {
         Self(Mutex::new(Vec::new()))
     }
 
     pub fn take(&self, device: Device, bytes: usize) -> Option<T> {
-        let mut spares = lock(&self.0);
-        let index = spares.iter().position(|spare| (spare.0, spare.1) == (device, bytes))?;
-        Some(spares.swap_remove(index).2)
+        let mut cache = lock(&self.0);
+        let index = cache.iter().position(|entry| (entry.0, entry.1) == (device, bytes))?;
+        Some(cache.swap_remove(index).2)
     }
 
     pub fn keep(&self, device: Device, bytes: usize, memory: T) {
@@ -27,7 +29,8 @@ impl<T> Spares<T> {
     }
 
     pub fn free(&self) {
-        let spares = std::mem::take(&mut *lock(&self.0));
-        drop(spares);
+        // Freeing may log, so it comes after the lock is released.
+        let cache = std::mem::take(&mut *lock(&self.0));
+        drop(cache);
     }
 }

@@ -8,35 +8,35 @@ import os
 import torch
 
 from .._errors import Error, UsageError
-from .._native import Core, say_goodbye
+from .._native import NativeComm, say_goodbye
 
 #: How long a message that is being given up may still go without progress.
 _GRACE_SECONDS = 1.0
 
 
-class Cores:
+class Communicators:
     """One communicator for the host, and one made by the group's first collective on a GPU."""
 
-    def __init__(self, host: Core | None) -> None:
+    def __init__(self, host: NativeComm | None) -> None:
         self._host = host
-        self.gpu: Core | None = None
+        self.gpu: NativeComm | None = None
         _say_goodbye_before_exit(os.getpid())
 
     @property
-    def host(self) -> Core:
+    def host(self) -> NativeComm:
         if self._host is None:
             raise UsageError("the group has no members yet; call reconfigure first")
         return self._host
 
-    def for_device(self, device: torch.device) -> Core:
+    def for_device(self, device: torch.device) -> NativeComm:
         self.gpu = self.gpu or self.host.for_device(device.index)
         return self.gpu
 
-    def all(self) -> list[Core]:
-        return [core for core in (self.gpu, self._host) if core]
+    def all(self) -> list[NativeComm]:
+        return [comm for comm in (self.gpu, self._host) if comm]
 
     def error(self) -> Error | None:
-        return next(filter(None, (core.error() for core in self.all())), None)
+        return next(filter(None, (comm.error() for comm in self.all())), None)
 
     def limit_messages(self, *, gives_up_sends: bool, gives_up_receives: bool) -> None:
         """Comes before any wait for all calls, since a message that nobody waits for has no timeout."""
@@ -46,8 +46,8 @@ class Cores:
 
     def leave(self) -> None:
         """Ends them at once, but lets the peers finish the calls that this rank has finished."""
-        for core in self.all():
-            core.leave()
+        for comm in self.all():
+            comm.leave()
 
 
 @functools.cache

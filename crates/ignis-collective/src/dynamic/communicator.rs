@@ -1,0 +1,201 @@
+//! A communicator's calls, its errors and its end.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use ignis_memory::cuda::Stream;
+
+use super::pending::Kept;
+use super::{Call, Interrupted, Message, Work};
+use crate::gpu::DeviceExecutor;
+use crate::runtime::{Executor, HostCommunicator};
+use crate::{Error, ErrorKind, Result};
+
+/// One rank of a communicator, for calls on untyped host or GPU memory, from any thread.
+pub struct Communicator {
+    // The fields drop in this order: the GPU's calls use `host`, and all calls may use what is `kept`.
+    pub(super) gpu: Option<Box<DeviceExecutor>>,
+    pub(super) host: HostCommunicator,
+    pub(super) kept: Mutex<Vec<Kept>>,
+    /// Whether the last call that had any memory was on the GPU. An empty call of a group goes the same way.
+    pub(super) prefers_gpu: AtomicBool,
+    /// Whether the user has been given the error that failed the communicator.
+    is_reported: AtomicBool,
+}
+
+impl Communicator {
+    pub(super) fn new(host: HostCommunicator) -> Self {
+        Self { gpu: None, host, kept: Mutex::default(), prefers_gpu: false.into(), is_reported: false.into() }
+    }
+
+    /// The host side, which knows the rank, the size, the links and the recent calls.
+    #[inline]
+    pub fn host(&self) -> &HostCommunicator {
+        &self.host
+    }
+
+    #[inline]
+    pub(crate) fn executor(&self) -> &Arc<Executor> {
+        self.host.executor()
+    }
+
+    /// Whether the communicator has a GPU side.
+    pub fn has_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    /// The GPU side. If a failure kept it from being attached, that is the error.
+    pub fn gpu(&self) -> Result<&DeviceExecutor> {
+        let missing = || Error::new(ErrorKind::InvalidUsage, "the communicator has no GPU");
+        self.gpu.as_deref().ok_or_else(|| self.known_error().unwrap_or_else(missing))
+    }
+
+    /// The timeout of calls that give none.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.executor().timeout()
+    }
+
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.executor().set_timeout(timeout);
+    }
+
+    /// Runs a collective on host memory, and returns when it has ended. No call on the GPU may be in flight.
+    ///
+    /// # Safety
+    /// The call's memory is valid. Nothing else writes its input, or uses its output, until this returns.
+    #[inline]
+    pub unsafe fn run(&self, call: &Call, interrupted: Interrupted<'_>) -> Result<()> {
+        // SAFETY: the caller leaves the memory to the call until it has ended, which is before this returns.
+        unsafe { self.executor().run(call, interrupted) }.map_err(|error| self.report(error))
+    }
+
+    /// Queues a call on GPU memory on `stream`, and returns without waiting for it.
+    ///
+    /// # Safety
+    /// The call's memory stays allocated until the stream has passed the call.
+    pub unsafe fn queue_on_stream(&self, work: Work, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller keeps the memory allocated until the stream has passed the call.
+        unsafe { self.gpu()?.queue(work, stream) }.map_err(|error| self.report(error))
+    }
+
+    /// Checks a call's arguments without making it, so that a group can be refused before any of it runs.
+    pub fn check(&self, work: &Work) -> Result<()> {
+        match work {
+            Work::Collective(call) | Work::ScaledByDevice(call, _) => self.executor().check_call(call),
+            Work::Messages(messages) => messages.iter().try_for_each(|message| self.check_message(message)),
+            Work::Refused(error) => Err(error.clone()),
+        }
+    }
+
+    pub fn check_message(&self, message: &Message) -> Result<()> {
+        self.executor().check_message(message)
+    }
+
+    /// Uses up the number of a collective that the binding has refused. Otherwise this rank's next
+    /// collective would be matched with the one that its peers are making now.
+    pub fn refuse(&self) {
+        self.gpu.as_ref().map_or_else(|| self.executor().refuse(), |gpu| gpu.refuse());
+    }
+
+    /// Gives up a call that was never made. A collective still uses up its number.
+    pub(crate) fn discard(&self, work: &Work) {
+        if work.is_collective() {
+            self.refuse();
+        }
+    }
+
+    /// The error that failed the communicator, if one has. This also asks the GPU whether its work has failed.
+    pub fn error(&self) -> Option<Error> {
+        self.gpu.as_ref().map_or_else(|| self.known_error(), |gpu| gpu.error())
+    }
+
+    /// As [`error`](Self::error), but with no call to CUDA.
+    pub fn known_error(&self) -> Option<Error> {
+        self.executor().fault()
+    }
+
+    /// Notes that the user is about to get `error`. If it failed the communicator, `close` will not repeat it.
+    #[cold]
+    pub fn report(&self, error: Error) -> Error {
+        if self.known_error().is_some_and(|known| known.kind() == error.kind()) {
+            self.mark_reported();
+        }
+        error
+    }
+
+    /// Notes that the user knows of the communicator's failure, if it has failed.
+    pub fn mark_reported(&self) {
+        self.is_reported.fetch_or(self.known_error().is_some(), SeqCst);
+    }
+
+    /// Fails the communicator on every rank, and returns at once.
+    pub fn abort(&self) {
+        self.executor().abort();
+    }
+
+    /// Waits until the calls on the GPU have reached the host side, which may then be used in another way.
+    pub(super) fn drain_gpu(&self) {
+        if let Some(gpu) = &self.gpu {
+            gpu.drain();
+        }
+    }
+
+    /// Blocks until the streams have passed every call so far, or the communicator has failed.
+    pub fn synchronize(&self, interrupted: Interrupted<'_>) -> Result<()> {
+        let Some(gpu) = &self.gpu else { return Ok(()) };
+        self.wait_or_abort(interrupted, || gpu.synchronize())?;
+        self.await_kept(interrupted);
+        Ok(())
+    }
+
+    /// Waits for every call in flight, and then until the peers are known to have made the same calls.
+    pub fn finish(&self, interrupted: Interrupted<'_>) -> Result<()> {
+        self.wait_or_abort(interrupted, || {
+            self.drain_gpu();
+            self.executor().finish()
+        })
+    }
+
+    /// Finishes the calls and shuts down. It returns only a failure that has not been reported.
+    pub fn close(&self, waits_for_streams: bool, interrupted: Interrupted<'_>) -> Result<()> {
+        let was_reported = self.is_reported.load(SeqCst);
+        let synchronized = if waits_for_streams { self.synchronize(interrupted) } else { Ok(()) };
+        let finished = synchronized.and_then(|()| self.finish(interrupted));
+        self.shut_down();
+        if was_reported { Ok(()) } else { finished }
+    }
+
+    /// Aborts calls in flight, and leaves without waiting for any peer. Later calls fail.
+    pub fn shut_down(&self) {
+        self.executor().shut_down();
+    }
+
+    fn wait_or_abort(&self, stop: Interrupted<'_>, wait: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        wait_or_cancel(stop, wait, || self.abort())?.map_err(|error| self.report(error))
+    }
+}
+
+/// Runs a wait that cannot poll `interrupted` itself, on another thread. `cancel` must make the wait end.
+pub fn wait_or_cancel<T: Send>(
+    interrupted: Interrupted<'_>,
+    wait: impl FnOnce() -> T + Send,
+    cancel: impl FnOnce(),
+) -> Result<T> {
+    const POLL_EVERY: Duration = Duration::from_millis(20);
+    let Some(interrupted) = interrupted else { return Ok(wait()) };
+    // The channel disconnects when the thread drops `running`, whether `wait` returns or panics.
+    let (running, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let waiter = thread::Builder::new().spawn_scoped(scope, || (wait(), running).0);
+        let waiter = waiter.map_err(|error| Error::system("start a thread to wait on", error))?;
+        while ended.recv_timeout(POLL_EVERY) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if interrupted() {
+                cancel();
+                break;
+            }
+        }
+        Ok(waiter.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}

@@ -1,0 +1,103 @@
+//! Makes communicators: by joining, and from others by split, shrink and grow.
+
+#![forbid(unsafe_code)]
+
+use ignis_memory::cuda::Device;
+
+use super::{Communicator, DeviceTuning, Interrupted};
+use crate::base::settings::{Choices, Settings};
+use crate::gpu::{DeviceExecutor, DevicePath};
+use crate::runtime::{HostCommunicator, Survivors};
+use crate::{Result, ShrinkOptions, UniqueId};
+
+/// The settings that a user has chosen. The rest come from the environment.
+#[derive(Clone, Debug, Default)]
+pub struct Options(pub(crate) Choices);
+
+impl Options {
+    /// The settings, and the first of them that some layer cannot use.
+    fn resolve(&self) -> (Settings, Result<()>) {
+        let (settings, problem) = self.0.resolve();
+        let problem = problem
+            .and(crate::transport::check(&settings))
+            .and(crate::algorithm::check(&settings).map(drop))
+            .and(DevicePath::forced(&settings).map(drop));
+        (settings, problem)
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let (settings, problem) = self.resolve();
+        problem.map(|()| settings)
+    }
+
+    /// Reads the settings, to see whether they can be used.
+    pub fn check(&self) -> Result<()> {
+        self.settings().map(drop)
+    }
+
+    /// Starts to listen for the ranks of one communicator.
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        UniqueId::open(&self.settings()?, true)
+    }
+
+    /// Joins as `(id, rank, size)`, or else as the launcher says.
+    pub fn join(
+        &self,
+        place: Option<(&UniqueId, usize, usize)>,
+        stop: Interrupted<'_>,
+    ) -> Result<Communicator> {
+        let (settings, problem) = self.resolve();
+        HostCommunicator::join(place, settings, problem, stop).map(Communicator::new)
+    }
+
+    /// Makes `size` ranks, in order, for threads of this process.
+    pub fn local(&self, size: usize) -> Result<Vec<Communicator>> {
+        Ok(HostCommunicator::local(size, self.settings()?)?.into_iter().map(Communicator::new).collect())
+    }
+}
+
+/// The survivors' communicator, each old rank's number in it, and how many collectives all of them completed.
+pub type Shrunk = (Communicator, Vec<Option<usize>>, u64);
+
+/// A communicator that is made from another has no GPU side until one is attached.
+impl Communicator {
+    /// Adds the GPU side. Every rank calls this together, even one with no `device`, which takes the GPU of
+    /// its first call's stream. A failure fails the communicator.
+    pub fn attach_gpu(
+        &mut self,
+        device: Option<Device>,
+        tuning: DeviceTuning,
+        stop: Interrupted<'_>,
+    ) -> Result<()> {
+        self.gpu = Some(Box::new(DeviceExecutor::new(&self.host, device, tuning, stop)?));
+        *self.prefers_gpu.get_mut() = device.is_some();
+        Ok(())
+    }
+
+    /// Makes a communicator of the same ranks, with a GPU side.
+    pub fn for_device(&self, device: Device, tuning: DeviceTuning, stop: Interrupted<'_>) -> Result<Self> {
+        let mut copy = self.split(Some(0), 0, stop)?.expect("this rank gave a color");
+        copy.attach_gpu(Some(device), tuning, stop)?;
+        Ok(copy)
+    }
+
+    /// Makes a communicator of the ranks that give the same `color`, in the order of `key`.
+    pub fn split(&self, color: Option<u64>, key: i64, stop: Interrupted<'_>) -> Result<Option<Self>> {
+        self.drain_gpu();
+        Ok(self.host.split(color, key, stop)?.map(Self::new))
+    }
+
+    /// Makes a communicator of the ranks that are left. The user then knows of this one's failure.
+    pub fn shrink(&self, options: &ShrinkOptions, stop: Interrupted<'_>) -> Result<Shrunk> {
+        self.drain_gpu();
+        let Survivors { communicator, new_ranks, completed_calls } = self.host.shrink(options, stop)?;
+        self.mark_reported();
+        Ok((Self::new(communicator), new_ranks, completed_calls))
+    }
+
+    /// Makes a communicator of these ranks and of newcomers, `size` in all.
+    pub fn grow(&self, id: Option<&UniqueId>, size: usize, stop: Interrupted<'_>) -> Result<Self> {
+        self.drain_gpu();
+        self.host.grow(id, size, stop).map(Self::new)
+    }
+}

@@ -1,0 +1,304 @@
+//! Checks calls on GPU memory, and hands them to `enqueue`.
+
+use std::mem;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use ignis_memory::cuda::{self, Device, Stream};
+use ignis_reduce::DataType;
+
+use super::DevicePath;
+use super::enqueue::{Admitted, CheckedWork, Enqueuer, enqueue_together, free_unused};
+use super::plan::{DeviceMessage, Factor, check_messages_to_self};
+use super::proxy::{Proxy, back_off};
+use super::topology::DeviceTopology;
+use crate::base::Interrupted;
+use crate::model::call::{Call, Message, Region, Route, invalid};
+use crate::runtime::{Executor, HostCommunicator};
+use crate::{Error, ErrorKind, Result};
+
+/// Anything that a binding can ask a communicator to do.
+#[derive(Clone, Debug)]
+pub enum Work {
+    /// A collective.
+    Collective(Call),
+    /// A reduction whose [`Call::factor`] is instead read from this device address, when the stream gets there.
+    ScaledByDevice(Call, u64),
+    /// Sends and receives that advance together. A GPU ignores their tags, and matches a pair's in order.
+    Messages(Vec<Message>),
+    /// A collective that its binding has refused with this error. It only uses up its number.
+    Refused(Error),
+}
+
+impl Work {
+    pub(crate) fn is_collective(&self) -> bool {
+        !matches!(self, Self::Messages(_))
+    }
+}
+
+/// Lets a small test on one host take the paths of a large job. Every rank must use the same.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceTuning {
+    /// A multiple of 256, to which all of a rank's buffers are scaled.
+    pub chunk: usize,
+    /// Whether to reduce floating-point values within peer groups first, as between hosts.
+    pub as_several_hosts: bool,
+}
+
+impl Default for DeviceTuning {
+    fn default() -> Self {
+        Self { chunk: 2 << 20, as_several_hosts: false }
+    }
+}
+
+/// One of the calls for [`DeviceExecutor::queue_together`].
+pub struct DeviceCall<'a> {
+    /// The rank that makes the call.
+    pub executor: &'a DeviceExecutor,
+    /// What the call does.
+    pub work: Work,
+    /// At least one stream. The call runs after the earlier work of all, and before the later work of all.
+    pub streams: Vec<&'a Stream>,
+}
+
+/// Runs calls on GPU memory through a host communicator, which must outlive it.
+///
+/// The calls reach that communicator later, from the proxy thread, so any direct call must wait for `drain`.
+pub struct DeviceExecutor {
+    host: Arc<Executor>,
+    topology: Arc<DeviceTopology>,
+    /// A communicator of each peer group's first rank.
+    leaders: Option<HostCommunicator>,
+    /// The first call sets this if `new` was given no GPU.
+    enqueuer: OnceLock<Enqueuer>,
+}
+
+impl DeviceExecutor {
+    /// Every rank calls this together, and it blocks until they have. It may wait for work on the GPU.
+    ///
+    /// With no `device` it makes no CUDA call; the first stream then chooses one, and this rank stages.
+    pub(crate) fn new(
+        communicator: &HostCommunicator,
+        device: Option<Device>,
+        tuning: DeviceTuning,
+        interrupted: Interrupted<'_>,
+    ) -> Result<Self> {
+        let host = communicator.executor();
+        host.state.check_process()?;
+        free_unused();
+        let connect = || {
+            let topology = Arc::new(DeviceTopology::connect(communicator, device, tuning, interrupted)?);
+            let mut this =
+                Self { host: Arc::clone(host), topology, leaders: None, enqueuer: OnceLock::new() };
+            if this.topology.has_leaders() {
+                this.leaders = communicator.split(this.topology.is_leader().then_some(0), 0, interrupted)?;
+            }
+            if let Some(device) = device {
+                this.enqueuer(device)?;
+            }
+            Ok(this)
+        };
+        connect().map_err(|error: Error| host.state.fail(error.on_rank(host.state.rank)))
+    }
+
+    /// Returns the enqueuer, and makes it on `device` if there is none yet.
+    fn enqueuer(&self, device: Device) -> Result<&Enqueuer> {
+        if let Some(enqueuer) = self.enqueuer.get() {
+            return Ok(enqueuer);
+        }
+        let leaders = self.leaders.as_ref().map(|leaders| Arc::clone(leaders.executor()));
+        let made = Enqueuer::new(Proxy::new(&self.host, leaders, &self.topology, device)?)?;
+        Ok(self.enqueuer.get_or_init(|| made))
+    }
+
+    /// This rank's GPU, once it has one.
+    pub fn device(&self) -> Option<Device> {
+        Some(self.enqueuer.get()?.proxy.control.device)
+    }
+
+    /// How this rank's GPU gets a rank's data. `None` for this rank, and for one that does not exist.
+    pub(crate) fn path(&self, peer: usize) -> Option<DevicePath> {
+        (peer < self.topology.size && peer != self.topology.rank).then(|| self.topology.path_to(peer))
+    }
+
+    /// The ranks on this rank's GPU, itself included.
+    pub(crate) fn ranks_on_device(&self) -> &[usize] {
+        &self.topology.ranks_on_device
+    }
+
+    /// Queues a call on `stream`, and returns without waiting for it. If the call fails later, the
+    /// communicator's error is set before the stream moves on.
+    ///
+    /// # Safety
+    /// The call's memory stays allocated until the stream has passed the call.
+    pub unsafe fn queue(&self, work: Work, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller keeps the call's memory allocated until the stream has passed it.
+        unsafe { Self::queue_together(vec![DeviceCall { executor: self, work, streams: vec![stream] }]) }
+    }
+
+    /// Queues calls of several ranks from one thread. A refused call does not stop the others, and the
+    /// first error is returned.
+    ///
+    /// # Safety
+    /// Each call's memory stays allocated until its streams have passed the call.
+    pub unsafe fn queue_together(calls: Vec<DeviceCall<'_>>) -> Result<()> {
+        calls.iter().try_for_each(|call| call.executor.host.state.check_process())?;
+        let (mut outcome, mut admitted) = (Ok(()), Vec::new());
+        for DeviceCall { executor, work, streams } in calls {
+            let is_collective = work.is_collective();
+            match executor.admit(work, streams) {
+                Ok(call) => admitted.push(call),
+                Err(error) => {
+                    outcome = outcome.and(Err(error));
+                    if is_collective {
+                        admitted.extend(executor.refuse_or_defer());
+                    }
+                }
+            }
+        }
+        outcome.and(enqueue_together(admitted))
+    }
+
+    /// Checks a call, and reserves the proxy thread for it. This may run a user's code, so it holds no lock.
+    fn admit<'a>(&'a self, work: Work, streams: Vec<&'a Stream>) -> Result<Admitted<'a>> {
+        let (rank, size) = (self.topology.rank, self.topology.size);
+        self.host.fault().map_or(Ok(()), Err)?;
+        streams.iter().try_for_each(|stream| stream.refuse_capture())?;
+        let enqueuer = self.enqueuer(streams[0].device())?;
+        let device = enqueuer.proxy.control.device;
+        if let Some(other) = streams.iter().map(|stream| stream.device()).find(|&other| other != device) {
+            let (ours, theirs) = (device.ordinal(), other.ordinal());
+            let message = format!("rank {rank} works on GPU {ours}, but the stream is on GPU {theirs}");
+            return Err(invalid(message));
+        }
+        let (call, factor_address) = match work {
+            Work::Collective(call) => (call, None),
+            Work::ScaledByDevice(call, address) => (call, Some(address)),
+            Work::Refused(error) => return Err(error),
+            Work::Messages(messages) => {
+                let checked = messages.iter().map(|message| check_message(message, size, device));
+                let checked = checked.collect::<Result<Vec<_>>>()?;
+                check_messages_to_self(rank, &checked)?;
+                let timeout = messages.iter().filter_map(|message| message.timeout).max();
+                return enqueuer.admit(CheckedWork::Messages(checked, timeout), streams);
+            }
+        };
+        let call = call.check(rank, size)?;
+        let (data_type, mut factor) = (call.request.data_type, call.factor.map(Factor::Value));
+        check_memory("input", call.input, false, data_type, device)?;
+        check_memory("output", call.output, true, data_type, device)?;
+        if let Some(address) = factor_address {
+            check_memory("factor", Region::new(address as _, data_type.size()), false, data_type, device)?;
+            factor = call.request.collective.reduces().then_some(Factor::OnDevice(address));
+        }
+        enqueuer.admit(CheckedWork::Collective(call, factor), streams)
+    }
+
+    /// Uses up the number of a collective that was refused, after the calls that are already queued.
+    pub(crate) fn refuse(&self) {
+        if let Some(refusal) = self.refuse_or_defer() {
+            let _ = enqueue_together(vec![refusal]);
+        }
+    }
+
+    /// Uses up a collective's number now if no call is ahead of it. Otherwise the proxy thread must do so.
+    fn refuse_or_defer(&self) -> Option<Admitted<'_>> {
+        if self.host.fault().is_some() {
+            return None;
+        }
+        if self.is_idle() {
+            self.host.refuse();
+            return None;
+        }
+        self.enqueuer.get()?.admit(CheckedWork::Refused, Vec::new()).ok()
+    }
+
+    /// The communicator's error. This asks the driver, as the proxy cannot, whether work on the GPU has
+    /// failed: no stream of that GPU would ever move again.
+    pub(crate) fn error(&self) -> Option<Error> {
+        self.host.fault().or_else(|| {
+            let (error, rank) = (self.enqueuer.get()?.last_call.is_complete().err()?, self.topology.rank);
+            let message = format!("work on the GPU of rank {rank} has failed: {error}");
+            Some(self.host.state.fail(Error::about(ErrorKind::System, [rank], message)))
+        })
+    }
+
+    /// Whether the proxy thread has finished with every call so far.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.enqueuer.get().is_none_or(|enqueuer| enqueuer.proxy.is_idle())
+    }
+
+    /// Blocks until the proxy thread has finished with every call, which needs the streams to reach them.
+    pub(crate) fn drain(&self) {
+        /// A shorter wait does not ask whether the GPU has failed, since that takes the driver's locks.
+        const ASK_GPU_AFTER: Duration = Duration::from_millis(10);
+        let mut begun = None;
+        while !self.is_idle() && self.host.state.check_process().is_ok() {
+            let waited = begun.get_or_insert_with(Instant::now).elapsed();
+            if waited >= ASK_GPU_AFTER {
+                self.error();
+            }
+            back_off(waited);
+        }
+    }
+
+    /// Blocks until the streams have passed every call so far, or the communicator has failed.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.drain();
+        self.host.fault().map_or(Ok(()), Err)?;
+        let waited = self.enqueuer.get().map_or(Ok(()), |enqueuer| enqueuer.last_call.synchronize());
+        self.error().map_or_else(|| Ok(waited?), Err)
+    }
+}
+
+/// Dropping aborts calls in flight, and waits for no peer and no stream.
+impl Drop for DeviceExecutor {
+    fn drop(&mut self) {
+        let state = &self.host.state;
+        if state.check_process().is_err() {
+            return mem::forget((self.enqueuer.take(), Arc::clone(&self.topology)));
+        }
+        if !self.is_idle() {
+            let message = format!("rank {} dropped its communicator during a call on the GPU", state.rank);
+            state.fail(Error::about(ErrorKind::Aborted, [state.rank], message));
+        }
+        if self.host.fault().is_some() {
+            self.topology.leak_legacy_window();
+        }
+        if let Some(enqueuer) = self.enqueuer.take() {
+            enqueuer.stop();
+        }
+    }
+}
+
+fn check_message(message: &Message, size: usize, device: Device) -> Result<DeviceMessage> {
+    let Message { route, data_type, region, .. } = *message;
+    message.check(size)?;
+    let (sends, address, bytes) = (matches!(route, Route::To(_)), region.address(), region.bytes);
+    check_memory("buffer", region, !sends, data_type, device)?;
+    let peer = message.peer().ok_or_else(|| invalid("a receive into GPU memory must name its source"))?;
+    Ok(DeviceMessage { peer, sends, data_type, address, bytes, overwrites_send: false })
+}
+
+/// A kernel that touched a bad address would ruin the context for the whole process.
+fn check_memory(name: &str, region: Region, write: bool, data_type: DataType, device: Device) -> Result<()> {
+    let Region { start, bytes } = region;
+    if bytes == 0 {
+        return Ok(());
+    }
+    let fault = match cuda::locate(start as u64) {
+        None => "is not in GPU memory; a call takes host buffers or GPU buffers, not both".into(),
+        Some(found) if found.device != device && !found.managed && !device.reaches(start as u64, write) => {
+            format!("is on GPU {}, but this rank works on GPU {}", found.device.ordinal(), device.ordinal())
+        }
+        _ if cuda::locate((start as u64).saturating_add(bytes as u64 - 1)).is_none() => {
+            format!("ends before the {bytes} bytes that the call needs")
+        }
+        _ if !start.addr().is_multiple_of(data_type.size()) => {
+            format!("is not aligned for {data_type}, as a GPU needs")
+        }
+        _ => return Ok(()),
+    };
+    Err(invalid(format!("the {name} at {start:p} {fault}")))
+}

@@ -1,0 +1,76 @@
+//! Reads the settings that Python gives as keywords, and joins with them.
+
+#![forbid(unsafe_code)]
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use pyo3::prelude::*;
+
+use crate::communicator::NativeComm;
+use crate::error::{Raise, invalid};
+use crate::natural;
+use crate::waiting::{duration, interruptibly};
+
+#[pyclass(frozen, module = "ignis._native")]
+pub struct Builder(ignis::Builder);
+
+fn parse<T: FromStr<Err: Display>>(name: &str, text: &str) -> PyResult<T> {
+    text.trim().parse().map_err(|error| invalid(format!("the {name} is {text:?}; {error}")))
+}
+
+/// Makes a keyword of each `ignis::Builder` option. A row has its Python type, and how that is converted.
+macro_rules! keywords {
+    ($($name:ident: $type:ty => $value:expr,)*) => {
+        #[pymethods]
+        impl Builder {
+            #[new]
+            #[pyo3(signature = (*, $($name=None),*))]
+            #[allow(clippy::too_many_arguments)]
+            fn new($($name: Option<$type>),*) -> PyResult<Self> {
+                let mut builder = ignis::Builder::default();
+                $(if let Some($name) = $name {
+                    builder = builder.$name($value);
+                })*
+                Ok(Self(builder))
+            }
+
+            fn unique_id(&self) -> PyResult<String> {
+                self.0.unique_id().map(|id| id.to_string()).map_err(Raise::raise)
+            }
+
+            fn join(&self, id: &str, rank: &Bound<'_, PyAny>, size: &Bound<'_, PyAny>) -> PyResult<NativeComm> {
+                let (py, rank, size) = (rank.py(), natural("rank", rank)?, natural("size", size)?);
+                interruptibly(py, |stop| self.0.dynamic().join(Some((&id.parse()?, rank, size)), stop)).map(NativeComm::new)
+            }
+
+            fn join_launched(&self, py: Python<'_>) -> PyResult<NativeComm> {
+                interruptibly(py, |stop| self.0.dynamic().join(None, stop)).map(NativeComm::new)
+            }
+
+            fn local(&self, py: Python<'_>, size: &Bound<'_, PyAny>) -> PyResult<Vec<NativeComm>> {
+                let size = natural("size", size)?;
+                Ok(interruptibly(py, |_| self.0.dynamic().local(size))?.into_iter().map(NativeComm::new).collect())
+            }
+        }
+    };
+}
+
+keywords! {
+    transport: &str => parse("transport", transport)?,
+    interface: &str => interface,
+    timeout: f64 => duration(timeout)?,
+    peer_timeout: f64 => duration(peer_timeout)?,
+    token: &str => token,
+    reproducible: bool => reproducible,
+    log: &str => log,
+    algorithm: &str => algorithm,
+    rdma_provider: &str => parse("RDMA provider", rdma_provider)?,
+    rdma_address: &str => parse("RDMA address", rdma_address)?,
+    nd_provider: PathBuf => nd_provider,
+    cuda_path: &str => match cuda_path.trim().eq_ignore_ascii_case("auto") {
+        true => None,
+        false => Some(parse("CUDA path", cuda_path)?),
+    },
+}
