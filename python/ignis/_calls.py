@@ -24,10 +24,6 @@ def _message(sends: bool, buffer: Buffer, peer: int | None, tag: int = 0) -> tup
     return sends, buffer, peer, tag
 
 
-def messages(sends: Iterable[Message], receives: Iterable[Message]) -> list[tuple[Any, ...]]:
-    return [_message(True, *each) for each in sends] + [_message(False, *each) for each in receives]
-
-
 class Calls(Generic[Result]):
     """Every rank makes the same collectives in the same order.
 
@@ -58,6 +54,13 @@ class Calls(Generic[Result]):
             uneven = (() if counts is None else counts, () if receive_counts is None else receive_counts)
         arguments = (which, buffer, out, in_place and out is None, op, root, uneven, None, timeout)
         return cast(Result, self._comm.collective(arguments, self._waits, self._stream()))
+
+    def _messages(
+        self, sends: Iterable[Message], receives: Iterable[Message], timeout: float | None
+    ) -> Pending:
+        """On a GPU this only queues them on the stream, and its result is not to be used."""
+        every = [_message(True, *each) for each in sends] + [_message(False, *each) for each in receives]
+        return cast(Pending, self._comm.messages(every, timeout, not self._waits, self._stream()))
 
     def all_reduce(
         self, buffer: Buffer, op: Op = "sum", *, out: Buffer = None, timeout: float | None = None
@@ -162,9 +165,9 @@ class Starter(Calls[Pending]):
         self._comm = comm
 
     def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> Pending:
-        return self._comm.messages([(True, buffer, to, tag)], timeout, True)
+        return self._messages([(buffer, to, tag)], (), timeout)
 
     def receive(
         self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
     ) -> Pending:
-        return self._comm.messages([(False, buffer, source, tag)], timeout, True)
+        return self._messages((), [(buffer, source, tag)], timeout)

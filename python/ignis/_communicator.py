@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import NamedTuple, Self, TypedDict, Unpack
 
-from ._calls import Buffer, Calls, Message, Starter, messages
+from ._calls import Buffer, Calls, Message, Starter
 from ._errors import Error
 from ._native import Builder, NativeComm
 
@@ -118,13 +118,13 @@ class Communicator(_Base):
 
     def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> None:
         """Returns when the buffer may be reused, which may be only once the peer has received it."""
-        self._comm.messages([(True, buffer, to, tag)], timeout, False).wait()
+        self._messages([(buffer, to, tag)], (), timeout).wait()
 
     def receive(
         self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
     ) -> int:
         """Receives exactly the buffer's length and type, from `source` or any rank. Returns which."""
-        return self._comm.messages([(False, buffer, source, tag)], timeout, False).wait()
+        return self._messages((), [(buffer, source, tag)], timeout).wait()
 
     def group(
         self,
@@ -134,7 +134,7 @@ class Communicator(_Base):
         timeout: float | None = None,
     ) -> None:
         """Runs sends and receives together, so that their order cannot deadlock."""
-        self._comm.messages(messages(sends, receives), timeout, False).wait()
+        self._messages(sends, receives, timeout).wait()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Makes a communicator of the ranks that give the same color, in order of `key`. All call it."""
@@ -193,7 +193,7 @@ class DeviceCommunicator(_Base):
         timeout: float | None = None,
     ) -> None:
         """Queues sends and receives that advance together. A pair's are matched in order, without tags."""
-        self._comm.messages_on_gpu(messages(sends, receives), timeout, self.stream)
+        self._messages(sends, receives, timeout)
 
     def synchronize(self) -> None:
         """Waits until every call so far has run, and raises if one failed."""

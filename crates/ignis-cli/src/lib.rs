@@ -10,6 +10,7 @@ mod run;
 mod size;
 mod status;
 
+use std::env::current_exe;
 use std::ffi::OsString;
 use std::io::{self, Write};
 
@@ -47,12 +48,8 @@ struct Invocation {
 impl Invocation {
     /// The same command line, with one more option for the subcommand.
     fn with_option(&self, option: &str) -> io::Result<Vec<OsString>> {
-        let program = if self.program.is_empty() {
-            vec![std::env::current_exe()?.into()]
-        } else {
-            self.program.clone()
-        };
-        Ok([&program, &self.arguments[..1], &[option.into()], &self.arguments[1..]].concat())
+        let program = if self.program.is_empty() { &vec![current_exe()?.into()] } else { &self.program };
+        Ok([program, &self.arguments[..1], &[option.into()], &self.arguments[1..]].concat())
     }
 }
 

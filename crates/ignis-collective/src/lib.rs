@@ -54,10 +54,9 @@ pub mod raw;
 
 pub use api::buffer::{Buffer, BufferMut, Buffers, OwnedBuffer, OwnedBuffers};
 pub use api::builder::Builder;
-pub use api::communicator::{AbortHandle, Communicator};
+pub use api::communicator::{AbortHandle, Communicator, Shrunk};
 pub use api::messages::Group;
 pub use api::pending::{Failed, Pending};
-pub use api::reshape::Shrunk;
 pub use base::error::{Error, ErrorKind, Result};
 use base::lock;
 pub use bootstrap::UniqueId;

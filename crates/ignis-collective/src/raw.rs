@@ -23,14 +23,8 @@ pub fn modelled_times(
     hosts: usize,
     ranks_per_host: usize,
 ) -> Vec<(String, f64)> {
-    let request = Request {
-        collective,
-        data_type: DataType::F32,
-        op: Op::Sum,
-        root: 0,
-        blocks: Blocks::Even(count),
-        in_place: false,
-    };
+    let (data_type, blocks) = (DataType::F32, Blocks::Even(count));
+    let request = Request { collective, data_type, op: Op::Sum, root: 0, blocks, in_place: false };
     let topology = Topology::uniform(hosts, ranks_per_host);
     algorithm::candidates(&request, &topology).map(|(plan, time)| (plan.name().into(), time)).collect()
 }

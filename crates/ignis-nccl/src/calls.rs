@@ -26,25 +26,20 @@ pub struct Arguments {
 /// # Safety
 /// The buffers and the stream are valid for [`submit`], and so is any scalar that the operator points to.
 #[inline(always)]
-pub unsafe fn collective(
-    which: Collective,
-    arguments: Arguments,
-    comm: Handle,
-    stream: Stream,
-) -> Result<()> {
+pub unsafe fn collective(which: Collective, given: Arguments, comm: Handle, stream: Stream) -> Result<()> {
     let comm = comm.get().inspect_err(group::fail)?;
     let communicator = comm.ready().inspect_err(group::fail)?;
     // Passing a call from one form to the next would take a good part of a small one's time.
     if !group::is_open()
         && !cuda::available()
-        && let Some(op) = operators::built_in(arguments.op)
-        && let Ok(call) = &describe(which, arguments, op, communicator.host().size())
+        && let Some(op) = operators::built_in(given.op)
+        && let Ok(call) = &describe(which, given, op, communicator.host().size())
     {
         // SAFETY: with no GPU the buffers are in host memory, which is the call's until this returns.
         return unsafe { communicator.run(call, None) };
     }
     // SAFETY: the buffers, the stream and the operator's scalar are valid, as this function requires.
-    unsafe { any_collective(which, arguments, &comm, stream) }
+    unsafe { any_collective(which, given, &comm, stream) }
 }
 
 /// # Safety
@@ -64,10 +59,9 @@ unsafe fn any_collective(which: Collective, arguments: Arguments, comm: &Comm, s
 fn describe(which: Collective, arguments: Arguments, op: Op, size: usize) -> Result<Call> {
     let Arguments { input, output, count, .. } = arguments;
     let (data_type, blocks) = (abi::data_type(arguments.data_type, which.reduces())?, which.blocks(size));
-    let (input, output) =
-        (region(input, count, blocks[0], data_type)?, region(output, count, blocks[1], data_type)?);
-    let root = abi::natural("root", arguments.root)?;
-    Ok(Call { op, root, ..Call::new(which, data_type, Regions::Apart(input, output)) })
+    let region = |start, blocks| region(start, count, blocks, data_type);
+    let regions = Regions::Apart(region(input, blocks[0])?, region(output, blocks[1])?);
+    Ok(Call { op, root: abi::natural("root", arguments.root)?, ..Call::new(which, data_type, regions) })
 }
 
 #[inline(always)]
@@ -77,25 +71,22 @@ fn region(start: *const u8, count: usize, blocks: usize, data_type: DataType) ->
     Ok(Region::new(start, count.checked_mul(blocks * data_type.size()).ok_or_else(too_long)?))
 }
 
+/// A message's first byte, its number of elements, and their `ncclDataType_t`.
+type Buffer = (*const u8, usize, c_int);
+
 /// # Safety
 /// The buffer and the stream are valid for [`submit`].
-pub unsafe fn message(
-    sends: bool,
-    (buffer, count, data_type): (*const u8, usize, c_int),
-    peer: c_int,
-    comm: Handle,
-    stream: Stream,
-) -> Result<()> {
+pub unsafe fn message(sends: bool, buffer: Buffer, peer: c_int, comm: Handle, stream: Stream) -> Result<()> {
     let comm = comm.get().inspect_err(group::fail)?;
     let describe = || {
-        let (communicator, data_type) = (comm.ready()?, abi::data_type(data_type, false)?);
-        let (region, peer) = (region(buffer, count, 1, data_type)?, abi::natural("peer", peer)?);
+        let (communicator, data_type) = (comm.ready()?, abi::data_type(buffer.2, false)?);
+        let (region, peer) = (region(buffer.0, buffer.1, 1, data_type)?, abi::natural("peer", peer)?);
         let route = if sends { Route::To(peer) } else { Route::From(Source::Rank(peer)) };
         Ok((communicator, Message { route, tag: 0, data_type, region, timeout: None }))
     };
     let (communicator, message) = describe().inspect_err(group::fail)?;
     // SAFETY: the buffer and the stream stay valid as long as `submit` needs.
-    unsafe { submit(communicator, Work::Messages(vec![message]), stream) }
+    unsafe { submit(communicator, Work::message(message), stream) }
 }
 
 /// Runs a call, or adds it to this thread's open group.

@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use ignis::cuda::Device;
-use ignis::dynamic::Communicator;
+use ignis::dynamic::{Communicator, lock};
 use ignis::{Error, Result};
 
-use crate::lock;
 use crate::operators::Operators;
 use crate::status::{invalid, misuse};
+
+const NOT_READY: &str =
+    "the communicator is not ready; end the group, or wait until ncclCommGetAsyncError gives ncclSuccess";
 
 /// `ncclComm_t`: null, or a weak reference that is never released. Only an unsafe export can be given another.
 ///
@@ -94,14 +96,14 @@ impl Comm {
         match self.made.get() {
             Some(Ok(communicator)) => Ok(communicator),
             Some(Err(error)) => Err(error.clone()),
-            None => Err(not_ready()),
+            None => Err(misuse(NOT_READY)),
         }
     }
 
     /// The communicator, if it may take a call now.
     #[inline]
     pub fn ready(&self) -> Result<&Arc<Communicator>> {
-        if self.is_busy() { Err(not_ready()) } else { self.communicator() }
+        if self.is_busy() { Err(misuse(NOT_READY)) } else { self.communicator() }
     }
 
     /// The error that failed the communicator or its creation.
@@ -113,11 +115,4 @@ impl Comm {
     pub fn report(&self, error: Error) -> Error {
         self.communicator().map_or(error.clone(), |communicator| communicator.report(error))
     }
-}
-
-#[cold]
-fn not_ready() -> Error {
-    misuse(
-        "the communicator is not ready; end the group, or wait until ncclCommGetAsyncError gives ncclSuccess",
-    )
 }

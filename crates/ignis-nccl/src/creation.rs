@@ -49,18 +49,12 @@ pub unsafe fn begin(place: *mut Handle, config: *const Config, how: Result<Const
     let (cleared, blocking) =
         unsafe { (abi::give("new communicator", place, || Ok(Handle::NULL)), abi::blocking(config)) };
     let checked = cleared.and(how).and_then(|how| Ok((how, blocking?)));
-    let (Constructor { parent, has_child, make }, blocking) = checked.inspect_err(group::fail)?;
-    ignis_os::library::keep_loaded();
-    let child = Comm::new(blocking.unwrap_or(parent.as_ref().is_none_or(|parent| parent.blocking)));
-    match has_child {
-        // SAFETY: `place` is writable, and `give` has found that it is not null.
-        true => unsafe { place.write(Handle::of(&child)) },
-        false => child.release(),
-    }
+    let (how, blocking) = checked.inspect_err(group::fail)?;
+    let blocking = blocking.unwrap_or(how.parent.as_ref().is_none_or(|parent| parent.blocking));
     // A communicator takes its parent's GPU, or else the calling thread's, as NCCL's does.
-    let device =
-        parent.as_ref().and_then(|parent| parent.device().ok()).or_else(|| Device::current().ok()?);
-    let creation = Creation { comms: Participants { parent, child, device }, make, place };
+    let device = how.parent.as_ref().and_then(|parent| parent.device().ok());
+    // SAFETY: `place` stays writable until the creation runs, and `give` has found that it is not null.
+    let creation = unsafe { Creation::new(how, blocking, device.or_else(|| Device::current().ok()?), place) };
     if group::is_open() {
         group::defer_creation(creation);
         return Ok(Status::Success);
@@ -68,20 +62,20 @@ pub unsafe fn begin(place: *mut Handle, config: *const Config, how: Result<Const
     run_together(vec![creation])
 }
 
-/// The last step of every creation. A rank with no GPU takes part too, since the others may have one.
-pub fn attach_gpu(
-    communicator: &mut Communicator,
-    device: Option<Device>,
-    stop: Interrupted<'_>,
-) -> Result<()> {
-    match communicator.attach_gpu(device, DeviceTuning::default(), stop) {
-        // A faster rank may have finished and gone. The communicator was made, and its calls will say so.
-        Err(error) if matches!(error.kind(), ErrorKind::Aborted | ErrorKind::RankLost) => Ok(()),
-        outcome => outcome,
-    }
-}
-
 impl Creation {
+    /// # Safety
+    /// `place` is valid for a write until the creation has been run or cancelled.
+    pub unsafe fn new(how: Constructor, blocking: bool, device: Option<Device>, place: *mut Handle) -> Self {
+        ignis_os::library::keep_loaded();
+        let child = Comm::new(blocking);
+        match how.has_child {
+            // SAFETY: `place` is valid for a write, as this function requires.
+            true => unsafe { place.write(Handle::of(&child)) },
+            false => child.release(),
+        }
+        Self { comms: Participants { parent: how.parent, child, device }, make: how.make, place }
+    }
+
     pub fn cancel(self) {
         // SAFETY: a creation's `place` is valid until it is cancelled.
         unsafe { self.comms.revoke_handle(self.place) };
@@ -101,7 +95,12 @@ impl Participants {
         let is_aborted = || self.all().any(|comm| comm.aborted.load(SeqCst));
         let made = catch_unwind(AssertUnwindSafe(|| {
             let Some(mut made) = make(Some(&is_aborted))? else { return Ok(None) };
-            attach_gpu(&mut made, self.device, Some(&is_aborted)).map(|()| Some(made))
+            // A rank with no GPU takes part too, since the others may have one.
+            match made.attach_gpu(self.device, DeviceTuning::default(), Some(&is_aborted)) {
+                Err(error) if !matches!(error.kind(), ErrorKind::Aborted | ErrorKind::RankLost) => Err(error),
+                // A faster rank may have finished and gone. The communicator was made, and its calls will say so.
+                _ => Ok(Some(made)),
+            }
         }));
         let panicked = |_| Err(Error::new(ErrorKind::System, "Ignis panicked; please report this"));
         self.finish(made.unwrap_or_else(panicked));

@@ -1,18 +1,16 @@
 //! Makes, inspects and ends communicators.
 
 use std::ffi::c_int;
-use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread;
 
 use ignis::cuda::{self, Device};
 use ignis::dynamic::{Communicator, Interrupted, Options};
-use ignis::{Error, ErrorKind, Result, ShrinkOptions, UniqueId};
+use ignis::{ErrorKind, Result, ShrinkOptions, UniqueId};
 
 use crate::abi::{self, Id, natural};
 use crate::comm::{Comm, Handle};
-use crate::creation::{Constructor, attach_gpu};
+use crate::creation::{Constructor, Creation, run_together};
 use crate::status::{self, Status, invalid, misuse};
 
 pub fn unique_id() -> Result<Id> {
@@ -54,26 +52,18 @@ pub unsafe fn init_all(new: *mut Handle, size: c_int, devices: *const c_int) -> 
         false => Ok(Some(Device::new(natural("device", unsafe { *devices.add(rank) })?)?)),
     };
     let devices = (0..communicators.len()).map(device_of).collect::<Result<Vec<_>>>()?;
-    // The ranks wait for each other, so each needs a thread. One that gets none is dropped, which fails the rest.
-    thread::scope(|scope| {
-        let start = |(mut communicator, device)| {
-            let attach = move || attach_gpu(&mut communicator, device, None).map(|()| communicator);
-            let message = |error| format!("cannot start a thread for each rank: {error}");
-            thread::Builder::new()
-                .spawn_scoped(scope, attach)
-                .map_err(|it| Error::new(ErrorKind::System, message(it)))
-        };
-        let threads: Vec<_> = communicators.into_iter().zip(devices).map(start).collect();
-        let ended =
-            threads.into_iter().map(|thread| thread?.join().unwrap_or_else(|panic| resume_unwind(panic)));
-        for (rank, communicator) in ended.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
-            let comm = Comm::new(true);
-            let _ = comm.made.set(Ok(Arc::new(communicator)));
-            // SAFETY: `new` is not null, so it has room for a handle for each rank.
-            unsafe { new.add(rank).write(Handle::of(&comm)) };
-        }
-        Ok(())
-    })
+    let attach_gpu = |(rank, made)| {
+        let how = Constructor { parent: None, has_child: true, make: Box::new(move |_| Ok(Some(made))) };
+        // SAFETY: `new` is not null, so it has room for each rank's handle until this function returns.
+        unsafe { Creation::new(how, true, devices[rank], new.add(rank)) }
+    };
+    let outcome = run_together(communicators.into_iter().enumerate().map(attach_gpu).collect());
+    if outcome.is_err() {
+        // SAFETY: every rank's place holds null or a handle, which `Creation::new` has written.
+        let handles = (0..devices.len()).map(|rank| unsafe { new.add(rank).replace(Handle::NULL) });
+        handles.flat_map(Handle::get).for_each(|comm| comm.release());
+    }
+    outcome.map(drop)
 }
 
 pub fn split(comm: Handle, color: c_int, key: c_int) -> Result<Constructor> {

@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ignis::Result;
 use ignis::cuda::{self, Allocation, Device};
+use ignis::dynamic::lock;
 use ignis::memory::SharedMemory;
 use ignis::raw::DeviceMemory;
 
 use crate::comm::Comm;
-use crate::lock;
 use crate::status::invalid;
 
 static ALLOCATIONS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());

@@ -1,13 +1,14 @@
 //! `ncclRedOp_t`: the five built in, and a communicator's pre-multiplied sums.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use ignis::dynamic::{Call, Work};
-use ignis::{DataType, Op, Result};
+use ignis::dynamic::{Call, Work, lock};
+use ignis::{DataType, Error, Op, Result};
 
+use crate::abi;
 use crate::status::invalid;
-use crate::{abi, lock};
 
 const BUILT_IN: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Avg];
 
@@ -28,7 +29,7 @@ pub fn built_in(code: c_int) -> Option<Op> {
 }
 
 #[derive(Default)]
-pub struct Operators(Mutex<Vec<Option<(DataType, Scalar)>>>);
+pub struct Operators(Mutex<BTreeMap<c_int, (DataType, Scalar)>>);
 
 impl Operators {
     /// Gives `call` the operator with this code.
@@ -40,7 +41,7 @@ impl Operators {
             return Ok(Work::Collective(Call { op, ..call }));
         }
         let data_type = call.data_type;
-        let factor = match self.with_entry(code, |entry| *entry)? {
+        let factor = match *lock(&self.0).get(&code).ok_or_else(|| unknown(code))? {
             (own, _) if own != data_type => {
                 return Err(invalid(format!("the operator is for {own}, not {data_type}")));
             }
@@ -50,15 +51,6 @@ impl Operators {
             (_, Scalar::At(address)) => unsafe { read(address as *const u8, data_type) },
         };
         Ok(Work::Collective(Call { factor: Some(factor), ..call }))
-    }
-
-    fn with_entry<T>(
-        &self,
-        code: c_int,
-        act: impl FnOnce(&mut Option<(DataType, Scalar)>) -> Option<T>,
-    ) -> Result<T> {
-        let found = lock(&self.0).get_mut((code as usize).wrapping_sub(BUILT_IN.len())).and_then(act);
-        found.ok_or_else(|| invalid(format!("{code} is not an operator that this communicator has made")))
     }
 
     /// # Safety
@@ -77,17 +69,19 @@ impl Operators {
             other => return Err(invalid(format!("{other} is not an ncclScalarResidence_t"))),
         };
         let mut entries = lock(&self.0);
-        let index = entries.iter().position(Option::is_none).unwrap_or(entries.len());
-        if index == entries.len() {
-            entries.push(None);
-        }
-        entries[index] = Some((data_type, scalar));
-        Ok((BUILT_IN.len() + index) as c_int)
+        let code = (BUILT_IN.len() as c_int..c_int::MAX).find(|code| !entries.contains_key(code));
+        let code = code.expect("memory runs out before the codes do");
+        entries.insert(code, (data_type, scalar));
+        Ok(code)
     }
 
     pub fn destroy(&self, code: c_int) -> Result<()> {
-        self.with_entry(code, Option::take).map(drop)
+        lock(&self.0).remove(&code).map(drop).ok_or_else(|| unknown(code))
     }
+}
+
+fn unknown(code: c_int) -> Error {
+    invalid(format!("{code} is not an operator that this communicator has made"))
 }
 
 /// # Safety

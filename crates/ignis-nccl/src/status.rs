@@ -7,10 +7,10 @@ use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
+use ignis::dynamic::lock;
 use ignis::{Error, ErrorKind, Result};
 
 use crate::comm::Handle;
-use crate::lock;
 
 /// `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,14 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
-
-use ignis::dynamic::{self, Call, Counts, Message, Region, Regions, Route};
+use ignis::dynamic::{self, Call, Counts, Message, Region, Regions, Route, Work};
 use ignis::{Op, Source};
 use pyo3::prelude::*;
 
 use crate::element::Element;
-use crate::error::{Raise, invalid};
+use crate::error::invalid;
 use crate::natural;
 use crate::view::View;
 use crate::waiting::duration;
@@ -104,13 +102,14 @@ fn uneven(lists: &Any<'_>, element: Element) -> PyResult<Box<Counts>> {
     Ok(Box::new(Counts { counts: read(0)?, receive_counts: read(1)? }))
 }
 
-/// Returns sends and receives that have passed their checks, and the views that keep their memory in place.
+/// Returns sends and receives, and the views that keep their memory in place.
 pub fn messages(
     comm: &dynamic::Communicator,
     messages: Vec<MessageArguments<'_>>,
-    timeout: Option<Duration>,
+    timeout: Option<f64>,
     stream: usize,
-) -> PyResult<(Vec<Message>, Vec<View>)> {
+) -> PyResult<(Work, Vec<View>)> {
+    let timeout = timeout.map(duration).transpose()?;
     let describe = |(sends, buffer, peer, tag): MessageArguments<'_>| {
         let view = view(comm, &buffer, !sends, stream)?;
         let route = match (sends, peer.map(|peer| natural("peer", &peer)).transpose()?) {
@@ -120,10 +119,9 @@ pub fn messages(
         let tag = tag
             .extract()
             .map_err(|_| invalid(format!("the tag is {tag:?}; give a whole number from 0 to 2**32 - 1")))?;
-        let message =
-            Message { route, tag, data_type: view.element.wire_type().0, region: view.region(), timeout };
-        comm.check_message(&message).map_err(Raise::raise)?;
-        Ok((message, view))
+        let (data_type, region) = (view.element.wire_type().0, view.region());
+        Ok((Message { route, tag, data_type, region, timeout }, view))
     };
-    messages.into_iter().map(describe).collect()
+    let (messages, views) = messages.into_iter().map(describe).collect::<PyResult<_>>()?;
+    Ok((Work::Messages(messages), views))
 }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use ignis::dynamic::{self, Collective, DeviceTuning, Interrupted, Work};
+use ignis::dynamic::{self, Collective, DeviceTuning, Interrupted, Shrunk, Work};
 use ignis::{ShrinkOptions, UniqueId};
 use pyo3::prelude::*;
 
@@ -15,6 +15,8 @@ use crate::waiting::{duration, interruptibly, is_in_signal_handler};
 use crate::{lock, natural};
 
 type Any<'py> = Bound<'py, PyAny>;
+/// A call in flight on the host, or `None` for one that has ended or is on a stream.
+type Queued = PyResult<Option<Pending>>;
 
 #[pyclass(frozen, module = "ignis._native")]
 pub struct NativeComm {
@@ -57,9 +59,19 @@ impl NativeComm {
         arguments.inspect_err(|_| py.detach(|| comm.refuse()))
     }
 
-    fn queue_on_gpu(&self, py: Python<'_>, work: Work, views: Vec<View>, stream: usize) -> PyResult<()> {
-        // SAFETY: the views keep the call's memory. The user vouches for the stream, as with any CUDA library.
-        py.detach(|| unsafe { self.inner.queue_and_keep(work, stream as _, views) }).map_err(Raise::raise)
+    /// Queues a call on `stream` if the communicator is for a GPU. Otherwise it returns the call in flight,
+    /// which advances only once it is waited for, unless `start`.
+    fn queue(slf: &Bound<'_, Self>, (work, views): (Work, Vec<View>), start: bool, stream: usize) -> Queued {
+        let (py, comm) = (slf.py(), &slf.get().inner);
+        if comm.has_gpu() {
+            // SAFETY: the views keep the call's memory. The user vouches for the stream, as in any CUDA library.
+            let queued = py.detach(|| unsafe { comm.queue_and_keep(work, stream as _, Box::new(views)) });
+            return queued.map(|()| None).map_err(Raise::raise);
+        }
+        // SAFETY: `Pending` holds the views until the call has ended, or hands them to the communicator.
+        let queue = || unsafe { comm.queue(work) };
+        let queued = if start { py.detach(|| queue().inspect(|_| comm.start_progress())) } else { queue() };
+        Ok(Some(Pending::new(slf, queued.map_err(Raise::raise)?, views)))
     }
 }
 
@@ -98,62 +110,34 @@ impl NativeComm {
     }
 
     /// Runs a collective, starts it, or queues it on `stream`. It reads the arguments itself, to count a bad call.
-    fn collective(
-        slf: &Bound<'_, Self>,
-        arguments: &Any<'_>,
-        wait: bool,
-        stream: usize,
-    ) -> PyResult<Option<Pending>> {
+    fn collective(slf: &Bound<'_, Self>, arguments: &Any<'_>, wait: bool, stream: usize) -> Queued {
         let (py, this, comm) = (slf.py(), slf.get(), &slf.get().inner);
         let (call, views) = this.checked(py, calls::collective(comm, arguments, stream))?;
-        if comm.has_gpu() {
-            if call.collective != Collective::Barrier {
-                return this.queue_on_gpu(py, Work::Collective(call), views, stream).map(|()| None);
-            }
+        if comm.has_gpu() && call.collective == Collective::Barrier {
             this.synchronize(py)?;
+        } else if comm.has_gpu() || !wait {
+            return Self::queue(slf, (Work::Collective(call), views), true, stream);
         }
-        if wait {
-            // SAFETY: the views hold the memory until this returns. Python cannot rule out a race on its contents.
-            return this.wait(py, |stop| unsafe { comm.run(&call, stop) }).map(|()| None);
-        }
-        // SAFETY: `Pending` holds the views until the call has ended, or hands them to the communicator.
-        let queued = py.detach(|| unsafe { comm.queue(call) }.inspect(|_| comm.start_progress()));
-        Ok(Some(Pending::new(slf, queued.map_err(Raise::raise)?, views)))
+        // SAFETY: the views hold the memory until this returns. Python cannot rule out a race on its contents.
+        this.wait(py, |stop| unsafe { comm.run(&call, stop) }).map(|()| None)
     }
 
-    /// Queues sends and receives on the host. Unless `start`, they advance only once they are waited for.
+    /// Queues sends and receives together. Unless `start`, the host's advance only once they are waited for.
     fn messages(
         slf: &Bound<'_, Self>,
         all: Vec<MessageArguments<'_>>,
         timeout: Option<f64>,
         start: bool,
-    ) -> PyResult<Pending> {
-        let (timeout, comm) = (timeout.map(duration).transpose()?, slf.get().ready()?);
-        let (messages, views) = calls::messages(comm, all, timeout, 0)?;
-        // SAFETY: `Pending` holds the views until the messages have ended, or hands them to the communicator.
-        let queued = unsafe { comm.queue_messages(&messages) }.map_err(Raise::raise)?;
-        if start {
-            slf.py().detach(|| comm.start_progress());
-        }
-        Ok(Pending::new(slf, queued, views))
-    }
-
-    fn messages_on_gpu(
-        &self,
-        py: Python<'_>,
-        all: Vec<MessageArguments<'_>>,
-        timeout: Option<f64>,
         stream: usize,
-    ) -> PyResult<()> {
-        let timeout = timeout.map(duration).transpose()?;
-        let (messages, views) = calls::messages(self.ready()?, all, timeout, stream)?;
-        self.queue_on_gpu(py, Work::Messages(messages), views, stream)
+    ) -> Queued {
+        Self::queue(slf, calls::messages(slf.get().ready()?, all, timeout, stream)?, start, stream)
     }
 
     /// Starts a send or a receive on the host, whose timeout runs only once it is waited for.
     fn post(slf: &Bound<'_, Self>, message: MessageArguments<'_>) -> PyResult<Pending> {
         let sends = message.0;
-        let mut pending = Self::messages(slf, vec![message], Some(f64::INFINITY), true)?;
+        let pending = Self::messages(slf, vec![message], Some(f64::INFINITY), true, 0)?;
+        let mut pending = pending.ok_or_else(|| misuse("only a host communicator posts messages"))?;
         pending.defers_timeout = true;
         let mut posted = lock(&slf.get().posted);
         posted.retain(|(message, _)| !message.is_done());
@@ -180,12 +164,7 @@ impl NativeComm {
         Ok(self.wait(py, |stop| self.inner.split(color, key, stop))?.map(Self::new))
     }
 
-    fn shrink(
-        &self,
-        py: Python<'_>,
-        exclude: Vec<Any<'_>>,
-        allow_minority: bool,
-    ) -> PyResult<(Self, Vec<Option<usize>>, u64)> {
+    fn shrink(&self, py: Python<'_>, exclude: Vec<Any<'_>>, allow_minority: bool) -> PyResult<Shrunk<Self>> {
         let comm = self.ready()?;
         let exclude: PyResult<Vec<_>> = exclude.iter().map(|rank| natural("excluded rank", rank)).collect();
         let options = ShrinkOptions::default().exclude(exclude?).allow_minority(allow_minority);

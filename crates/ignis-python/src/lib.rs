@@ -15,8 +15,8 @@ mod rdma;
 mod view;
 mod waiting;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+// No holder of a lock in this crate waits for the GIL.
+use ignis::dynamic::lock;
 use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
@@ -25,12 +25,6 @@ mod _native {
 
     use pyo3::prelude::*;
 
-    #[pymodule_export]
-    use crate::builder::Builder;
-    #[pymodule_export]
-    use crate::calls::Collective;
-    #[pymodule_export]
-    use crate::communicator::NativeComm;
     #[pymodule_export]
     use crate::cuda::{
         DeviceMemory, cuda_devices, cuda_load_error, device_location, device_rw_access, pinned_device_prop,
@@ -45,7 +39,7 @@ mod _native {
         QueuePair, RemoteRegion, Slice, rdma_adapters,
     };
     #[pymodule_export]
-    use crate::view::Raw;
+    use crate::{builder::Builder, calls::Collective, communicator::NativeComm, view::Raw};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -61,11 +55,6 @@ mod _native {
     fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> i32 {
         py.detach(|| ignis_cli::main_as(program, arguments))
     }
-}
-
-/// Locks a mutex. No holder of one waits for the GIL, or for a peer.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Reads a size, offset, count or rank. Python's own conversion would not say which was negative.

@@ -2,8 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
 
 use ignis::dynamic;
@@ -79,62 +79,46 @@ impl Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         if !self.call.is_done() {
-            self.owner.get().inner.keep(&self.call, self.take_views());
+            self.owner.get().inner.keep(&self.call, Box::new(self.take_views()));
         }
     }
 }
 
-#[derive(Default)]
-struct TokenQueue {
-    tokens: Mutex<VecDeque<u64>>,
-    changed: Condvar,
-}
-
-impl TokenQueue {
-    fn put(&self, token: u64) {
-        lock(&self.tokens).push_back(token);
-        self.changed.notify_one();
-    }
-}
-
-struct TokenWaker(Arc<TokenQueue>, u64);
+/// Sends its token when it is woken.
+struct TokenWaker(Sender<u64>, u64);
 
 impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
-        self.0.put(self.1);
+        let _ = self.0.send(self.1);
     }
 }
 
-/// Lets one thread sleep until any of many calls has ended.
+/// A queue of tokens, which lets one thread sleep until any of many calls has ended.
 #[pyclass(frozen, module = "ignis._native")]
-pub struct Completions(Arc<TokenQueue>);
+pub struct Completions(Sender<u64>, Mutex<Receiver<u64>>);
 
 #[pymethods]
 impl Completions {
     #[new]
     fn new() -> Self {
-        Self(Arc::default())
+        let (sender, receiver) = channel();
+        Self(sender, Mutex::new(receiver))
     }
 
     /// Puts `token` in the queue once a part of `pending` that is now in flight has ended, or at once if none is.
     fn watch(&self, pending: &Pending, token: u64) {
-        let waker = Waker::from(Arc::new(TokenWaker(Arc::clone(&self.0), token)));
+        let waker = Waker::from(Arc::new(TokenWaker(self.0.clone(), token)));
         if pending.call.poll(&mut Context::from_waker(&waker)).is_ready() {
-            self.0.put(token);
+            waker.wake();
         }
     }
 
     fn put(&self, token: u64) {
-        self.0.put(token);
+        let _ = self.0.send(token);
     }
 
     /// The next token, unless `timeout` seconds pass first.
     fn take(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<u64>> {
-        let (limit, queue) = (duration(timeout)?, &self.0);
-        Ok(py.detach(|| {
-            let woken =
-                queue.changed.wait_timeout_while(lock(&queue.tokens), limit, |tokens| tokens.is_empty());
-            woken.unwrap_or_else(PoisonError::into_inner).0.pop_front()
-        }))
+        duration(timeout).map(|limit| py.detach(|| lock(&self.1).recv_timeout(limit).ok()))
     }
 }

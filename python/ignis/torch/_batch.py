@@ -64,17 +64,8 @@ class Batch:
     ) -> None:
         """It is in place if `source is target`."""
         in_place = source is target
-        arguments = (
-            which,
-            raw(source),
-            None if in_place else raw(target),
-            in_place,
-            op[0],
-            root,
-            counts,
-            op[1],
-            self._timeout,
-        )
+        output = None if in_place else raw(target)
+        arguments = (which, raw(source), output, in_place, op[0], root, counts, op[1], self._timeout)
         either = target if source is None else source
         device = either.device if either is not None and either.is_cuda else None
         if self.is_counted and device != self._device:

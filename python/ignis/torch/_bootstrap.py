@@ -32,9 +32,8 @@ def join(
     """`is_one_job` says that one launcher started all the ranks, so that its variables describe them."""
     interface = _interface(is_one_job)
     try:
-        return _join(
-            Builder(timeout=timeout.total_seconds(), interface=interface), store, rank, size, timeout
-        )
+        builder = Builder(timeout=timeout.total_seconds(), interface=interface)
+        return _join(builder, store, rank, size, timeout)
     except Error as error:
         if interface:
             # The library knows the setting only by its own name.

@@ -10,7 +10,7 @@ use ignis::{Communicator, DataType, Op};
 
 use super::Options;
 use super::gpu::{Gpu, Processor};
-use super::memory::Memory;
+use super::memory::{Memory, allocate};
 use super::operation::Operation;
 use super::pattern::Pattern;
 use crate::Result;
@@ -55,8 +55,8 @@ impl Case {
 impl<'a> Bench<'a> {
     pub fn new(mut comm: Communicator, options: &'a Options) -> Result<Self> {
         let side = options.last_size().max(BATCH_BYTES).max(8 * comm.size()).next_multiple_of(CACHE_LINE);
-        let memory = Memory::new(options.memory, 2 * side)?;
-        let gpu = (options.device == Processor::Cuda).then(|| Gpu::new(&mut comm, 2 * side)).transpose()?;
+        let memory = allocate(options.memory, 2 * side)?;
+        let gpu = if options.device == Processor::Cuda { Some(Gpu::new(&mut comm, 2 * side)?) } else { None };
         Ok(Self { memory, gpu, comm, options, calls_made: 0 })
     }
 
@@ -70,7 +70,7 @@ impl<'a> Bench<'a> {
             self.options.rounds.map_or(((256 << 20) / stride).clamp(5, 41), |rounds| rounds as usize);
         let (input_at, output_at) = match self.options.in_place && case.operation != Operation::SendReceive {
             true => (part.in_place[0] * block, part.in_place[1] * block),
-            false => (0, self.memory.bytes().len() / 2),
+            false => (0, self.memory.len() / 2),
         };
         let input =
             |call: usize| input_at + call * stride..input_at + call * stride + part.input_blocks * block;
@@ -79,7 +79,7 @@ impl<'a> Bench<'a> {
 
         let (mut times, mut errors) = (Vec::new(), [0]);
         for _ in 0..WARM_UP_ROUNDS + rounds {
-            let (memory, first) = (self.memory.bytes(), self.calls_made);
+            let (memory, first) = (&mut self.memory[..], self.calls_made);
             (0..batch).for_each(|call| pattern.fill(&mut memory[input(call)], rank, first + call));
             if let Some(gpu) = &mut self.gpu {
                 gpu.upload(memory, input(0).start..input(batch - 1).end)?;
@@ -100,10 +100,10 @@ impl<'a> Bench<'a> {
             // Where ranks share a processor, checking now would slow those that are still being timed.
             self.comm.barrier()?;
             if let Some(gpu) = &self.gpu {
-                gpu.download(self.memory.bytes(), output(0).start..output(batch - 1).end)?;
+                gpu.download(&mut self.memory, output(0).start..output(batch - 1).end)?;
             }
             for call in 0..batch {
-                let blocks = self.memory.bytes()[output(call)].chunks(block.max(1));
+                let blocks = self.memory[output(call)].chunks(block.max(1));
                 for (found, origin) in blocks.zip(&part.output) {
                     errors[0] += pattern.errors(found, origin.rank, first + call + origin.block * case.count);
                 }
@@ -123,29 +123,24 @@ impl<'a> Bench<'a> {
     /// # Safety
     /// The regions lie in the GPU's buffer if there is one, and else in `memory`, which nothing else is using.
     unsafe fn call(&self, case: &Case, input: Region, output: Region) -> ignis::Result<()> {
-        let (comm, data_type) = (self.comm.dynamic(), case.data_type);
-        if let Operation::Collective(collective) = case.operation {
+        let (comm, data_type, root) = (self.comm.dynamic(), case.data_type, self.options.root);
+        let work = if let Operation::Collective(collective) = case.operation {
             let call = Call::new(collective, data_type, Regions::Apart(input, output));
-            let call = Call { op: case.op.unwrap_or(Op::Sum), root: self.options.root, ..call };
-            // SAFETY: the regions lie in the buffer that the call is for, and a host call blocks.
-            return unsafe {
-                match &self.gpu {
-                    Some(gpu) => gpu.queue(Work::Collective(call)),
-                    None => comm.run(&call, None),
-                }
-            };
-        }
-        let (rank, ranks) = (self.comm.rank(), self.comm.size());
-        let sides = [
-            (Route::To((rank + 1) % ranks), input),
-            (Route::From(((rank + ranks - 1) % ranks).into()), output),
-        ];
-        let sides = sides.map(|(route, region)| Message { route, tag: 0, data_type, region, timeout: None });
-        match &self.gpu {
-            // SAFETY: the regions lie in the GPU's buffer.
-            Some(gpu) => unsafe { gpu.queue(Work::Messages(sides.into())) },
-            // SAFETY: the regions lie in `memory`, and `wait` returns only once both messages have ended.
-            None => unsafe { comm.queue_messages(&sides) }?.wait(None).map(drop),
+            Work::Collective(Call { op: case.op.unwrap_or(Op::Sum), root, ..call })
+        } else {
+            let (rank, ranks) = (self.comm.rank(), self.comm.size());
+            let (to, from) =
+                (Route::To((rank + 1) % ranks), Route::From(((rank + ranks - 1) % ranks).into()));
+            let message = |route, region| Message { route, tag: 0, data_type, region, timeout: None };
+            Work::Messages(vec![message(to, input), message(from, output)].into())
+        };
+        // SAFETY: the regions lie in the buffer that the call is for, and each host arm waits until it ends.
+        unsafe {
+            match (&self.gpu, work) {
+                (Some(gpu), work) => gpu.queue(work),
+                (None, Work::Collective(ref call)) => comm.run(call, None),
+                (None, work) => comm.queue(work)?.wait(None).map(drop),
+            }
         }
     }
 }

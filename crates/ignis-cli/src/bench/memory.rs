@@ -1,5 +1,7 @@
 //! The buffers under test.
 
+use std::ops::DerefMut;
+
 use ignis::memory::SharedMemory;
 
 use crate::Result;
@@ -13,26 +15,14 @@ pub enum Kind {
     Shared,
 }
 
-pub enum Memory {
-    Heap(Vec<u8>),
-    Shared(SharedMemory),
-}
+pub type Memory = Box<dyn DerefMut<Target = [u8]>>;
 
-impl Memory {
-    pub fn new(kind: Kind, bytes: usize) -> Result<Self> {
-        if kind == Kind::Shared {
-            return Ok(Self::Shared(SharedMemory::new(bytes)?));
-        }
-        // `vec!` leaves its pages untouched, but aborts if there is no room. So this asks first.
-        let room = Vec::<u8>::new().try_reserve_exact(bytes);
-        room.map_err(|_| format!("cannot allocate {bytes} bytes; lower --max-bytes"))?;
-        Ok(Self::Heap(vec![0; bytes]))
+pub fn allocate(kind: Kind, bytes: usize) -> Result<Memory> {
+    if kind == Kind::Shared {
+        return Ok(Box::new(SharedMemory::<u8>::new(bytes)?));
     }
-
-    pub fn bytes(&mut self) -> &mut [u8] {
-        match self {
-            Self::Heap(heap) => heap,
-            Self::Shared(shared) => shared,
-        }
-    }
+    // `vec!` leaves its pages untouched, but aborts if there is no room. So this asks first.
+    let room = Vec::<u8>::new().try_reserve_exact(bytes);
+    room.map_err(|_| format!("cannot allocate {bytes} bytes; lower --max-bytes"))?;
+    Ok(Box::new(vec![0; bytes]))
 }

@@ -9,7 +9,7 @@ const PERIOD: usize = 1021;
 
 pub struct Pattern {
     element: usize,
-    /// Two periods each, so that a whole one starts at any phase.
+    /// Each table holds two periods, so that a whole one starts at any phase.
     inputs: Vec<Vec<u8>>,
     reduced: Vec<u8>,
 }
@@ -17,18 +17,13 @@ pub struct Pattern {
 impl Pattern {
     pub fn new(data_type: DataType, op: Op, ranks: usize) -> Self {
         let table = |value: &dyn Fn(usize) -> [u8; 8]| {
-            (0..PERIOD)
-                .flat_map(|at| value(at).into_iter().take(data_type.size()))
-                .collect::<Vec<_>>()
-                .repeat(2)
+            Vec::from_iter((0..PERIOD).flat_map(|at| value(at).into_iter().take(data_type.size()))).repeat(2)
         };
+        // Odd factors keep a wrapping product from becoming 0.
+        let odd = u64::from(op == Op::Product);
         let reduce = |ranks_from: std::ops::Range<usize>, at: usize| match data_type.is_float() {
             true => reduce_floats(data_type, op, ranks_from.map(|rank| float(op, rank, ranks, at))),
-            false => reduce_integers(
-                data_type,
-                op,
-                ranks_from.map(|rank| noise(rank, at) | u64::from(op == Op::Product)),
-            ),
+            false => reduce_integers(data_type, op, ranks_from.map(|rank| noise(rank, at) | odd)),
         };
         Self {
             element: data_type.size(),
@@ -65,7 +60,7 @@ fn noise(rank: usize, at: usize) -> u64 {
 fn float(op: Op, rank: usize, ranks: usize, at: usize) -> f64 {
     let value = (noise(rank, at) % 251) as f64 - 125.0;
     match op {
-        // Two large factors at most, so that no number of ranks overflows.
+        // At most two factors are large, so that no number of ranks overflows.
         Op::Product if (rank + at) % ranks > 1 => 1f64.copysign(value),
         _ => value,
     }

@@ -24,7 +24,7 @@ pub struct Report {
     #[serde(skip)]
     format: Format,
     ranks: usize,
-    /// The kinds that rank 0 has to its peers.
+    /// The kinds of link that rank 0 has to its peers.
     links: BTreeSet<String>,
     memory: Kind,
     gpu: Option<Description>,
@@ -67,17 +67,8 @@ impl Report {
                 let paths = paths.iter().cloned().reduce(|one, other| format!("{one} and {other}"));
                 writeln!(stdout(), "# device: {name}; paths: {}", paths.as_deref().unwrap_or("none"))?;
             }
-            print_row([
-                "# collective",
-                "bytes",
-                "count",
-                "type",
-                "op",
-                "time (us)",
-                "algbw (GB/s)",
-                "busbw (GB/s)",
-                "errors",
-            ])?;
+            let [algbw, busbw] = ["algbw (GB/s)", "busbw (GB/s)"];
+            print_row(["# collective", "bytes", "count", "type", "op", "time (us)", algbw, busbw, "errors"])?;
         }
         Ok(Self { format, ranks, links, memory, gpu, in_place, errors: 0, results: Vec::new() })
     }

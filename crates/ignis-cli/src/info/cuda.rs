@@ -11,10 +11,8 @@ pub fn facts() -> Facts {
     let (version, devices) = match cuda::driver_version().and_then(|version| Ok((version, Device::all()?))) {
         Ok(found) => found,
         Err(error) => {
-            return vec![(
-                "driver",
-                availability(Err::<(), _>(cuda::load_error().unwrap_or(error.to_string()))),
-            )];
+            let reason = cuda::load_error().unwrap_or(error.to_string());
+            return vec![("driver", availability(Err::<(), _>(reason)))];
         }
     };
     let gpus = devices

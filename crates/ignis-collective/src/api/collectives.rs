@@ -26,7 +26,7 @@ macro_rules! collectives {
             pub fn $starting<B: OwnedBuffers>(&mut self, mut buffers: B, $($argument: $type),*) -> Result<Pending<B>, Failed<B>> {
                 let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
                 // SAFETY: the call's memory is that of `buffers`, whose elements stay put when it moves.
-                unsafe { self.start(call, buffers) }
+                unsafe { self.start(Work::Collective(call), buffers, |buffers, _| buffers) }
             }
         )*}
 
@@ -111,14 +111,6 @@ impl Communicator {
     /// Starts [`barrier`](Self::barrier), and returns at once.
     pub fn start_barrier(&mut self) -> Result<Pending<()>, Failed<()>> {
         // SAFETY: a barrier has no memory.
-        unsafe { self.start(Call::barrier(), ()) }
-    }
-
-    /// # Safety
-    /// `buffers` owns the call's memory, which stays put when it moves.
-    unsafe fn start<B: Send + 'static>(&mut self, call: Call, buffers: B) -> Result<Pending<B>, Failed<B>> {
-        // SAFETY: `Pending` holds the buffers until the call ends, or leaks them.
-        let queued = unsafe { self.inner.queue(call) };
-        Pending::start(self, queued, buffers, |buffers, _| buffers)
+        unsafe { self.start(Work::Collective(Call::barrier()), (), |(), _| ()) }
     }
 }

@@ -108,7 +108,7 @@ impl DeviceCommunicator {
 
     /// How GPU data gets to and from a rank. `None` for this rank, and for one that does not exist.
     pub fn path(&self, peer: usize) -> Option<DevicePath> {
-        self.raw().path(peer)
+        self.raw().topology.path_to(peer)
     }
 
     /// What carries [staged](DevicePath::Staging) data to and from a rank.
@@ -118,7 +118,7 @@ impl DeviceCommunicator {
 
     /// The ranks that use this rank's GPU, itself included. They take turns on it.
     pub fn ranks_on_device(&self) -> &[usize] {
-        self.raw().ranks_on_device()
+        &self.raw().topology.ranks_on_device
     }
 
     /// Sets how long the calls made from now on may wait for a peer, or for their own stream.
@@ -193,7 +193,7 @@ impl<'a> DeviceGroup<'a> {
 
     /// Queues them all on `stream`. One bad argument refuses the whole group.
     pub fn queue(self, stream: &Stream) -> Result<()> {
-        self.communicator.queue(Work::Messages(self.messages), self.owners, stream)
+        self.communicator.queue(Work::Messages(self.messages.into()), self.owners, stream)
     }
 
     fn add<B: DeviceInput>(mut self, buffer: &'a B, route: Route) -> Self {

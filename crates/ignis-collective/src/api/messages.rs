@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::dynamic::{Message, Route};
+use crate::dynamic::{Message, Route, Work};
 use crate::{Buffer, BufferMut, Communicator, Failed, OwnedBuffer, Pending, Received, Result, Source};
 
 fn sending<B: Buffer + ?Sized>(buffer: &B, to: usize, tag: u32) -> Message {
@@ -20,7 +20,7 @@ impl Communicator {
     /// so ranks that send to each other use a [`group`](Self::group).
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, to: usize, tag: u32) -> Result<()> {
         // SAFETY: the buffer is borrowed until the call has ended.
-        unsafe { self.inner.queue_messages(&[sending(buffer, to, tag)]) }?.wait(None).map(drop)
+        unsafe { self.inner.queue(Work::message(sending(buffer, to, tag))) }?.wait(None).map(drop)
     }
 
     /// Receives a message of exactly the buffer's length and type, from a rank or from [`Source::Any`].
@@ -32,7 +32,7 @@ impl Communicator {
         tag: u32,
     ) -> Result<Received> {
         // SAFETY: the buffer is borrowed until the call has ended.
-        unsafe { self.inner.queue_messages(&[receiving(buffer, from.into(), tag)]) }?.wait(None)
+        unsafe { self.inner.queue(Work::message(receiving(buffer, from.into(), tag))) }?.wait(None)
     }
 
     /// Starts [`send`](Self::send), and returns at once.
@@ -42,9 +42,8 @@ impl Communicator {
         to: usize,
         tag: u32,
     ) -> Result<Pending<B>, Failed<B>> {
-        // SAFETY: `Pending` holds the buffer until the call ends, or leaks it.
-        let queued = unsafe { self.inner.queue_messages(&[sending(&buffer, to, tag)]) };
-        Pending::start(self, queued, buffer, |buffer, _| buffer)
+        // SAFETY: the message's memory is that of `buffer`, whose elements stay put when it moves.
+        unsafe { self.start(Work::message(sending(&buffer, to, tag)), buffer, |buffer, _| buffer) }
     }
 
     /// Starts [`receive`](Self::receive), and returns at once.
@@ -54,9 +53,9 @@ impl Communicator {
         from: impl Into<Source>,
         tag: u32,
     ) -> Result<Pending<B, (B, Received)>, Failed<B>> {
-        // SAFETY: `Pending` holds the buffer until the call ends, or leaks it.
-        let queued = unsafe { self.inner.queue_messages(&[receiving(&mut buffer, from.into(), tag)]) };
-        Pending::start(self, queued, buffer, |buffer, received| (buffer, received))
+        let work = Work::message(receiving(&mut buffer, from.into(), tag));
+        // SAFETY: the message's memory is that of `buffer`, whose elements stay put when it moves.
+        unsafe { self.start(work, buffer, |buffer, received| (buffer, received)) }
     }
 
     /// Collects sends and receives that run together, so that their order cannot deadlock.
@@ -95,9 +94,9 @@ impl<'a> Group<'a> {
     /// Runs them all, and returns what each receive took. One bad argument refuses the whole group.
     pub fn run(self) -> Result<Vec<Received>> {
         // SAFETY: the buffers are borrowed until `wait` returns, which is once every message has ended.
-        let pending = unsafe { self.communicator.inner.queue_messages(&self.messages)? };
+        let pending = unsafe { self.communicator.inner.queue(Work::Messages(self.messages[..].into()))? };
         pending.wait(None)?;
-        let calls = self.messages.iter().zip(pending.calls());
+        let calls = self.messages.iter().zip(&pending.calls);
         calls.filter(|(it, _)| matches!(it.route, Route::From(_))).map(|(_, call)| call.wait(None)).collect()
     }
 }

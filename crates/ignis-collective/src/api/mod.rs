@@ -8,4 +8,3 @@ pub mod device_buffer;
 pub mod device_communicator;
 pub mod messages;
 pub mod pending;
-pub mod reshape;

@@ -1,10 +1,9 @@
-#![forbid(unsafe_code)]
-
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::{Communicator, Error, Received, Result, dynamic};
+use crate::dynamic::{self, Work};
+use crate::{Communicator, Error, Received, Result};
 
 /// A call in flight, which owns its buffers `B` and advances without being waited for.
 ///
@@ -27,22 +26,26 @@ pub struct Failed<B> {
     pub buffers: B,
 }
 
-impl<B: Send + 'static, T> Pending<B, T> {
-    /// Takes over a call that has just been queued on `buffers`, and makes it advance.
-    pub(super) fn start(
-        communicator: &Communicator,
-        queued: Result<dynamic::Pending>,
+impl Communicator {
+    /// # Safety
+    /// `buffers` owns the call's memory, which stays put when `buffers` moves.
+    pub(super) unsafe fn start<B: Send + 'static, T>(
+        &self,
+        work: Work,
         buffers: B,
         output: fn(B, Received) -> T,
-    ) -> Result<Self, Failed<B>> {
-        let pending = match queued {
-            Ok(call) => Self { call, buffers: Some(buffers), output },
+    ) -> Result<Pending<B, T>, Failed<B>> {
+        // SAFETY: `Pending` holds the buffers until the call ends, or leaks them.
+        let pending = match unsafe { self.inner.queue(work) } {
+            Ok(call) => Pending { call, buffers: Some(buffers), output },
             Err(error) => return Err(Failed { error, buffers }),
         };
-        communicator.inner.start_progress();
+        self.inner.start_progress();
         Ok(pending)
     }
+}
 
+impl<B: Send + 'static, T> Pending<B, T> {
     /// Whether the call has ended, so that `wait` would return at once.
     pub fn is_done(&self) -> bool {
         self.call.is_done()
@@ -76,7 +79,8 @@ impl<B: Send + 'static, T> Future for Pending<B, T> {
 impl<B: Send + 'static, T> Drop for Pending<B, T> {
     fn drop(&mut self) {
         if let Some(buffers) = self.buffers.take() {
-            self.call.free_when_done(buffers);
+            // A typed call is a single one. Whichever thread ends it drops the buffers.
+            self.call.calls[0].keep(buffers);
         }
     }
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 use ignis_memory::cuda::Stream;
 
 use super::pending::Kept;
-use super::{Call, Interrupted, Message, Work};
-use crate::gpu::DeviceExecutor;
+use super::{Call, Interrupted, Work};
+use crate::gpu::{DeviceCall, DeviceExecutor};
 use crate::runtime::{Executor, HostCommunicator};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, lock};
 
 /// One rank of a communicator, for calls on untyped host or GPU memory, from any thread.
 pub struct Communicator {
@@ -76,21 +76,18 @@ impl Communicator {
     /// # Safety
     /// The call's memory stays allocated until the stream has passed the call.
     pub unsafe fn queue_on_stream(&self, work: Work, stream: &Stream) -> Result<()> {
+        let call = DeviceCall { executor: self.gpu()?, work, streams: vec![stream] };
         // SAFETY: the caller keeps the memory allocated until the stream has passed the call.
-        unsafe { self.gpu()?.queue(work, stream) }.map_err(|error| self.report(error))
+        unsafe { DeviceExecutor::queue_together(vec![call]) }.map_err(|error| self.report(error))
     }
 
     /// Checks a call's arguments without making it, so that a group can be refused before any of it runs.
     pub fn check(&self, work: &Work) -> Result<()> {
         match work {
             Work::Collective(call) | Work::ScaledByDevice(call, _) => self.executor().check_call(call),
-            Work::Messages(messages) => messages.iter().try_for_each(|message| self.check_message(message)),
+            Work::Messages(messages) => messages.iter().try_for_each(|it| self.executor().check_message(it)),
             Work::Refused(error) => Err(error.clone()),
         }
-    }
-
-    pub fn check_message(&self, message: &Message) -> Result<()> {
-        self.executor().check_message(message)
     }
 
     /// Uses up the number of a collective that the binding has refused. Otherwise this rank's next
@@ -146,7 +143,10 @@ impl Communicator {
     pub fn synchronize(&self, interrupted: Interrupted<'_>) -> Result<()> {
         let Some(gpu) = &self.gpu else { return Ok(()) };
         self.wait_or_abort(interrupted, || gpu.synchronize())?;
-        self.await_kept(interrupted);
+        // The user may free the kept buffers next. Their events closely follow the calls on the streams.
+        while !lock(&self.kept).iter().all(Kept::is_finished) && !interrupted.is_some_and(|check| check()) {
+            thread::yield_now();
+        }
         Ok(())
     }
 

@@ -10,6 +10,9 @@ use crate::gpu::{DeviceExecutor, DevicePath};
 use crate::runtime::{HostCommunicator, Survivors};
 use crate::{Result, ShrinkOptions, UniqueId};
 
+/// A communicator's id, this rank, and the number of ranks.
+type Place<'a> = (&'a UniqueId, usize, usize);
+
 /// The settings that a user has chosen. The rest come from the environment.
 #[derive(Clone, Debug, Default)]
 pub struct Options(pub(crate) Choices);
@@ -40,12 +43,8 @@ impl Options {
         UniqueId::open(&self.settings()?, true)
     }
 
-    /// Joins as `(id, rank, size)`, or else as the launcher says.
-    pub fn join(
-        &self,
-        place: Option<(&UniqueId, usize, usize)>,
-        stop: Interrupted<'_>,
-    ) -> Result<Communicator> {
+    /// Joins at `place`, or else as the launcher says.
+    pub fn join(&self, place: Option<Place<'_>>, stop: Interrupted<'_>) -> Result<Communicator> {
         let (settings, problem) = self.resolve();
         HostCommunicator::join(place, settings, problem, stop).map(Communicator::new)
     }
@@ -57,7 +56,7 @@ impl Options {
 }
 
 /// The survivors' communicator, each old rank's number in it, and how many collectives all of them completed.
-pub type Shrunk = (Communicator, Vec<Option<usize>>, u64);
+pub type Shrunk<C = Communicator> = (C, Vec<Option<usize>>, u64);
 
 /// A communicator that is made from another has no GPU side until one is attached.
 impl Communicator {

@@ -58,23 +58,7 @@ impl Communicator {
                     run_group(vec![GroupCall { communicator: Arc::clone(self), work, stream }])
                 }
                 Work::Collective(call) => self.run(&call, None),
-                work => self.wait_for(self.queue_on_host(work)),
-            }
-        }
-    }
-
-    /// # Safety
-    /// The call's memory is valid, and left to it until it has ended.
-    unsafe fn queue_on_host(&self, work: Work) -> Result<Pending> {
-        match work {
-            // SAFETY: the caller leaves the memory to the call until it has ended.
-            Work::Collective(call) => unsafe { self.queue(call) },
-            // SAFETY: the caller leaves the memory to the messages until they have ended.
-            Work::Messages(messages) => unsafe { self.queue_messages(&messages) },
-            Work::ScaledByDevice(..) => unreachable!("the call's factor sends it to a GPU"),
-            Work::Refused(error) => {
-                self.executor().refuse();
-                Err(error)
+                work => self.wait_for(self.queue(work)),
             }
         }
     }
@@ -106,7 +90,7 @@ pub unsafe fn run_group(calls: Vec<GroupCall>) -> Result<()> {
     let mut started = Vec::with_capacity(on_host.len());
     for GroupCall { communicator, work, .. } in on_host {
         // SAFETY: the caller leaves the memory to the call until this returns, and every call is waited for.
-        let pending = unsafe { communicator.queue_on_host(work) };
+        let pending = unsafe { communicator.queue(work) };
         if is_other(&communicator) {
             communicator.start_progress();
         }

@@ -13,7 +13,7 @@ pub use creation::{Options, Shrunk};
 pub use group::{GroupCall, refuse_group, run_group};
 pub use pending::Pending;
 
-pub use crate::base::{Interrupted, MOST_RANKS};
+pub use crate::base::{Interrupted, MOST_RANKS, lock};
 pub use crate::gpu::{DeviceTuning, Work};
 pub use crate::model::call::{Call, Counts, Message, Region, Regions, Route};
 pub use crate::model::signature::Collective;

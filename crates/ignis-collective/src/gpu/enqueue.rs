@@ -119,12 +119,12 @@ impl<'a> Admitted<'a> {
             CheckedWork::Messages(messages, timeout) => (planner.messages(messages), timeout),
             CheckedWork::Refused => {
                 let actions = vec![Action::Refuse];
-                self.reservation.send(ProxyTask { actions, begin: last, end: last, timeout: None });
+                self.reservation.send(ProxyTask { actions, begin: last, end: last, timeout: Duration::MAX });
                 return None;
             }
         };
-        let (begin, end, timeout) =
-            (last + 1, last + plan.steps as u64 + 2, timeout.or(proxy.host.timeout()));
+        let (begin, end) = (last + 1, last + plan.steps as u64 + 2);
+        let timeout = timeout.or(proxy.host.timeout()).unwrap_or(Duration::MAX);
         counters.last_stage = end;
         self.reservation.send(ProxyTask { actions: plan.actions, begin, end, timeout });
         Some(Stages { owner, streams: self.streams, begin, next: begin, end, widest: plan.widest })

@@ -221,10 +221,8 @@ impl<'r, 'p> Exchange<'r, 'p> {
                 }
             }
             flow.started += 1;
-            flow.awaited = None;
-            if flow.started < count {
-                flow.awaited = Some(self.control_message(from_peer, CHUNK, [0; 2])?);
-            }
+            let is_last = flow.started == count;
+            flow.awaited = if is_last { None } else { Some(self.control_message(from_peer, CHUNK, [0; 2])?) };
         }
         for chunk in &mut flow.chunks {
             if let Chunk::OnHost { slot, index, ref on_host } = *chunk
@@ -287,9 +285,8 @@ impl<'r, 'p> Exchange<'r, 'p> {
     }
 
     fn start(&mut self, route: Route, tag: u32, region: Region, words: Vec<u64>) -> Result<HostMessage> {
-        let host = Arc::clone(&self.task.proxy.host);
-        let message =
-            Message { route, tag, data_type: DataType::U8, region, timeout: Some(self.task.timeout) };
+        let (host, timeout) = (Arc::clone(&self.task.proxy.host), Some(self.task.timeout));
+        let message = Message { route, tag, data_type: DataType::U8, region, timeout };
         // SAFETY: the memory is `words`, or a slot that is not reused until the message has ended.
         // Dropping a `HostMessage` waits for that.
         let handle = unsafe { host.queue_message(message)? };
@@ -304,17 +301,15 @@ fn shape(message: &DeviceMessage) -> [u64; 2] {
 }
 
 fn check_shapes(rank: usize, send: &DeviceMessage, wanted: &[u64]) -> Result<()> {
+    let (peer, data_type, [count, _]) = (send.peer, send.data_type, shape(send));
     if shape(send) == wanted {
         return Ok(());
     }
     let wanted_type = DataType::ALL.iter().find(|&&known| known as u64 == wanted[1]);
     let wanted_type = wanted_type.map_or("?".into(), DataType::to_string);
     let message = format!(
-        "ranks disagree on the size of a GPU message: rank {rank} sends {} elements of {}, but rank {} receives {} of {wanted_type}",
-        shape(send)[0],
-        send.data_type,
-        send.peer,
+        "ranks disagree on the size of a GPU message: rank {rank} sends {count} elements of {data_type}, but rank {peer} receives {} of {wanted_type}",
         wanted[0]
     );
-    Err(Error::about(ErrorKind::Mismatch, [rank, send.peer], message))
+    Err(Error::about(ErrorKind::Mismatch, [rank, peer], message))
 }

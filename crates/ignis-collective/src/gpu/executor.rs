@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use ignis_memory::cuda::{self, Device, Stream};
 use ignis_reduce::DataType;
+use smallvec::SmallVec;
 
-use super::DevicePath;
 use super::enqueue::{Admitted, CheckedWork, Enqueuer, enqueue_together, free_unused};
 use super::plan::{DeviceMessage, Factor, check_messages_to_self};
 use super::proxy::{Proxy, back_off};
@@ -25,12 +25,17 @@ pub enum Work {
     /// A reduction whose [`Call::factor`] is instead read from this device address, when the stream gets there.
     ScaledByDevice(Call, u64),
     /// Sends and receives that advance together. A GPU ignores their tags, and matches a pair's in order.
-    Messages(Vec<Message>),
+    Messages(SmallVec<[Message; 1]>),
     /// A collective that its binding has refused with this error. It only uses up its number.
     Refused(Error),
 }
 
 impl Work {
+    /// A single send or receive.
+    pub fn message(message: Message) -> Self {
+        Self::Messages([message].into())
+    }
+
     pub(crate) fn is_collective(&self) -> bool {
         !matches!(self, Self::Messages(_))
     }
@@ -66,7 +71,7 @@ pub struct DeviceCall<'a> {
 /// The calls reach that communicator later, from the proxy thread, so any direct call must wait for `drain`.
 pub struct DeviceExecutor {
     host: Arc<Executor>,
-    topology: Arc<DeviceTopology>,
+    pub(crate) topology: Arc<DeviceTopology>,
     /// A communicator of each peer group's first rank.
     leaders: Option<HostCommunicator>,
     /// The first call sets this if `new` was given no GPU.
@@ -88,8 +93,8 @@ impl DeviceExecutor {
         free_unused();
         let connect = || {
             let topology = Arc::new(DeviceTopology::connect(communicator, device, tuning, interrupted)?);
-            let mut this =
-                Self { host: Arc::clone(host), topology, leaders: None, enqueuer: OnceLock::new() };
+            let (host, enqueuer) = (Arc::clone(host), OnceLock::new());
+            let mut this = Self { host, topology, leaders: None, enqueuer };
             if this.topology.has_leaders() {
                 this.leaders = communicator.split(this.topology.is_leader().then_some(0), 0, interrupted)?;
             }
@@ -116,28 +121,8 @@ impl DeviceExecutor {
         Some(self.enqueuer.get()?.proxy.control.device)
     }
 
-    /// How this rank's GPU gets a rank's data. `None` for this rank, and for one that does not exist.
-    pub(crate) fn path(&self, peer: usize) -> Option<DevicePath> {
-        (peer < self.topology.size && peer != self.topology.rank).then(|| self.topology.path_to(peer))
-    }
-
-    /// The ranks on this rank's GPU, itself included.
-    pub(crate) fn ranks_on_device(&self) -> &[usize] {
-        &self.topology.ranks_on_device
-    }
-
-    /// Queues a call on `stream`, and returns without waiting for it. If the call fails later, the
-    /// communicator's error is set before the stream moves on.
-    ///
-    /// # Safety
-    /// The call's memory stays allocated until the stream has passed the call.
-    pub unsafe fn queue(&self, work: Work, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller keeps the call's memory allocated until the stream has passed it.
-        unsafe { Self::queue_together(vec![DeviceCall { executor: self, work, streams: vec![stream] }]) }
-    }
-
-    /// Queues calls of several ranks from one thread. A refused call does not stop the others, and the
-    /// first error is returned.
+    /// Queues calls on their streams, even those of several ranks, and returns the first refusal. If a call
+    /// fails later, its communicator's error is set before the stream moves on.
     ///
     /// # Safety
     /// Each call's memory stays allocated until its streams have passed the call.

@@ -13,7 +13,7 @@ use ignis_reduce::{DataType, Op};
 
 use super::control::{ControlBlock, RING};
 use super::exchange::Exchange;
-use super::plan::{Action, Factor};
+use super::plan::Action;
 use super::topology::DeviceTopology;
 use crate::model::call::{Call, Region, Regions};
 use crate::model::signature::Collective;
@@ -28,7 +28,8 @@ pub(super) struct ProxyTask {
     pub actions: Vec<Action>,
     pub begin: u64,
     pub end: u64,
-    pub timeout: Option<Duration>,
+    /// `Duration::MAX` means no timeout.
+    pub timeout: Duration,
 }
 
 pub(super) struct Proxy {
@@ -72,7 +73,6 @@ impl Drop for Reservation<'_> {
 
 pub(super) struct RunningTask<'a> {
     pub proxy: &'a Proxy,
-    /// `Duration::MAX` means no timeout.
     pub timeout: Duration,
     begin: u64,
     /// The last stage that has been released.
@@ -141,7 +141,6 @@ impl Proxy {
 
     fn serve(&self) {
         while let Some(ProxyTask { actions, begin, end, timeout }) = self.next_task() {
-            let timeout = timeout.unwrap_or(Duration::MAX);
             let mut task = RunningTask { proxy: self, timeout, begin, released: begin, end };
             let work = AssertUnwindSafe(|| actions.into_iter().try_for_each(|action| task.perform(action)));
             let outcome = catch_unwind(work).unwrap_or_else(|_| {
@@ -185,13 +184,7 @@ impl RunningTask<'_> {
         self.proxy.check()?;
         match action {
             Action::Kernel(step) => self.release([0; 8], |_| *step).map(drop),
-            Action::Scale(scale) => {
-                let step = |factor| KernelStep::scale(scale.format, scale.values, scale.count, factor);
-                match scale.factor {
-                    Factor::Value(value) => self.release(value, step).map(drop),
-                    Factor::OnDevice(address) => self.release([0; 8], |_| step(address)).map(drop),
-                }
-            }
+            Action::Scale(factor, make) => self.release(factor, make).map(drop),
             Action::AwaitSteps(steps) => self.await_stage(self.begin + steps as u64),
             Action::CompareCalls(signature) => {
                 self.proxy.host.barrier_as(signature.on_device(), self.timeout)

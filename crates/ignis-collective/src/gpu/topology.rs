@@ -30,12 +30,12 @@ struct PeerInfo {
     forced: Option<DevicePath>,
 }
 
-pub(super) struct DeviceTopology {
+pub(crate) struct DeviceTopology {
     pub rank: usize,
     pub size: usize,
-    pub sizes: Sizes,
+    pub(super) sizes: Sizes,
     /// The ranks of this rank's peer group, in order, with their windows. It is empty if the rank is alone.
-    pub peer_group: Vec<(usize, MappedWindow)>,
+    pub(super) peer_group: Vec<(usize, MappedWindow)>,
     pub peer_group_count: usize,
     /// Whether any rank reads through a legacy IPC handle.
     pub has_legacy: bool,
@@ -88,7 +88,7 @@ impl DeviceTopology {
                 None => Err(Error::new(ErrorKind::System, "they have no GPUs on one host")),
             };
             match (opened, forced) {
-                (Ok(mapped), Some(path)) if ![path, DevicePath::PeerAccess].contains(&mapped.path()) => {
+                (Ok(mapped), Some(path)) if ![path, DevicePath::PeerAccess].contains(&mapped.path) => {
                     return Err(refusal(path, [rank, other], "they are different processes"));
                 }
                 (Ok(mapped), _) => windows.push((other, mapped)),
@@ -105,51 +105,32 @@ impl DeviceTopology {
             on_host.iter().copied().filter(|&other| gpu.is_some() && peers[other].gpu == gpu).collect();
         if ranks_on_device.len() > 1 && ranks_on_device[0] == rank {
             static NOTICE: Once = Once::new();
-            NOTICE.call_once(|| {
-                eprintln!(
-                    "ignis: notice: {} share one GPU, and take turns on it",
-                    name_ranks(&ranks_on_device)
-                )
-            });
+            let ranks = name_ranks(&ranks_on_device);
+            NOTICE.call_once(|| eprintln!("ignis: notice: {ranks} share one GPU, and take turns on it"));
         }
 
-        let mut topology = Self {
+        // The ranks agree on the peer groups. Each then keeps only the windows of its own group.
+        let readable: Vec<usize> = windows.iter().map(|(rank, _)| *rank).collect();
+        let reads_legacy = windows.iter().any(|(_, mapped)| mapped.path == DevicePath::LegacyIpc);
+        let has_windows = peers.iter().any(|peer| peer.handle.is_some());
+        let (readable, reads_legacy): (Vec<_>, Vec<_>) = match has_windows {
+            true => host.exchange(&(readable, reads_legacy), interrupted)?.into_iter().unzip(),
+            false => (vec![Vec::new(); size], Vec::new()),
+        };
+        let groups = peer_groups(&readable);
+        let own = groups.iter().find(|group| group.contains(&rank)).expect("every rank is in one");
+        windows.retain(|(rank, _)| own.len() > 1 && own.contains(rank));
+        Ok(Self {
             rank,
             size,
             sizes,
-            peer_group: Vec::new(),
-            peer_group_count: size,
-            has_legacy: false,
+            peer_group: windows,
+            peer_group_count: groups.len(),
+            has_legacy: reads_legacy.contains(&true),
             serial: host.topology().serial && !tuning.as_several_hosts,
             ranks_on_device,
-            window,
-        };
-        if peers.iter().any(|peer| peer.handle.is_some()) {
-            topology.agree_on_peer_groups(host, windows, interrupted)?;
-        }
-        Ok(topology)
-    }
-
-    /// Agrees on the peer groups, and keeps only the windows that they need.
-    fn agree_on_peer_groups(
-        &mut self,
-        host: &HostCommunicator,
-        mut windows: Vec<(usize, MappedWindow)>,
-        interrupted: Interrupted<'_>,
-    ) -> Result<()> {
-        let is_legacy = windows.iter().any(|(_, mapped)| mapped.path() == DevicePath::LegacyIpc);
-        let readable: Vec<usize> = windows.iter().map(|(rank, _)| *rank).collect();
-        let (readable, legacy): (Vec<_>, Vec<bool>) =
-            host.exchange(&(readable, is_legacy), interrupted)?.into_iter().unzip();
-        let groups = peer_groups(&readable);
-        let own = groups.iter().find(|group| group.contains(&self.rank)).expect("every rank is in one");
-        windows.retain(|(rank, _)| own.len() > 1 && own.contains(rank));
-        if own.len() == 1 {
-            self.window = None;
-        }
-        (self.peer_group, self.peer_group_count, self.has_legacy) =
-            (windows, groups.len(), legacy.contains(&true));
-        Ok(())
+            window: window.filter(|_| own.len() > 1),
+        })
     }
 
     /// Whether there are several peer groups, and reducing within them first would save anything.
@@ -167,8 +148,10 @@ impl DeviceTopology {
         self.mapping_of(rank).map(MappedWindow::address)
     }
 
-    pub fn path_to(&self, peer: usize) -> DevicePath {
-        self.mapping_of(peer).map_or(DevicePath::Staging, MappedWindow::path)
+    /// How this rank's GPU gets a rank's data. `None` for this rank, and for one that does not exist.
+    pub fn path_to(&self, peer: usize) -> Option<DevicePath> {
+        let path = self.mapping_of(peer).map_or(DevicePath::Staging, |mapped| mapped.path);
+        (peer < self.size && peer != self.rank).then_some(path)
     }
 
     fn mapping_of(&self, rank: usize) -> Option<&MappedWindow> {
@@ -195,7 +178,9 @@ fn peer_groups(readable: &[Vec<usize>]) -> Vec<Vec<usize>> {
     let mut groups: Vec<Vec<usize>> = Vec::new();
     for (rank, reads) in readable.iter().enumerate() {
         let mutual = |other: &usize| reads.contains(other) && readable[*other].contains(&rank);
-        match groups.iter_mut().find(|group| group.len() < MAX_SPANS && group.iter().all(mutual)) {
+        // A rank that reads no window joins no group, and a large job has thousands of them.
+        let candidates = if reads.is_empty() { &mut [] } else { &mut groups[..] };
+        match candidates.iter_mut().find(|group| group.len() < MAX_SPANS && group.iter().all(mutual)) {
             Some(group) => group.push(rank),
             None => groups.push(vec![rank]),
         }

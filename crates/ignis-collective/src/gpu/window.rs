@@ -23,6 +23,7 @@ pub(super) static CACHE: MemoryCache<DeviceMemory> = MemoryCache::new();
 pub(super) struct Window {
     /// Only `drop` takes this.
     memory: Option<DeviceMemory>,
+    /// Whether this process allocated the memory as a plain block, which goes to the cache when dropped.
     is_plain: bool,
     /// Set after a failure, when another process may still be reading a plain allocation.
     must_leak: AtomicBool,
@@ -44,9 +45,9 @@ enum Export {
 }
 
 /// A window as one of its readers holds it.
-pub(super) enum MappedWindow {
-    InProcess(Arc<Window>),
-    Mapped(DeviceMemory, DevicePath),
+pub(super) struct MappedWindow {
+    window: Arc<Window>,
+    pub path: DevicePath,
 }
 
 impl Window {
@@ -64,7 +65,7 @@ impl Window {
         let allocation = if is_plain { Allocation::Plain } else { Allocation::Shareable };
         let cached = if is_plain { CACHE.take(device, bytes) } else { None };
         let memory = cached.map_or_else(|| DeviceMemory::new(device, bytes, allocation), Ok)?;
-        let window = Arc::new(Self { memory: Some(memory), is_plain, must_leak: false.into() });
+        let window = Self::holding(memory, is_plain);
 
         let (mut export, mut offer) = (Export::None, None);
         if is_plain {
@@ -78,6 +79,10 @@ impl Window {
         windows.retain(|(_, window)| window.strong_count() > 0);
         windows.push((id, Arc::downgrade(&window)));
         Ok((window, WindowHandle { id, export }, offer))
+    }
+
+    fn holding(memory: DeviceMemory, is_plain: bool) -> Arc<Self> {
+        Arc::new(Self { memory: Some(memory), is_plain, must_leak: false.into() })
     }
 
     fn memory(&self) -> &DeviceMemory {
@@ -105,10 +110,10 @@ impl WindowHandle {
         let nearby = lock(&IN_PROCESS).iter().find(|(id, _)| *id == self.id).and_then(|(_, it)| it.upgrade());
         if let Some(window) = nearby {
             window.memory().allow(device)?;
-            return Ok(MappedWindow::InProcess(window));
+            return Ok(MappedWindow { window, path: DevicePath::PeerAccess });
         }
         let unusable = |why| Error::new(ErrorKind::System, why);
-        match &self.export {
+        let (memory, path) = match &self.export {
             Export::Vmm(ticket) => {
                 let handle = MemoryHandle::fetch(ticket, FETCH_TIMEOUT)?;
                 if handle.size() != bytes {
@@ -116,32 +121,23 @@ impl WindowHandle {
                 }
                 // A reader never writes, but a writable mapping beats staging if the driver refuses a read-only one.
                 let import = |writable| DeviceMemory::import(device, &handle, writable);
-                Ok(MappedWindow::Mapped(import(false).or_else(|_| import(true))?, DevicePath::Vmm))
+                (import(false).or_else(|_| import(true))?, DevicePath::Vmm)
             }
             Export::Legacy(handle) => {
                 let reserved = handle[..].try_into().map_err(|_| unusable("its IPC handle is malformed"))?;
                 // SAFETY: a rank never frees a plain window, so the memory lives as long as its process does.
                 // Legacy IPC gives no protection against that process's death.
                 let memory = unsafe { DeviceMemory::open_ipc(device, CUipcMemHandle { reserved }, bytes)? };
-                Ok(MappedWindow::Mapped(memory, DevicePath::LegacyIpc))
+                (memory, DevicePath::LegacyIpc)
             }
-            Export::None => Err(unusable("its GPU has neither shareable VMM memory nor legacy IPC")),
-        }
+            Export::None => return Err(unusable("its GPU has neither shareable VMM memory nor legacy IPC")),
+        };
+        Ok(MappedWindow { window: Window::holding(memory, false), path })
     }
 }
 
 impl MappedWindow {
     pub fn address(&self) -> u64 {
-        match self {
-            Self::InProcess(window) => window.memory().address(),
-            Self::Mapped(memory, _) => memory.address(),
-        }
-    }
-
-    pub fn path(&self) -> DevicePath {
-        match self {
-            Self::InProcess(_) => DevicePath::PeerAccess,
-            Self::Mapped(_, path) => *path,
-        }
+        self.window.memory().address()
     }
 }

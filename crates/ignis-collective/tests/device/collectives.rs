@@ -84,7 +84,10 @@ impl Case {
         let buffer = this.upload(&expected);
         // SAFETY: both blocks outlive the calls.
         unsafe {
-            this.comm.raw().queue(Work::Collective(at(buffer.device_ptr() as _)), &this.stream).unwrap();
+            this.comm
+                .dynamic()
+                .queue_on_stream(Work::Collective(at(buffer.device_ptr() as _)), &this.stream)
+                .unwrap();
             this.comm.synchronize().unwrap();
             this.host.raw().run(&at(expected.as_mut_ptr()), None).unwrap();
         }
@@ -253,7 +256,7 @@ fn a_factor_is_read_from_the_gpu_when_the_stream_gets_there() {
             factor.device_ptr(),
         );
         // SAFETY: the buffers outlive the call.
-        unsafe { this.comm.raw().queue(work, &this.stream).unwrap() };
+        unsafe { this.comm.dynamic().queue_on_stream(work, &this.stream).unwrap() };
         gate.open();
         assert_eq!(this.download(&values), [12.0; 5]);
     });

@@ -69,18 +69,11 @@ pub(super) struct DeviceMessage {
     pub overwrites_send: bool,
 }
 
-/// A step that multiplies `count` elements at `values` in place.
-pub(super) struct Scale {
-    pub format: Format,
-    pub values: u64,
-    pub count: usize,
-    pub factor: Factor,
-}
-
 pub(super) enum Action {
     /// Releases a step, without waiting for it.
     Kernel(Box<KernelStep>),
-    Scale(Scale),
+    /// Releases a step that is made from the device address at which it will find this factor.
+    Scale([u8; 8], Box<dyn FnOnce(u64) -> KernelStep + Send>),
     /// Waits until the stream has reached the call, and has run this many of its steps.
     AwaitSteps(usize),
     /// A barrier that also compares the ranks' calls.
@@ -127,13 +120,17 @@ impl DevicePlanner<'_> {
 
     fn push(&mut self, action: Action) {
         self.plan.steps += match &action {
-            Action::Kernel(_) | Action::Scale(_) => 1,
+            Action::Kernel(_) | Action::Scale(..) => 1,
             Action::Exchange(messages) => {
                 messages.iter().map(|it| it.bytes.div_ceil(self.topology.sizes.chunk)).sum()
             }
             _ => 0,
         };
         self.plan.actions.push(action);
+    }
+
+    fn launch(&mut self, step: KernelStep) {
+        self.push(Action::Kernel(Box::new(step)));
     }
 
     fn await_all(&mut self) {
@@ -144,33 +141,23 @@ impl DevicePlanner<'_> {
         let spans: Vec<Span> =
             spans.into_iter().filter(|span| span.len > 0 && span.from != span.to).collect();
         for spans in spans.chunks(MAX_SPANS) {
-            self.push(Action::Kernel(Box::new(KernelStep::copy(spans))));
+            self.launch(KernelStep::copy(spans));
         }
     }
 }
 
+/// Converts a value to the kernel's variant of the same name.
+macro_rules! same_name {
+    ($value:expr, $ours:ident => $kernels:ident: $($name:ident)*) => {
+        match $value { $($ours::$name => $kernels::$name,)* other => unreachable!("the kernel has no {other}") }
+    };
+}
+
 /// An average is a sum, which the step then divides.
 fn operator_of(op: Op) -> Operator {
-    match op {
-        Op::Sum | Op::Avg => Operator::Sum,
-        Op::Product => Operator::Product,
-        Op::Min => Operator::Min,
-        Op::Max => Operator::Max,
-        Op::And => Operator::And,
-        Op::Or => Operator::Or,
-        Op::Xor => Operator::Xor,
-        _ => unreachable!("the kernel has no {op}"),
-    }
+    same_name!(if op == Op::Avg { Op::Sum } else { op }, Op => Operator: Sum Product Min Max And Or Xor)
 }
 
 fn format_of(data_type: DataType) -> Format {
-    macro_rules! same_name {
-        ($($name:ident)*) => {
-            match data_type {
-                $(DataType::$name => Format::$name,)*
-                _ => unreachable!("the kernel has no {data_type}"),
-            }
-        };
-    }
-    same_name!(I8 U8 I16 U16 I32 U32 I64 U64 F16 Bf16 F32 F64)
+    same_name!(data_type, DataType => Format: I8 U8 I16 U16 I32 U32 I64 U64 F16 Bf16 F32 F64)
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use ignis_cuda::step::{Format, Operator, Span, Step as KernelStep};
 use ignis_reduce::{DataType, Op};
 
-use super::{Action, DevicePlanner, Factor, Scale, format_of, operator_of};
+use super::{Action, DevicePlanner, Factor, format_of, operator_of};
 use crate::model::call::{Call, Checked, Counts, Region, Regions};
 use crate::model::request::Blocks;
 use crate::model::signature::Collective;
@@ -27,6 +27,8 @@ struct Rounds<'a> {
     /// The number of each block's elements in a round.
     part_len: usize,
     count: usize,
+    /// What a reduction's result is divided by.
+    divisor: u32,
 }
 
 /// The part of one block that a round moves. Parts lie end to end in the slot.
@@ -36,6 +38,7 @@ struct Part {
     elements: Range<usize>,
     /// Where the part starts in the slot, in bytes.
     at: u64,
+    bytes: u64,
 }
 
 impl Rounds<'_> {
@@ -44,15 +47,11 @@ impl Rounds<'_> {
         let part = |block| {
             let len = self.call.request.blocks.of(block, false).len();
             let elements = len.min(round * self.part_len)..len.min((round + 1) * self.part_len);
-            let start = at;
-            at += (elements.len() * self.element) as u64;
-            Part { block, elements, at: start }
+            let bytes = (elements.len() * self.element) as u64;
+            at += bytes;
+            Part { block, elements, at: at - bytes, bytes }
         };
         (0..self.blocks).map(part).collect()
-    }
-
-    fn bytes(&self, part: &Part) -> u64 {
-        (part.elements.len() * self.element) as u64
     }
 
     /// Where a part lies in this rank's input or output, if it does.
@@ -96,7 +95,8 @@ impl DevicePlanner<'_> {
             let part_len = slot_bytes / blocks / 16 * 16 / widest_element;
             let longest = (0..blocks).map(|block| request.blocks.of(block, false).len()).max().unwrap_or(0);
             let (element, count) = (request.data_type.size(), longest.div_ceil(part_len).max(1));
-            Rounds { call, factor, rank: topology.rank, element, blocks, part_len, count }
+            let divisor = if request.op == Op::Avg { topology.size as u32 } else { 1 };
+            Rounds { call, factor, rank: topology.rank, element, blocks, part_len, count, divisor }
         };
         let may_regroup = !(topology.serial && request.op.depends_on_order(request.data_type));
         if topology.size == 1 {
@@ -123,8 +123,7 @@ impl DevicePlanner<'_> {
             if request.collective.reduces() && request.data_type.is_float() {
                 // Reducing the one input makes its NaNs canonical.
                 let format = format_of(request.data_type);
-                let step = rounds.reduce(format, [output].into_iter(), output, part.elements.len());
-                self.push(Action::Kernel(Box::new(step)));
+                self.launch(rounds.reduce(format, [output].into_iter(), output, part.elements.len()));
             }
         }
     }
@@ -139,7 +138,7 @@ impl DevicePlanner<'_> {
             self.barrier_after(rounds, round, self.plan.steps);
             let reduce = |at: u64, to, count| {
                 let step = rounds.reduce(format, slots.iter().map(|slot| slot + at), to, count);
-                Action::Kernel(Box::new(step.divided_by(divisor(request.op, topology.size))))
+                step.divided_by(rounds.divisor)
             };
             let parts = rounds.parts(round);
             if !request.collective.reduces() {
@@ -148,7 +147,7 @@ impl DevicePlanner<'_> {
                 continue;
             }
             let part = &parts[if rounds.blocks > 1 { topology.rank } else { 0 }];
-            let (output, bytes) = (rounds.output_of(part), rounds.bytes(part));
+            let (output, bytes) = (rounds.output_of(part), part.bytes);
             let is_large = bytes > SLICE_ABOVE.min(topology.sizes.chunk) as u64;
             match output {
                 Some(output)
@@ -161,12 +160,12 @@ impl DevicePlanner<'_> {
                         Span { from: slots[rank] + start, to: output + start, len }
                     };
                     let own = slice(topology.rank);
-                    self.push(reduce(own.to - output, own.from, own.len as usize / rounds.element));
+                    self.launch(reduce(own.to - output, own.from, own.len as usize / rounds.element));
                     self.await_all();
                     self.push(Action::Barrier);
                     self.copy((0..topology.size).map(slice));
                 }
-                Some(output) => self.push(reduce(part.at, output, part.elements.len())),
+                Some(output) => self.launch(reduce(part.at, output, part.elements.len())),
                 None => {}
             }
         }
@@ -183,7 +182,7 @@ impl DevicePlanner<'_> {
         for round in 0..rounds.count {
             let (slot, needed) = (slots[round % 2], copied_in);
             let parts = rounds.parts(round);
-            let bytes: u64 = parts.iter().map(|part| rounds.bytes(part)).sum();
+            let bytes: u64 = parts.iter().map(|part| part.bytes).sum();
             let region = Regions::InPlace(Region::new(slot.host as *const u8, bytes as usize));
             let mut call = Call::new(request.collective, request.data_type, region);
             (call.op, call.root) = (request.op, request.root);
@@ -223,19 +222,18 @@ impl DevicePlanner<'_> {
             self.barrier_after(rounds, round, self.plan.steps);
             let Some(output) = rounds.output_of(part) else { return };
             if own == 0 {
-                let partial = rounds.reduce(widen, slots.iter().copied(), staging.device, count);
-                self.push(Action::Kernel(Box::new(partial)));
+                self.launch(rounds.reduce(widen, slots.iter().copied(), staging.device, count));
                 self.await_all();
                 let region = Region::new(staging.host as *const u8, count * partial_type.size());
                 let call = Call::new(Collective::AllReduce, partial_type, Regions::InPlace(region));
                 let op = if request.op == Op::Avg { Op::Sum } else { request.op };
                 self.push(Action::Leaders(Call { op, ..call }));
                 let finish = KernelStep::reduce(Operator::Sum, narrow, [staging.device], slots[0], count);
-                self.push(Action::Kernel(Box::new(finish.divided_by(divisor(request.op, topology.size)))));
+                self.launch(finish.divided_by(rounds.divisor));
                 self.await_all();
             }
             self.push(Action::Barrier);
-            self.copy([Span { from: slots[0], to: output, len: rounds.bytes(part) }]);
+            self.copy([Span { from: slots[0], to: output, len: part.bytes }]);
         }
     }
 
@@ -250,19 +248,22 @@ impl DevicePlanner<'_> {
     fn copy_in(&mut self, rounds: &Rounds, round: usize, slot: u64) {
         let parts = rounds.parts(round);
         self.copy(parts.iter().filter_map(|part| {
-            Some(Span { from: rounds.address(part, false)?, to: slot + part.at, len: rounds.bytes(part) })
+            Some(Span { from: rounds.address(part, false)?, to: slot + part.at, len: part.bytes })
         }));
-        if let Some(factor) = rounds.factor {
-            let count = parts.iter().map(|part| part.elements.len()).sum();
-            let format = format_of(rounds.call.request.data_type);
-            self.push(Action::Scale(Scale { format, values: slot, count, factor }));
+        let format = format_of(rounds.call.request.data_type);
+        let count = parts.iter().map(|part| part.elements.len()).sum();
+        let scale = move |factor| KernelStep::scale(format, slot, count, factor);
+        match rounds.factor {
+            Some(Factor::Value(value)) => self.push(Action::Scale(value, Box::new(scale))),
+            Some(Factor::OnDevice(address)) => self.launch(scale(address)),
+            None => {}
         }
     }
 
     /// Copies each part that this rank needs from its slot to the output.
     fn copy_out(&mut self, rounds: &Rounds, parts: &[Part], slot: impl Fn(&Part) -> u64) {
         self.copy(parts.iter().filter_map(|part| {
-            Some(Span { from: slot(part) + part.at, to: rounds.output_of(part)?, len: rounds.bytes(part) })
+            Some(Span { from: slot(part) + part.at, to: rounds.output_of(part)?, len: part.bytes })
         }));
     }
 
@@ -279,8 +280,4 @@ impl DevicePlanner<'_> {
             ));
         }
     }
-}
-
-fn divisor(op: Op, ranks: usize) -> u32 {
-    if op == Op::Avg { ranks as u32 } else { 1 }
 }
