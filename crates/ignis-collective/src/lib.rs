@@ -30,17 +30,19 @@ mod net;
 
 mod transport;
 
+mod endpoint;
+
 mod algorithm;
 
 mod membership;
 
 mod bootstrap;
 
+mod status;
+
 mod runtime;
 
 mod gpu;
-
-mod status;
 
 #[doc(hidden)]
 pub mod dynamic;
@@ -65,7 +67,7 @@ pub use ignis_reduce::{DataType, Element, Op};
 pub use model::call::{Received, Source};
 pub use model::recorder::CallRecord;
 pub use runtime::ShrinkOptions;
-pub use transport::{LinkKind, Transport};
+pub use transport::kind::{LinkKind, Transport};
 
 /// Memory that peers and devices can reach.
 pub mod memory {

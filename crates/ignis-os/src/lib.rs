@@ -3,14 +3,15 @@
 //! Each folder has one interface in `mod.rs`, and selects `linux.rs` or `windows.rs` once.
 
 pub mod atomic_copy;
-pub mod beacon;
 pub mod cpu;
 pub mod doorbell;
 pub mod fork;
 pub mod job;
 pub mod library;
+pub mod liveness;
 pub mod local;
 pub mod locked;
+pub mod poller;
 pub mod process;
 pub mod raw_handle;
 pub mod raw_socket;

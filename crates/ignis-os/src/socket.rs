@@ -3,8 +3,11 @@
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
+use std::sync::Mutex;
 
 use socket2::{Domain, Type};
+
+use crate::poller::Poller;
 
 #[cfg(unix)]
 const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
@@ -16,14 +19,25 @@ const BACKLOG: i32 = 65535;
 
 /// A connected or listening socket.
 #[derive(Debug)]
-pub struct Socket(pub(crate) socket2::Socket);
+pub struct Socket {
+    pub(crate) inner: socket2::Socket,
+    pub(crate) poller: Mutex<Option<Poller>>,
+    /// Whether a sleeping thread has tied an event to it. Winsock allows one at a time.
+    #[cfg(windows)]
+    pub(crate) has_event: std::sync::atomic::AtomicBool,
+}
 
 impl Socket {
     pub(crate) fn adopt(socket: socket2::Socket) -> io::Result<Self> {
         #[cfg(unix)]
         crate::fork::sockets::remember(std::os::fd::AsRawFd::as_raw_fd(&socket));
-        let socket = Self(socket);
-        socket.0.set_nonblocking(true)?;
+        let socket = Self {
+            inner: socket,
+            poller: Mutex::new(None),
+            #[cfg(windows)]
+            has_event: false.into(),
+        };
+        socket.inner.set_nonblocking(true)?;
         Ok(socket)
     }
 
@@ -34,8 +48,8 @@ impl Socket {
     }
 
     pub(crate) fn listen_at(self, address: &socket2::SockAddr) -> io::Result<Self> {
-        self.0.bind(address)?;
-        self.0.listen(BACKLOG)?;
+        self.inner.bind(address)?;
+        self.inner.listen(BACKLOG)?;
         Ok(self)
     }
 
@@ -43,11 +57,11 @@ impl Socket {
     pub fn listen(address: SocketAddr) -> io::Result<Self> {
         let socket = Self::open(Domain::for_address(address))?;
         if address.is_ipv6() {
-            socket.0.set_only_v6(false)?;
+            socket.inner.set_only_v6(false)?;
         }
         // Lets a job restart on its fixed port. On Windows the same flag would share a held port.
         if cfg!(unix) && address.port() != 0 {
-            socket.0.set_reuse_address(true)?;
+            socket.inner.set_reuse_address(true)?;
         }
         socket.listen_at(&address.into())
     }
@@ -55,8 +69,8 @@ impl Socket {
     /// Starts a TCP connection. Its outcome shows in the first `receive`.
     pub fn connect(address: SocketAddr) -> io::Result<Self> {
         let socket = Self::open(Domain::for_address(address))?;
-        socket.0.set_tcp_nodelay(true)?;
-        match socket.0.connect(&address.into()) {
+        socket.inner.set_tcp_nodelay(true)?;
+        match socket.inner.connect(&address.into()) {
             Err(error) if !is_under_way(&error) => Err(error),
             _ => Ok(socket),
         }
@@ -64,7 +78,8 @@ impl Socket {
 
     /// The next waiting connection, if there is one.
     pub fn accept(&self) -> io::Result<Option<Self>> {
-        let Some((socket, from)) = ready(crate::process::with_room_for_handles(|| self.0.accept()))? else {
+        let Some((socket, from)) = ready(crate::process::with_room_for_handles(|| self.inner.accept()))?
+        else {
             return Ok(None);
         };
         if from.as_socket().is_some() {
@@ -75,12 +90,12 @@ impl Socket {
 
     /// This end's TCP address, with IPv4 in its own form.
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.0.local_addr().ok()?.as_socket().map(canonical)
+        self.inner.local_addr().ok()?.as_socket().map(canonical)
     }
 
     /// The other end's TCP address, with IPv4 in its own form.
     pub fn peer_address(&self) -> Option<SocketAddr> {
-        self.0.peer_addr().ok()?.as_socket().map(canonical)
+        self.inner.peer_addr().ok()?.as_socket().map(canonical)
     }
 
     /// Where both ends are on this host there is no network to spare, and the pacing of a congestion
@@ -90,15 +105,15 @@ impl Socket {
         if let Some((own, far)) = self.local_address().zip(self.peer_address())
             && (own.ip() == far.ip() || far.ip().is_loopback())
         {
-            let _ = self.0.set_tcp_congestion(b"reno");
+            let _ = self.inner.set_tcp_congestion(b"reno");
         }
     }
 
     /// Sends as much as fits now, in one system call.
     pub fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let sent = match parts {
-            [only] => self.0.send_with_flags(only, SEND_FLAGS),
-            _ => self.0.send_vectored_with_flags(parts, SEND_FLAGS),
+            [only] => self.inner.send_with_flags(only, SEND_FLAGS),
+            _ => self.inner.send_vectored_with_flags(parts, SEND_FLAGS),
         };
         Ok(ready(sent)?.unwrap_or(0))
     }
@@ -111,16 +126,17 @@ impl Socket {
 
     /// As `receive`, into memory that need not be initialised.
     pub fn receive_uninit(&self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-        match self.0.recv(into) {
+        match self.inner.recv(into) {
             // Wine ends the stream of a refused connection, and gives the reason only when asked.
             Ok(0) if cfg!(windows) && !into.is_empty() => {
-                let refusal = self.0.take_error()?.filter(|it| it.kind() == io::ErrorKind::ConnectionRefused);
+                let refusal =
+                    self.inner.take_error()?.filter(|it| it.kind() == io::ErrorKind::ConnectionRefused);
                 Err(refusal.unwrap_or_else(closed))
             }
             Ok(0) if !into.is_empty() => Err(closed()),
             // Windows answers so while it connects, and reports a failure only when asked.
             Err(error) if error.kind() == io::ErrorKind::NotConnected => {
-                self.0.take_error()?.map_or(Ok(0), Err)
+                self.inner.take_error()?.map_or(Ok(0), Err)
             }
             other => Ok(ready(other)?.unwrap_or(0)),
         }
@@ -129,11 +145,12 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        self.unwatch();
         #[cfg(unix)]
-        crate::fork::sockets::forget(std::os::fd::AsRawFd::as_raw_fd(&self.0));
+        crate::fork::sockets::forget(std::os::fd::AsRawFd::as_raw_fd(&self.inner));
         // A child that starts during `accept` may inherit the socket, and so keep the connection open.
         #[cfg(windows)]
-        let _ = self.0.shutdown(std::net::Shutdown::Write);
+        let _ = self.inner.shutdown(std::net::Shutdown::Write);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The ring, and sleeping on it, in every order that the memory model allows. `.ci/suites/recovery` runs them.
 //!
-//! The two loops below keep the order of `Engine::sleep`, `Links::set_asleep` and `Links::wake`.
+//! The two loops below keep the order of `Engine::arm`, `Links::arm` and `Links::wake`.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -12,15 +12,15 @@ use crate::ring::{FRAMES, Frame, Reader, Ring, Writer};
 
 const LINE: usize = 64;
 
-/// Keeps a ring until the next sleep, as the real one does.
+/// Stays rung until the next sleep, as the real one does.
 #[derive(Default)]
-struct Bell(Mutex<bool>, Condvar);
+struct Doorbell(Mutex<bool>, Condvar);
 
 #[derive(Default)]
 struct End {
     /// The ring that this end writes.
     ring: Ring,
-    bell: Bell,
+    doorbell: Doorbell,
 }
 
 impl End {
@@ -30,16 +30,16 @@ impl End {
             if let Some(found) = pass() {
                 return found;
             }
-            self.ring.set_asleep(true);
+            self.ring.set_sleeper(1);
             fence(SeqCst);
             let found = pass();
             if found.is_none() {
-                let mut rung = self.bell.0.lock().unwrap();
+                let mut rung = self.doorbell.0.lock().unwrap();
                 while !std::mem::take(&mut *rung) {
-                    rung = self.bell.1.wait(rung).unwrap();
+                    rung = self.doorbell.1.wait(rung).unwrap();
                 }
             }
-            self.ring.set_asleep(false);
+            self.ring.set_sleeper(0);
             fence(SeqCst);
             if let Some(found) = found {
                 return found;
@@ -49,9 +49,9 @@ impl End {
 
     fn wake(&self) {
         fence(SeqCst);
-        if self.ring.take_sleeper() {
-            *self.bell.0.lock().unwrap() = true;
-            self.bell.1.notify_one();
+        if self.ring.take_sleeper().is_some() {
+            *self.doorbell.0.lock().unwrap() = true;
+            self.doorbell.1.notify_one();
         }
     }
 }
@@ -88,7 +88,7 @@ fn transfer(capacity: usize, messages: &'static [usize]) {
             let frame = receiver.wait_for(|| reader.peek(&sender.ring));
             assert_eq!(frame, Frame { label: number as u32, words: [frame.words[0]; 7] });
             for line in &lines[frame.words[0] as usize - 1..][..length] {
-                // SAFETY: as above.
+                // SAFETY: loom checks that nothing writes the cell meanwhile.
                 assert_eq!(line.with(|line| unsafe { *line }), number);
             }
             reader.consume(&sender.ring);

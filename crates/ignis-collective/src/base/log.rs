@@ -35,6 +35,10 @@ pub fn defer(emit: Box<dyn FnOnce()>) {
     }
 }
 
+pub fn has_deferred() -> bool {
+    DEFERRED.try_with(|lines| !lines.borrow().is_empty()).unwrap_or(false)
+}
+
 /// Logs this thread's deferred lines. The thread must hold none of our locks.
 #[inline]
 pub fn flush() {

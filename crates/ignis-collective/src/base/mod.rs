@@ -14,6 +14,15 @@ pub const MOST_RANKS: usize = 1 << 16;
 /// A callback that a wait calls every few hundredths of a second. Returning true aborts the communicator.
 pub type Interrupted<'a> = Option<&'a dyn Fn() -> bool>;
 
+/// Calls an interruption callback. If it panics, that counts as an interruption, so that the wait still ends properly.
+pub fn is_interrupted(interrupted: Interrupted<'_>) -> bool {
+    interrupted.is_some_and(|callback| {
+        let mut answer = true;
+        run_user_code(|| answer = callback());
+        answer
+    })
+}
+
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

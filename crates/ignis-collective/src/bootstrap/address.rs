@@ -1,5 +1,7 @@
 //! Where the ranks of a launched job meet. Rank 0 opens the rendezvous.
 
+#![forbid(unsafe_code)]
+
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,8 +12,9 @@ use ignis_os::local;
 use super::rendezvous::Rendezvous;
 use super::torch_store::{Publisher, TorchStore};
 use super::{Launch, Stop};
+use crate::base::hex;
 use crate::base::settings::{Settings, unreadable};
-use crate::net::{Address, Key, Listeners, hex};
+use crate::net::{Address, Key, Listeners};
 use crate::net::{Binding, parse_address};
 use crate::{Error, ErrorKind, Result};
 

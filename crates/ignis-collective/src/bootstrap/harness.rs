@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use ignis_os::local;
 
+use super::UniqueId;
 use super::address::Role;
-use super::join::{Hello, places};
+use super::join::{RankInfo, places};
 use super::rendezvous::{Rendezvous, Reply};
-use super::{Card, UniqueId};
 use crate::Error;
+use crate::base::{hex, random};
+use crate::endpoint::Address;
 use crate::harness::decode;
 use crate::model::topology::Topology;
-use crate::net::{Acceptor, Answer, Channel, Key, Listeners, Preamble, Verdict, hex, random};
+use crate::net::{Acceptor, Answer, Channel, Handshake, Key, Listeners, Preamble};
 
 /// Ids, the handshake and its framing, and the rendezvous's rounds. The first byte chooses.
 pub fn bootstrap(bytes: &[u8]) -> usize {
@@ -25,12 +27,14 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
                 .count()
         }
         1 => {
-            let hellos: Vec<Hello> = decode(bytes).collect();
-            let domains: Vec<usize> = (0..hellos.len()).collect();
-            Topology::new(places(&hellos, &domains), false).size()
+            let infos: Vec<RankInfo> = decode(bytes).collect();
+            let domains: Vec<usize> = (0..infos.len()).collect();
+            Topology::new(places(&infos, &domains), false).size()
         }
-        2 => decode::<(Reply, Card)>(bytes).map(|(reply, _)| drop(reply.map_err(Error::from))).count(),
-        3 => decode::<(Preamble, Verdict, Answer)>(bytes).count(),
+        2 => decode::<(Reply, Address)>(bytes).map(|(reply, _)| drop(reply.map_err(Error::from))).count(),
+        3 => decode::<(Preamble, Vec<u8>, Answer)>(bytes)
+            .map(|(_, message, _)| Handshake::new(false, true).read::<()>(&message))
+            .count(),
         4 => {
             let sealed = UniqueId::from_bytes(&UniqueId::seal(bytes));
             let ids = [sealed, UniqueId::from_bytes(bytes), String::from_utf8_lossy(bytes).parse()];
@@ -41,9 +45,11 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
         }
         5 => {
             let (listener, sender) = send(bytes);
-            let mut acceptor =
-                Acceptor::new(Listeners { local: Some(listener), tcp: Vec::new() }, Key::new(&[]), false);
-            assert!((0..2).all(|_| acceptor.poll(Duration::ZERO).is_empty()), "a stranger was let in");
+            let mut acceptor = Acceptor::new(Listeners { local: Some(listener), tcp: Vec::new() }, false);
+            assert!(
+                (0..2).all(|_| acceptor.poll(Duration::ZERO, |_| Some(Key::new(&[]))).is_empty()),
+                "a stranger was let in"
+            );
             drop(sender);
             0
         }

@@ -1,3 +1,7 @@
+//! Unique ids.
+
+#![forbid(unsafe_code)]
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
@@ -8,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::address::{RendezvousAddress, Role};
 use super::rendezvous::Rendezvous;
 use crate::base::settings::Settings;
+use crate::base::{hex, random};
 use crate::model::call::invalid;
 use crate::net::Binding;
-use crate::net::{Address, Key, Listeners, PROTOCOL, hex, random};
+use crate::net::{Address, Key, Listeners, PROTOCOL};
 use crate::{Error, ErrorKind, Result};
 
 const BYTES: usize = 128;

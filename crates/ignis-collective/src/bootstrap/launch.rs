@@ -1,5 +1,7 @@
 //! What a launcher says about this process, through the environment.
 
+#![forbid(unsafe_code)]
+
 use crate::base::settings::{unreadable, variable};
 use crate::{Error, ErrorKind, Result};
 

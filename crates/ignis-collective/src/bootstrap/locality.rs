@@ -13,7 +13,7 @@ use crate::net::Key;
 
 const SEGMENT_BYTES: usize = 4096;
 /// Everything here was sent before it is waited for, so this covers only the way through the kernel.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn nonce(key: &Key, rank: usize) -> [u8; 32] {
     key.sign(&("locality", rank))
@@ -36,7 +36,7 @@ pub fn offer(
     let (handle, mapping) = segment::create(SEGMENT_BYTES)?;
     // SAFETY: the segment is longer than the nonce, and nobody else has it yet.
     unsafe { mapping.start().cast::<[u8; 32]>().write(nonce(key, rank)) };
-    doorbell.sleep(&mut [Watch::new(&socket, false, true)], PATIENCE);
+    doorbell.sleep(&mut [Watch::new(&socket, false, true)], TIMEOUT);
     // Parcels are taken only from those who show that they belong to the job.
     socket.send(&[IoSlice::new(&key.sign(&"locality"))])?;
     local::send_parcel(&socket, &local::peer(&socket, leader_process)?, [rank as u64, 0], &[&handle])?;
@@ -46,14 +46,14 @@ pub fn offer(
 /// The leader's half: the followers whose nonces it has read. `offers` have been made.
 pub fn examine(listener: &Listener, offers: usize, key: &Key, doorbell: &Doorbell) -> Vec<usize> {
     let (begun, mut proven, mut judged) = (Instant::now(), Vec::new(), 0);
-    let mut callers: Vec<(Socket, [u8; 32], usize)> = Vec::new();
-    while let Some(left) = PATIENCE.checked_sub(begun.elapsed()).filter(|_| judged < offers) {
-        let sockets = callers.iter().map(|caller| &caller.0).chain([listener.socket()]);
+    let mut followers: Vec<(Socket, [u8; 32], usize)> = Vec::new();
+    while let Some(left) = TIMEOUT.checked_sub(begun.elapsed()).filter(|_| judged < offers) {
+        let sockets = followers.iter().map(|follower| &follower.0).chain([listener.socket()]);
         doorbell.sleep(&mut sockets.map(|socket| Watch::new(socket, true, false)).collect::<Vec<_>>(), left);
-        callers.extend(
+        followers.extend(
             std::iter::from_fn(|| listener.socket().accept().ok()?).map(|socket| (socket, [0; 32], 0)),
         );
-        callers.retain_mut(|(socket, pass, have)| {
+        followers.retain_mut(|(socket, pass, have)| {
             if *have < pass.len() {
                 let Ok(got) = socket.receive(&mut pass[*have..]) else { return false };
                 *have += got;

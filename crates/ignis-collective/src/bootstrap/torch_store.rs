@@ -7,6 +7,8 @@
 //! A message to the store is a type byte and its arguments. Numbers are little-endian, and text follows a
 //! 64-bit length.
 
+#![forbid(unsafe_code)]
+
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::mpsc;
@@ -48,13 +50,13 @@ impl TorchStore {
                 Err(error) => failure = error,
             }
         }
-        Err(trouble(failure))
+        Err(store_error(failure))
     }
 
     /// Answers every request for the port until the result is dropped.
     pub fn publish(mut self, key: String, port: u16) -> Result<Publisher> {
         let (running, stopped) = mpsc::channel::<()>();
-        let mut answered = self.answer(&key, port, None).map_err(trouble)?;
+        let mut answered = self.answer(&key, port, None).map_err(store_error)?;
         let begun = Instant::now();
         // If the store is lost, the other ranks find that out for themselves.
         let serve = move || -> io::Result<()> {
@@ -79,9 +81,11 @@ impl TorchStore {
 
     /// Waits for a port that rank 0 has published since this call began.
     pub fn wait_for(&mut self, key: &str, timeout: Option<Duration>, stop: Stop<'_>) -> Result<u16> {
-        let (begun, request) = (Instant::now(), self.add(&format!("{key}/requests"), 1).map_err(trouble)?);
+        let (begun, request) =
+            (Instant::now(), self.add(&format!("{key}/requests"), 1).map_err(store_error)?);
         loop {
-            if let Some((_, port)) = self.look_up(key).map_err(trouble)?.filter(|answer| answer.0 >= request)
+            if let Some((_, port)) =
+                self.look_up(key).map_err(store_error)?.filter(|answer| answer.0 >= request)
             {
                 return Ok(port);
             } else if let Some(error) = stop() {
@@ -133,7 +137,7 @@ fn text(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
 }
 
-fn trouble(error: io::Error) -> Error {
+fn store_error(error: io::Error) -> Error {
     Error::new(
         ErrorKind::Connection,
         format!("cannot use torchrun's store at MASTER_ADDR and MASTER_PORT: {error}"),

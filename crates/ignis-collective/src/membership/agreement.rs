@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::contacts::{Absence, Contacts};
-use super::message::{Attempt, Ballot, Message, View, Vote};
+use super::message::{Attempt, Ballot, Decision, Message, Vote};
 use crate::base::error::{WireError, name_ranks};
 use crate::{Error, ErrorKind};
 
@@ -33,8 +33,8 @@ pub struct Agreement {
     /// Other leaders, which wait for this rank's vote or else for the outcome.
     pollers: BTreeSet<usize>,
     /// As the leader: the proposal, and who has yet to accept it.
-    proposal: Option<(View, BTreeSet<usize>)>,
-    pub outcome: Option<Result<View, WireError>>,
+    proposal: Option<(Decision, BTreeSet<usize>)>,
+    pub outcome: Option<Result<Decision, WireError>>,
 }
 
 impl Agreement {
@@ -87,14 +87,16 @@ impl Agreement {
             (_, Some(outcome)) => self.send(contacts, peer, Ballot::Decided(outcome.clone())),
             (Ballot::Decided(outcome), None) => self.decide(contacts, outcome),
             (Ballot::Vote(vote), None) => drop(self.votes.insert(peer, vote)),
-            (Ballot::Propose(view), None) => {
+            (Ballot::Propose(decision), None) => {
                 if let Some(own) = self.own.as_mut().filter(|_| self.leader == Some(peer)) {
-                    own.accepted = Some((peer, view));
+                    own.accepted = Some((peer, decision));
                     self.send(contacts, peer, Ballot::Accept);
                 }
             }
             (Ballot::Accept, None) => {
-                self.proposal.iter_mut().for_each(|(_, awaited)| _ = awaited.remove(&peer))
+                if let Some((_, awaited)) = &mut self.proposal {
+                    awaited.remove(&peer);
+                }
             }
             (Ballot::GiveUp(limit), None) => {
                 let missing: Vec<usize> = self.missing(contacts).collect();
@@ -117,18 +119,20 @@ impl Agreement {
             let own = Vote { absences: contacts.absences(), ..own.clone() };
             if leader == rank {
                 self.votes.insert(rank, own);
-                self.missing(contacts)
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|peer| self.send(contacts, peer, Ballot::Poll));
+                for peer in self.missing(contacts).collect::<Vec<_>>() {
+                    self.send(contacts, peer, Ballot::Poll);
+                }
             } else {
                 self.send(contacts, leader, Ballot::Vote(own));
-                // Where many have gone, more will have. Finding that out one timeout at a time is too slow.
+                // If many low ranks are gone, the next few may be too. They are all watched now, because finding
+                // that out one timeout at a time would be too slow.
                 (leader..rank.min(leader * 8))
                     .filter(|&next| !self.is_excluded(next))
                     .for_each(|next| contacts.watch(next));
             }
-            self.gave_up.into_iter().for_each(|limit| self.give_up(contacts, limit));
+            if let Some(limit) = self.gave_up {
+                self.give_up(contacts, limit);
+            }
         }
         if leader == rank && self.outcome.is_none() {
             self.lead(contacts);
@@ -157,17 +161,17 @@ impl Agreement {
             return self
                 .decide(contacts, Err((&Error::about(ErrorKind::NoMajority, silent, message)).into()));
         }
-        if let Some((view, _)) = self.proposal.take() {
-            return self.decide(contacts, Ok(view));
+        if let Some((decision, _)) = self.proposal.take() {
+            return self.decide(contacts, Ok(decision));
         }
         let earlier =
             self.votes.values().filter_map(|vote| vote.accepted.as_ref()).max_by_key(|(leader, _)| *leader);
-        let view = earlier.map(|(_, view)| view.clone()).unwrap_or_else(|| View {
-            members: voters.iter().map(|&rank| (rank, self.votes[&rank].card.clone())).collect(),
+        let decision = earlier.map(|(_, decision)| decision.clone()).unwrap_or_else(|| Decision {
+            members: voters.iter().map(|&rank| (rank, self.votes[&rank].port)).collect(),
             completed: voters.iter().map(|rank| self.votes[rank].completed).min().unwrap_or(0),
         });
-        voters.iter().for_each(|&peer| self.send(contacts, peer, Ballot::Propose(view.clone())));
-        self.proposal = Some((view, voters.into_iter().filter(|&peer| peer != contacts.rank).collect()));
+        voters.iter().for_each(|&peer| self.send(contacts, peer, Ballot::Propose(decision.clone())));
+        self.proposal = Some((decision, voters.into_iter().filter(|&peer| peer != contacts.rank).collect()));
         self.lead(contacts);
     }
 
@@ -187,7 +191,7 @@ impl Agreement {
         own.iter().map(|it| it.0).filter(|rank| !self.is_excluded(*rank) && is_in_doubt(rank)).collect()
     }
 
-    fn decide(&mut self, contacts: &mut Contacts, outcome: Result<View, WireError>) {
+    fn decide(&mut self, contacts: &mut Contacts, outcome: Result<Decision, WireError>) {
         std::mem::take(&mut self.votes)
             .into_keys()
             .chain(std::mem::take(&mut self.pollers))

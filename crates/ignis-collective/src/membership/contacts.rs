@@ -22,16 +22,22 @@ pub enum Absence {
 
 #[derive(Default)]
 pub struct Contact {
-    /// When it was last heard from, or else first called.
+    /// When it was last heard from, or else first contacted.
     pub heard: Duration,
     pub has_spoken: bool,
+    /// Whether this rank has sent it anything.
+    is_greeted: bool,
+    /// Whether it has said that it ignores this rank.
+    pub ignores_us: bool,
+    /// Whether it knows, or need not be told, that this rank ignores it.
+    pub is_told: bool,
     /// Never changes once set, so that two sides of a partition stay apart.
     pub absence: Option<Absence>,
     /// The calls that it had completed, if it has said goodbye.
     pub left_after: Option<u64>,
     /// When it was found absent, or said goodbye.
     pub since: Duration,
-    /// The addresses that were tried, if it could not be called.
+    /// The addresses that were tried, if it could not be reached.
     pub tried: String,
 }
 
@@ -45,12 +51,12 @@ pub struct Contacts {
 }
 
 impl Contacts {
-    pub fn new(rank: usize, size: usize, now: Duration) -> Self {
+    pub fn new(rank: usize, size: usize) -> Self {
         let distances = (0..).map(|power| 1 << power).take_while(|&distance| distance < size);
         let neighbours = distances
             .flat_map(|distance| [(rank + distance) % size, (rank + size - distance) % size])
             .collect();
-        Self { rank, size, now, neighbours, known: BTreeMap::new(), outbox: Vec::new() }
+        Self { rank, size, now: Duration::ZERO, neighbours, known: BTreeMap::new(), outbox: Vec::new() }
     }
 
     pub fn entry(&mut self, peer: usize) -> &mut Contact {
@@ -72,14 +78,15 @@ impl Contacts {
     /// From now on, the peer's silence or exit is noticed.
     pub fn send(&mut self, peer: usize, message: Message) {
         if peer != self.rank && self.entry(peer).absence.is_none() {
+            self.entry(peer).is_greeted = true;
             self.outbox.push((peer, message));
         }
     }
 
     /// Makes a contact of the peer, if it is not one.
     pub fn watch(&mut self, peer: usize) {
-        if !self.known.contains_key(&peer) {
-            self.send(peer, Message::Heartbeat);
+        if self.known.get(&peer).is_none_or(|contact| !contact.is_greeted) {
+            self.send(peer, Message::Hello);
         }
     }
 
@@ -97,6 +104,20 @@ impl Contacts {
             contact.absence = Some(absence);
             contact.since = if contact.left_after.is_some() { contact.since } else { now };
         }
+        self.tell_if_ignored(peer);
         is_news
+    }
+
+    /// Heartbeats belong to the process, so a peer that this rank has given up would otherwise wait for it for ever.
+    pub fn tell_if_ignored(&mut self, peer: usize) {
+        let contact = self.entry(peer);
+        if contact.absence.is_some() && contact.has_spoken && !std::mem::replace(&mut contact.is_told, true) {
+            self.outbox.push((peer, Message::Ignoring));
+        }
+    }
+
+    /// Whether the peer has said goodbye or is absent.
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.known.get(&peer).is_some_and(|contact| contact.absence.is_some() || contact.left_after.is_some())
     }
 }

@@ -1,52 +1,31 @@
-//! One rank's view of its communicator's health. It is handed events and time, and does no I/O.
+//! The failure detector: what one rank knows of its communicator's health.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::agreement::{Agreement, Terms};
 use super::contacts::{Absence, Contacts};
-use super::message::{Attempt, Failure, Message, Report, View, Vote};
+use super::message::{Attempt, Decision, Failure, Message, Report, Vote};
 use super::query::{ProgressQuery, compare};
-use crate::base::error::WireError;
-use crate::bootstrap::Card;
+use super::stall::{Stall, StallInquiry};
+use super::subgroup::{Subgroup, Subgroups};
+
 use crate::model::recorder::FlightRecorder;
 use crate::{Error, ErrorKind, Result};
 
 /// A rank that has failed may leave before its reason arrives here by way of others. So a departure
 /// that gives no reason is blamed only after this.
-const GRACE: Duration = Duration::from_millis(200);
-const QUERY_EVERY: Duration = Duration::from_millis(500);
-/// The most ranks that one stall makes new contacts of.
-const MOST_ASKED: usize = 8;
-
-/// What the engine has been waiting for, for a while.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Stall {
-    /// The collective, and the ranks that it waits for.
-    pub call: Option<u64>,
-    pub peers: BTreeSet<usize>,
-    /// The ranks that sends and receives wait for, and whether one waits for any rank.
-    pub partners: BTreeSet<usize>,
-    pub anyone: bool,
-    /// What the engine saw go wrong, in case no better cause is found.
-    pub suspicion: Option<WireError>,
-}
-
-impl Stall {
-    pub fn waits_for(&self, ranks: &[usize], size: usize) -> bool {
-        self.anyone && ranks.len() + 1 == size
-            || ranks.iter().any(|rank| self.peers.contains(rank) || self.partners.contains(rank))
-    }
-}
-
-pub enum Event {
+pub(super) const GRACE: Duration = Duration::from_millis(200);
+pub enum Input {
     Message(usize, Message),
-    /// An open connection has ended.
+    /// Something came from the rank's process at this time, if only a heartbeat.
+    Heard(usize, Duration),
+    /// The rank's port or its connection has closed.
     Closed(usize),
-    /// A rank could not be called: its port is closed, or else it is out of reach. With what was tried.
-    Unreached(usize, Absence, String),
-    /// This process was stopped for so long, which its clock does not show.
-    Paused(Duration),
+    /// A rank could not be reached, because its port is closed or its host is silent. The text says what was tried.
+    Unreachable(usize, Absence, String),
+    /// This process was stopped for so long just before this time, which its clock does not show.
+    Paused(Duration, Duration),
     Failed(Error),
     Stalled(Option<Stall>),
     TimedOut {
@@ -55,83 +34,110 @@ pub enum Event {
     },
     /// Check that all ranks complete the calls that this one has made.
     Verify(Duration),
-    Shrink(Terms, Card),
+    /// With the port that this rank has reserved for the new communicator.
+    Shrink(Terms, u32),
     /// The shrink's timeout has passed.
-    GiveUp(Duration),
+    GiveUpShrink(Duration),
+    Subgroup(Subgroup, u32),
+    GiveUpSubgroup(Subgroup, Duration),
+    /// This rank makes no more calls. Later failures stay local.
     Leave,
     Close,
 }
 
 #[derive(Debug)]
-pub enum Notice {
+pub enum Output {
     /// Every neighbour has been heard from.
     Ready,
-    /// With the last call that it spares.
+    /// The error, and the last call that may still finish.
     Failed(Error, u64),
     /// An error for the engine to fail with, if it still waits for those ranks.
-    Verdict(Error),
+    Diagnosis(Error),
     Verified,
-    Shrunk(Result<View>),
+    Shrunk(Result<Decision>),
+    /// The members' ports, for the subgroup that this rank reserved this port for.
+    Subgroup(u32, Result<Vec<u32>>),
 }
 
 pub struct Membership {
     pub contacts: Contacts,
-    pub notices: Vec<Notice>,
+    pub outputs: Vec<Output>,
     peer_timeout: Duration,
     heartbeat: Duration,
-    next_heartbeat: Duration,
+    is_started: bool,
     ready: bool,
     failure: Option<Failure>,
     /// The others took this rank for lost.
     expelled: bool,
     left: bool,
     /// Until when a closed connection may be the result of this process's own pause.
-    dazed_until: Duration,
-    /// With when to ask again, and when its suspicion was first heard.
-    pub stall: Option<(Stall, Duration, Duration)>,
+    paused_until: Duration,
+    pub(super) stall: Option<StallInquiry>,
+    subgroups: Subgroups,
     query: Option<ProgressQuery>,
     agreements: BTreeMap<Attempt, Agreement>,
     /// This rank's shrinks so far. It may still be waiting for the last.
     attempts: Vec<Attempt>,
-    pub shrinking: bool,
-    /// The earliest time, other than those above, at which something is due.
-    wake: Duration,
+    pub is_shrinking: bool,
+    /// The earliest time at which something is due.
+    pub(super) wake: Duration,
 }
 
 impl Membership {
-    pub fn new(rank: usize, size: usize, peer_timeout: Duration, heartbeat: Duration, now: Duration) -> Self {
-        let mut contacts = Contacts::new(rank, size, now);
-        contacts.neighbours.clone().into_iter().for_each(|peer| contacts.watch(peer));
+    pub fn new(rank: usize, size: usize, peer_timeout: Duration, heartbeat: Duration) -> Self {
         Self {
-            contacts,
-            notices: Vec::new(),
+            contacts: Contacts::new(rank, size),
+            outputs: Vec::new(),
             peer_timeout,
             heartbeat,
-            next_heartbeat: now + heartbeat,
+            is_started: false,
             ready: false,
             failure: None,
             expelled: false,
             left: false,
-            dazed_until: now,
+            paused_until: Duration::ZERO,
+            subgroups: Subgroups::default(),
             stall: None,
             query: None,
             agreements: BTreeMap::new(),
             attempts: Vec::new(),
-            shrinking: false,
-            wake: now,
+            is_shrinking: false,
+            wake: Duration::ZERO,
+        }
+    }
+
+    /// Contacts the neighbours, the first time that it is called. It comes before any input.
+    pub fn start(&mut self, now: Duration) {
+        if !std::mem::replace(&mut self.is_started, true) {
+            self.contacts.now = now;
+            self.contacts.neighbours.clone().into_iter().for_each(|peer| self.contacts.watch(peer));
         }
     }
 
     /// Follow any number of these with one `advance`.
-    pub fn handle(&mut self, event: Event, now: Duration, recorder: &FlightRecorder) {
+    pub fn handle(&mut self, input: Input, now: Duration, recorder: &FlightRecorder) {
         self.contacts.now = now;
         let rank = self.contacts.rank;
-        match event {
-            Event::Message(peer, message) => self.hear(peer, message, recorder),
-            Event::Closed(peer) => {
-                // After a silence, the peer may have given this rank up, and a reset may have cost its last words.
+        match input {
+            Input::Message(peer, message) => self.hear(peer, message, recorder),
+            Input::Heard(peer, time) => {
+                let contact = self.contacts.known.get_mut(&peer);
+                if let Some(contact) =
+                    contact.filter(|it| it.has_spoken && !it.ignores_us && it.absence.is_none())
+                {
+                    contact.heard = contact.heard.max(time);
+                }
+            }
+            // A rank that closes just as it is first contacted has no time to say goodbye.
+            Input::Closed(peer) if !self.contacts.entry(peer).has_spoken => {
+                let tried = "a connection that it closed at once".into();
+                self.handle(Input::Unreachable(peer, Absence::Refused, tried), now, recorder);
+            }
+            Input::Closed(peer) => {
+                self.contacts.entry(peer).is_told = true;
+                // After a silence, the peer may have given this rank up, and a reset may have destroyed the message that said so.
                 let was_apart =
-                    now < self.dazed_until || now - self.contacts.entry(peer).heard >= self.long_silence();
+                    now < self.paused_until || now - self.contacts.entry(peer).heard >= self.long_silence();
                 let absence = if was_apart { Absence::Silent } else { Absence::Exited };
                 if self.contacts.mark(peer, absence) && self.contacts.entry(peer).left_after.is_none() {
                     self.lose(
@@ -144,55 +150,51 @@ impl Membership {
                     );
                 }
             }
-            Event::Paused(length) if length >= self.long_silence() => {
-                self.dazed_until = now + self.peer_timeout
+            Input::Paused(length, at) if length >= self.long_silence() => {
+                self.paused_until = at + self.peer_timeout
             }
-            Event::Paused(_) => {}
-            Event::Unreached(peer, absence, tried) => {
-                self.contacts.entry(peer).tried = tried;
+            Input::Paused(..) => {}
+            Input::Unreachable(peer, absence, tried) => {
+                let contact = self.contacts.entry(peer);
+                (contact.tried, contact.is_told) = (tried, true);
                 if self.contacts.mark(peer, absence) && absence == Absence::Silent {
-                    self.lose_unreached(peer);
+                    self.lose_unreachable(peer);
                 }
             }
-            Event::Failed(error) => self.fail(&error, recorder),
-            Event::Stalled(stall) => {
-                let before = self.stall.take();
-                let suspected = |stall: &Stall| {
-                    before
-                        .as_ref()
-                        .filter(|before| before.0.suspicion == stall.suspicion)
-                        .map_or(now, |before| before.2)
-                };
-                self.stall = stall
-                    .map(|stall| (suspected(&stall), stall))
-                    .map(|(suspected, stall)| (stall, now, suspected));
+            Input::Failed(error) => self.fail(&error, recorder),
+            Input::Stalled(stall) => {
+                self.stall = stall.map(|stall| StallInquiry::new(stall, self.stall.take(), now))
             }
-            Event::TimedOut { sequence, limit } => {
+            Input::Subgroup(subgroup, port) => self.subgroups.join(subgroup, port, &mut self.contacts),
+            Input::GiveUpSubgroup(subgroup, limit) => {
+                self.subgroups.give_up(subgroup, limit, &mut self.contacts)
+            }
+            Input::TimedOut { sequence, limit } => {
                 self.query = Some(ProgressQuery::new(sequence, limit, false, now))
             }
-            Event::Verify(limit) => {
+            Input::Verify(limit) => {
                 self.query = Some(ProgressQuery::new(recorder.collectives.entered(), limit, true, now))
             }
-            Event::Shrink(terms, card) => self.shrink(
+            Input::Shrink(terms, port) => self.shrink(
                 terms,
-                Vote { completed: recorder.completed(), card, absences: Vec::new(), accepted: None },
+                Vote { completed: recorder.completed(), port, absences: Vec::new(), accepted: None },
             ),
-            Event::GiveUp(limit) => {
+            Input::GiveUpShrink(limit) => {
                 if let Some(agreement) =
                     self.attempts.last().and_then(|attempt| self.agreements.get_mut(attempt))
                 {
                     agreement.give_up(&mut self.contacts, limit);
                 }
             }
-            Event::Leave if !self.left => {
+            Input::Leave if !self.left => {
                 self.left = true;
                 self.contacts.tell_all(&Message::Goodbye(Report::of(recorder, u64::MAX)));
             }
-            Event::Leave => {}
-            Event::Close => {
-                self.handle(Event::Leave, now, recorder);
+            Input::Leave => {}
+            Input::Close => {
+                self.handle(Input::Leave, now, recorder);
                 let closing = Message::Closing { moved_on: self.has_moved_on() };
-                // Silent ranks too: one that wakes to closed connections must not think itself the last alive.
+                // Silent ranks are told too. One that resumes and finds closed ports must not think itself the last alive.
                 let told = self.contacts.known.iter().filter(|(_, contact)| match contact.absence {
                     Some(absence) => absence == Absence::Silent && contact.has_spoken,
                     None => true,
@@ -207,12 +209,12 @@ impl Membership {
             && self.agreements.values().any(|agreement| matches!(agreement.outcome, Some(Ok(_))))
     }
 
-    /// Whether it is more than a remnant, kept to answer slower ranks.
+    /// Whether the communicator takes calls, and is not just kept open to answer slower ranks.
     pub fn is_in_use(&self) -> bool {
         !self.left && !self.has_moved_on()
     }
 
-    /// The least that this rank sees of a silence that made a peer give it up.
+    /// A peer gives this rank up after five missed heartbeats, so this rank has by then missed at least three.
     fn long_silence(&self) -> Duration {
         self.heartbeat * 3
     }
@@ -220,12 +222,21 @@ impl Membership {
     fn hear(&mut self, peer: usize, message: Message, recorder: &FlightRecorder) {
         let (rank, now) = (self.contacts.rank, self.contacts.now);
         let contact = self.contacts.entry(peer);
+        contact.has_spoken = true;
         if contact.absence.is_some() {
-            return;
+            return self.contacts.tell_if_ignored(peer);
         }
-        (contact.heard, contact.has_spoken) = (now, true);
+        contact.heard = now;
+        if !matches!(message, Message::Closing { .. } | Message::Goodbye(_)) {
+            self.contacts.watch(peer);
+        }
+        let contact = self.contacts.entry(peer);
         match message {
-            Message::Heartbeat => {}
+            Message::Hello => {}
+            Message::Ignoring => contact.ignores_us = true,
+            Message::Subgroup(subgroup, step) => {
+                self.subgroups.hear(peer, subgroup, step, &mut self.contacts)
+            }
             Message::Failed(failure) => {
                 let gone =
                     failure.gone.filter(|&(lost, _)| lost < self.contacts.size && self.failure.is_none());
@@ -234,7 +245,7 @@ impl Membership {
                     Some((lost, absence)) => {
                         let is_news = self.contacts.mark(lost, absence);
                         if is_news && absence == Absence::Silent && self.contacts.entry(lost).has_spoken {
-                            // If it wakes, it may read this connection before the accuser's.
+                            // If it resumes, it may read this connection before that of the rank that gave it up.
                             self.contacts.outbox.push((lost, Message::Failed(failure.clone())));
                         }
                     }
@@ -250,15 +261,16 @@ impl Membership {
                 None if self.left => self.contacts.send(peer, Message::Goodbye(Report::of(recorder, last))),
                 None => self.contacts.send(peer, Message::Report(Report::of(recorder, last))),
             },
-            Message::Report(report) => self.weigh(peer, &report, recorder),
+            Message::Report(report) => self.compare_report(peer, &report, recorder),
             Message::Goodbye(report) => {
                 if contact.left_after.replace(report.completed).is_none() {
                     contact.since = now;
                 }
-                self.weigh(peer, &report, recorder);
+                self.compare_report(peer, &report, recorder);
                 self.check_left(peer, recorder);
             }
             Message::Closing { moved_on } => {
+                contact.is_told = true;
                 _ = self.contacts.mark(peer, if moved_on { Absence::Silent } else { Absence::Exited });
             }
             // It takes no part in a shrink, and a rank that has not heard so must not wait for it.
@@ -273,15 +285,17 @@ impl Membership {
         }
     }
 
-    fn weigh(&mut self, peer: usize, report: &Report, recorder: &FlightRecorder) {
-        self.query.iter_mut().for_each(|query| query.hear(peer, report));
+    fn compare_report(&mut self, peer: usize, report: &Report, recorder: &FlightRecorder) {
+        if let Some(query) = &mut self.query {
+            query.hear(peer, report);
+        }
         if let Err(error) = compare(recorder, self.contacts.rank, peer, report) {
             self.fail(&error, recorder);
         }
     }
 
     /// Fails if a peer left before a call that this rank has made.
-    fn check_left(&mut self, peer: usize, recorder: &FlightRecorder) {
+    pub(super) fn check_left(&mut self, peer: usize, recorder: &FlightRecorder) {
         let (rank, made) = (self.contacts.rank, recorder.collectives.entered());
         if let Some(completed) = self.contacts.entry(peer).left_after.filter(|&completed| completed < made) {
             let message = format!(
@@ -291,7 +305,7 @@ impl Membership {
         }
     }
 
-    fn lose_unreached(&mut self, peer: usize) {
+    fn lose_unreachable(&mut self, peer: usize) {
         let kind = if self.ready { ErrorKind::RankLost } else { ErrorKind::Connection };
         let (rank, tried) = (self.contacts.rank, &self.contacts.entry(peer).tried);
         let remedy = "if it is alive, set IGNIS_INTERFACE to a network that both hosts are on";
@@ -303,7 +317,7 @@ impl Membership {
         let gone = self.contacts.absence(peer).map(|absence| (peer, absence));
         let failure = Failure::new(&Error::about(kind, [peer], message), gone, 0);
         if gone == Some((peer, Absence::Silent)) && self.contacts.entry(peer).has_spoken {
-            // If it wakes, this is the first thing that it reads.
+            // If it resumes, this tells it that it has been given up.
             self.contacts.outbox.push((peer, Message::Failed(failure.clone())));
         }
         self.spread(failure);
@@ -316,7 +330,7 @@ impl Membership {
     fn spread(&mut self, failure: Failure) {
         if self.failure.is_none() && !self.left {
             self.contacts.tell_all(&Message::Failed(failure.clone()));
-            self.notices.push(Notice::Failed(failure.fault.clone().into(), failure.spares));
+            self.outputs.push(Output::Failed(failure.fault.clone().into(), failure.last_allowed));
             (self.failure, self.stall, self.query) = (Some(failure), None, None);
         }
     }
@@ -326,7 +340,7 @@ impl Membership {
             let error = Error::from(failure.fault.clone());
             let message =
                 format!("the other ranks have given this one up, so it can only join them anew: {error}");
-            return self.notices.push(Notice::Shrunk(Err(Error::about(
+            return self.outputs.push(Output::Shrunk(Err(Error::about(
                 ErrorKind::NoMajority,
                 [self.contacts.rank],
                 message,
@@ -339,16 +353,12 @@ impl Membership {
             .or_insert_with(|| Agreement::new(attempt.clone()))
             .enter(vote, terms.allow_minority);
         self.attempts.push(attempt);
-        self.shrinking = true;
+        self.is_shrinking = true;
     }
 
-    /// Does what is due. Returns when to call it again, if no event comes first.
+    /// Does what is due. Returns when to call it again, if no input comes first.
     pub fn advance(&mut self, now: Duration, recorder: &FlightRecorder) -> Duration {
         (self.contacts.now, self.wake) = (now, Duration::MAX);
-        if now >= self.next_heartbeat {
-            self.contacts.tell_all(&Message::Heartbeat);
-            self.next_heartbeat = now + self.heartbeat;
-        }
         self.notice_silence();
         if !self.ready {
             self.await_neighbours();
@@ -359,14 +369,10 @@ impl Membership {
         match self.query.as_mut().and_then(|query| query.advance(&mut self.contacts, recorder)) {
             Some(Ok(())) => {
                 self.query = None;
-                self.contacts
-                    .known
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|peer| self.check_left(peer, recorder));
-                self.notices.push(Notice::Verified);
+                for peer in self.contacts.known.keys().copied().collect::<Vec<_>>() {
+                    self.check_left(peer, recorder);
+                }
+                self.outputs.push(Output::Verified);
             }
             Some(Err(error)) => {
                 self.query = None;
@@ -375,13 +381,12 @@ impl Membership {
             None => {}
         }
         self.advance_agreements();
-        self.wake
-            .min(self.next_heartbeat)
-            .min(self.query.as_ref().map_or(Duration::MAX, ProgressQuery::next_wake))
+        self.subgroups.advance(&mut self.contacts, &mut self.outputs);
+        self.wake.min(self.query.as_ref().map_or(Duration::MAX, ProgressQuery::next_wake))
     }
 
     /// Whether `time` has come. If not, `advance` asks to be called then.
-    fn is_due(&mut self, time: Duration) -> bool {
+    pub(super) fn is_due(&mut self, time: Duration) -> bool {
         if time > self.contacts.now {
             self.wake = self.wake.min(time);
         }
@@ -413,16 +418,16 @@ impl Membership {
             .collect();
         if unheard.is_empty() {
             self.ready = true;
-            self.notices.push(Notice::Ready);
+            self.outputs.push(Output::Ready);
         }
         for peer in unheard {
             if self.failure.is_none() && self.has_long_gone(peer) {
-                self.lose_unreached(peer);
+                self.lose_unreachable(peer);
             }
         }
     }
 
-    fn has_long_gone(&mut self, peer: usize) -> bool {
+    pub(super) fn has_long_gone(&mut self, peer: usize) -> bool {
         let departure = self
             .contacts
             .known
@@ -431,69 +436,17 @@ impl Membership {
         departure.map(|contact| contact.since + GRACE).is_some_and(|time| self.is_due(time))
     }
 
-    fn look_into_stall(&mut self, recorder: &FlightRecorder) {
-        let Some((stall, next_query, suspected)) = self.stall.clone() else { return };
-        let rank = self.contacts.rank;
-        if self.is_due(next_query) {
-            self.stall = Some((stall.clone(), self.contacts.now + QUERY_EVERY, suspected));
-            stall.partners.iter().for_each(|&peer| self.contacts.watch(peer));
-            if let Some(sequence) = stall.call {
-                // Ranks that disagree need not be waiting for each other, so the neighbours are asked too.
-                let asked: BTreeSet<usize> =
-                    stall.peers.iter().take(MOST_ASKED).chain(&self.contacts.neighbours).copied().collect();
-                for peer in asked {
-                    self.contacts.send(peer, Message::Query(sequence));
-                    self.check_left(peer, recorder);
-                }
-            }
-            self.wake = self.wake.min(self.contacts.now + QUERY_EVERY);
-        }
-        // A peer that left after the call has sent all its part, however slowly that comes.
-        let owing: Vec<usize> = stall
-            .peers
-            .iter()
-            .copied()
-            .filter(|peer| self.contacts.known.get(peer).is_none_or(|it| it.left_after < stall.call))
-            .collect();
-        let mut verdict =
-            owing.into_iter().chain(stall.partners).find(|&peer| self.has_long_gone(peer)).map(|peer| {
-                Error::about(
-                    ErrorKind::RankLost,
-                    [peer],
-                    format!(
-                        "rank {peer} exited or dropped its communicator, but rank {rank} is waiting for it"
-                    ),
-                )
-            });
-        if stall.anyone && self.contacts.size > 1 {
-            // One at a time, as the first that is still there settles it.
-            match self.contacts.others().find(|&peer| !self.has_long_gone(peer)) {
-                Some(peer) => self.contacts.watch(peer),
-                None => {
-                    let others: Vec<usize> = self.contacts.others().collect();
-                    let message = format!(
-                        "rank {rank} is waiting for any rank, but {} exited or dropped the communicator",
-                        crate::base::error::name_ranks(&others)
-                    );
-                    verdict = Some(Error::about(ErrorKind::RankLost, others, message));
-                }
-            }
-        }
-        let suspicion = stall.suspicion.filter(|_| self.is_due(suspected + 2 * GRACE)).map(Error::from);
-        self.notices.extend(verdict.or(suspicion).map(Notice::Verdict));
-    }
-
     fn advance_agreements(&mut self) {
         self.agreements.values_mut().for_each(|agreement| agreement.advance(&mut self.contacts));
-        let awaited = self.attempts.last().filter(|_| self.shrinking);
+        let awaited = self.attempts.last().filter(|_| self.is_shrinking);
         let Some(outcome) = awaited.and_then(|attempt| self.agreements[attempt].outcome.clone()) else {
             return;
         };
         let (rank, size) = (self.contacts.rank, self.contacts.size);
-        let admits = |view: &View| {
-            view.members.iter().any(|member| member.0 == rank)
-                && view.members.iter().all(|member| member.0 < size)
-                && view.members.is_sorted_by(|one, next| one.0 < next.0)
+        let admits = |decision: &Decision| {
+            decision.members.iter().any(|member| member.0 == rank)
+                && decision.members.iter().all(|member| member.0 < size)
+                && decision.members.is_sorted_by(|one, next| one.0 < next.0)
         };
         let left_out = || {
             Error::about(
@@ -502,9 +455,11 @@ impl Membership {
                 format!("the other ranks have gone on without rank {rank}; it can only join them anew"),
             )
         };
-        self.shrinking = false;
-        self.notices.push(Notice::Shrunk(
-            outcome.map_err(Error::from).and_then(|view| Some(view).filter(admits).ok_or_else(left_out)),
+        self.is_shrinking = false;
+        self.outputs.push(Output::Shrunk(
+            outcome
+                .map_err(Error::from)
+                .and_then(|decision| Some(decision).filter(admits).ok_or_else(left_out)),
         ));
     }
 }

@@ -1,18 +1,21 @@
-//! What ranks say on the control lane.
+//! What ranks say to each other about their communicator.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::contacts::Absence;
+use super::subgroup::{Subgroup, SubgroupStep};
 use crate::Error;
 use crate::base::error::WireError;
-use crate::bootstrap::Card;
 use crate::model::recorder::{Entry, FlightRecorder};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    Heartbeat,
+    /// The first message to a new contact, if there is nothing else to say. It makes the contact answer.
+    Hello,
+    /// The sender has given the receiver up, so its heartbeats no longer count for this communicator.
+    Ignoring,
     Failed(Failure),
     /// Asks for a report of the calls up to this one.
     Query(u64),
@@ -24,6 +27,7 @@ pub enum Message {
         moved_on: bool,
     },
     Shrink(Attempt, Ballot),
+    Subgroup(Subgroup, SubgroupStep),
 }
 
 /// Why the communicator has failed.
@@ -32,12 +36,12 @@ pub struct Failure {
     pub fault: WireError,
     pub gone: Option<(usize, Absence)>,
     /// Calls up to this one are not to blame, so a rank that is still in one may finish it.
-    pub spares: u64,
+    pub last_allowed: u64,
 }
 
 impl Failure {
-    pub fn new(error: &Error, gone: Option<(usize, Absence)>, spares: u64) -> Self {
-        Self { fault: error.into(), gone, spares }
+    pub fn new(error: &Error, gone: Option<(usize, Absence)>, last_allowed: u64) -> Self {
+        Self { fault: error.into(), gone, last_allowed }
     }
 }
 
@@ -74,27 +78,27 @@ pub enum Ballot {
     /// A leader asks whether the outcome is known already.
     Poll,
     Vote(Vote),
-    Propose(View),
+    Propose(Decision),
     Accept,
     /// A voter's timeout has passed.
     GiveUp(Duration),
-    Decided(Result<View, WireError>),
+    Decided(Result<Decision, WireError>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Vote {
     pub completed: u64,
-    pub card: Card,
+    pub port: u32,
     /// The ranks that the voter knows to be gone.
     pub absences: Vec<(usize, Absence)>,
     /// The last proposal that the voter accepted, and its leader.
-    pub accepted: Option<(usize, View)>,
+    pub accepted: Option<(usize, Decision)>,
 }
 
 /// The outcome of a shrink.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct View {
-    /// Old ranks, rising, each with where it listens in the new communicator.
-    pub members: Vec<(usize, Card)>,
+pub struct Decision {
+    /// Old ranks, rising, each with its port in the new communicator.
+    pub members: Vec<(usize, u32)>,
     pub completed: u64,
 }

@@ -5,14 +5,20 @@
 #![forbid(unsafe_code)]
 
 mod agreement;
-pub mod contacts;
-pub mod detector;
+mod contacts;
+mod detector;
 #[cfg(any(test, fuzzing))]
 pub mod harness;
-pub mod message;
+mod message;
 mod query;
 #[cfg(test)]
 mod simulation;
+mod stall;
+mod subgroup;
 
 pub(crate) use agreement::Terms;
-pub(crate) use detector::Stall;
+pub(crate) use contacts::Absence;
+pub(crate) use detector::{Input, Membership, Output};
+pub(crate) use message::{Decision, Message};
+pub(crate) use stall::Stall;
+pub(crate) use subgroup::Subgroup;

@@ -87,8 +87,8 @@ impl ProgressQuery {
     }
 
     fn explain(&self, unsettled: &[usize], rank: usize, recorder: &FlightRecorder) -> Error {
-        let excuse = |&peer: &usize| {
-            let excuse = match self.answers.get(&peer) {
+        let reason = |&peer: &usize| {
+            let reason = match self.answers.get(&peer) {
                 None => "does not answer".to_owned(),
                 Some((_, None)) => "has not made it (nor any other)".to_owned(),
                 Some((_, Some(last))) if last.sequence >= self.sequence => return None,
@@ -96,12 +96,12 @@ impl ProgressQuery {
                     format!("has not made it (its last was call {}, {})", last.sequence, last.signature)
                 }
             };
-            Some((peer, format!("rank {peer} {excuse}")))
+            Some((peer, format!("rank {peer} {reason}")))
         };
-        let (mut late, mut excuses): (Vec<usize>, Vec<String>) = unsettled.iter().filter_map(excuse).unzip();
+        let (mut late, mut reasons): (Vec<usize>, Vec<String>) = unsettled.iter().filter_map(reason).unzip();
         if late.is_empty() {
             late = unsettled.to_vec();
-            excuses.push(match unsettled {
+            reasons.push(match unsettled {
                 [] => "the others have completed it by now".to_owned(),
                 _ => format!("every rank has made it, but it is still running on {}", name_ranks(unsettled)),
             });
@@ -116,7 +116,7 @@ impl ProgressQuery {
             self.sequence,
             call.unwrap_or_default(),
             self.limit,
-            list(excuses)
+            list(reasons)
         );
         Error::about(ErrorKind::Timeout, late, message)
     }

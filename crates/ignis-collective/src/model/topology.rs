@@ -73,13 +73,4 @@ impl Topology {
     pub fn share_memory(&self, one: usize, other: usize) -> bool {
         self.positions[one].0 == self.positions[other].0
     }
-
-    /// The bytes that a shared-memory link holds in each direction. A rank's links share a fixed budget.
-    pub fn ring_bytes(&self) -> usize {
-        const BUDGET: usize = 2 << 20;
-        // A ring that outgrows a core's own cache is refilled without taking lines back from its reader.
-        // Only a pair can afford one.
-        let shares = if self.largest_domain > 2 { self.largest_domain.next_power_of_two() } else { 1 };
-        (BUDGET / shares).max(16 << 10)
-    }
 }

@@ -1,4 +1,4 @@
-//! Accepts connections, and passes on those that prove the key. Each stranger has its own deadline.
+//! Accepts connections, and passes on those that prove a key. Each has its own deadline for that.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -8,11 +8,11 @@ use ignis_os::local;
 use ignis_os::socket::Socket;
 
 use super::Channel;
-use super::handshake::{Answer, Intro, Key, MAGIC, PROTOCOL, Preamble, Transcript, Verdict};
+use super::handshake::{Answer, Handshake, Hello, Key, MAGIC, PROTOCOL, Preamble, Reply};
 
-/// A real rank that misses this just calls again.
-const PATIENCE: Duration = Duration::from_secs(5);
-const MOST_STRANGERS: usize = 512;
+/// A real rank that misses this deadline dials again.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const MOST_UNAUTHENTICATED: usize = 512;
 
 #[derive(Default)]
 pub(crate) struct Listeners {
@@ -21,137 +21,139 @@ pub(crate) struct Listeners {
 }
 
 impl Listeners {
-    fn sockets(&self) -> impl Iterator<Item = &Socket> {
-        self.local.iter().map(local::Listener::socket).chain(&self.tcp)
+    /// Each socket, with whether it is the local one.
+    fn sockets(&self) -> impl Iterator<Item = (&Socket, bool)> {
+        let local = self.local.iter().map(|listener| (listener.socket(), true));
+        local.chain(self.tcp.iter().map(|socket| (socket, false)))
     }
 }
 
-struct Stranger {
+struct Unauthenticated {
     channel: Channel,
-    challenge: Preamble,
+    handshake: Handshake,
+    is_local: bool,
     deadline: Duration,
 }
 
 pub(crate) struct Acceptor {
     listeners: Listeners,
-    key: Key,
-    /// For a key that anyone can work out.
+    /// Whether local connections from other users are denied, because anyone can work out the key.
     own_user_only: bool,
-    strangers: VecDeque<Stranger>,
-    /// After a failure to accept, which would otherwise repeat at once.
-    resting_until: Option<Duration>,
-    /// The last reason for which a caller that runs Ignis was turned away.
-    pub turned_away: Option<String>,
+    unauthenticated: VecDeque<Unauthenticated>,
+    /// Set after a failure to accept, which would otherwise repeat at once.
+    paused_until: Option<Duration>,
+    /// Why the last dialer that runs Ignis was denied.
+    pub last_denial: Option<String>,
 }
 
-/// A connection that has proved the key, and waits for an answer.
-pub(crate) struct Caller {
-    pub intro: Intro,
+/// A connection that has proved the key, and waits for a reply.
+pub(crate) struct Incoming {
+    pub hello: Hello,
     channel: Channel,
-    signature: [u8; 32],
+    handshake: Handshake,
 }
 
-impl Caller {
+impl Incoming {
     pub fn accept(mut self) -> Channel {
-        self.channel.send(&Verdict::Accepted { signature: self.signature, process: std::process::id() });
+        self.channel.send(&self.handshake.write_reply(&Reply::Accepted { process: std::process::id() }));
         self.channel.trust()
     }
 
-    pub fn put_off(mut self) {
-        self.channel.send(&Verdict::Busy);
+    /// Makes the dialer try again shortly.
+    pub fn defer(mut self) {
+        self.channel.send(&self.handshake.write_reply(&Reply::Busy));
     }
 
-    pub fn deny(mut self) {
-        self.channel.send(&Verdict::Denied);
+    pub fn deny(self) {
+        deny(self.channel);
     }
 }
 
+fn deny(mut channel: Channel) {
+    channel.send(&Vec::<u8>::new());
+}
+
 impl Acceptor {
-    pub fn new(listeners: Listeners, key: Key, own_user_only: bool) -> Self {
+    pub fn new(listeners: Listeners, own_user_only: bool) -> Self {
         Self {
             listeners,
-            key,
             own_user_only,
-            strangers: VecDeque::new(),
-            resting_until: None,
-            turned_away: None,
+            unauthenticated: VecDeque::new(),
+            paused_until: None,
+            last_denial: None,
         }
     }
 
     pub fn stop_listening(&mut self) {
         self.listeners = Listeners::default();
-        self.strangers.clear();
+        self.unauthenticated.clear();
     }
 
-    pub fn poll(&mut self, now: Duration) -> Vec<Caller> {
-        let mut callers = Vec::new();
-        for mut stranger in std::mem::take(&mut self.strangers) {
-            match stranger.channel.receive() {
-                Ok(None) if now < stranger.deadline => self.strangers.push_back(stranger),
-                Ok(Some(answer)) => callers.extend(self.judge(stranger, answer)),
+    /// `key_of` finds the key that a dialer names.
+    pub fn poll(&mut self, now: Duration, key_of: impl Fn(u32) -> Option<Key>) -> Vec<Incoming> {
+        let mut incoming = Vec::new();
+        for mut connection in std::mem::take(&mut self.unauthenticated) {
+            match connection.channel.receive() {
+                Ok(None) if now < connection.deadline => self.unauthenticated.push_back(connection),
+                Ok(Some(answer)) => incoming.extend(self.authenticate(connection, answer, &key_of)),
                 _ => {}
             }
         }
-        self.resting_until = None;
-        for listener in self.listeners.sockets() {
-            // In batches, so that real callers are heard before a flood pushes them out.
-            for accepted in std::iter::from_fn(|| listener.accept().transpose()).take(MOST_STRANGERS / 8) {
+        self.paused_until = None;
+        for (listener, is_local) in self.listeners.sockets() {
+            // Accepting in batches lets real ranks finish their handshakes before a flood pushes them out.
+            for accepted in
+                std::iter::from_fn(|| listener.accept().transpose()).take(MOST_UNAUTHENTICATED / 8)
+            {
                 let Ok(socket) = accepted else {
-                    self.resting_until = Some(now + Duration::from_millis(50));
+                    self.paused_until = Some(now + Duration::from_millis(50));
                     break;
                 };
-                let mut stranger = Stranger {
-                    channel: Channel::new(socket),
-                    challenge: Preamble::new(),
-                    deadline: now + PATIENCE,
-                };
-                stranger.channel.send(&stranger.challenge);
-                self.strangers.push_back(stranger);
+                let (mut channel, mut handshake) = (Channel::new(socket), Handshake::new(true, is_local));
+                channel.send(&Preamble::OURS);
+                channel.send(&handshake.write(&()));
+                let deadline = now + HANDSHAKE_TIMEOUT;
+                self.unauthenticated.push_back(Unauthenticated { channel, handshake, is_local, deadline });
             }
         }
-        self.strangers.drain(..self.strangers.len().saturating_sub(MOST_STRANGERS));
-        callers
+        self.unauthenticated.drain(..self.unauthenticated.len().saturating_sub(MOST_UNAUTHENTICATED));
+        incoming
     }
 
-    fn judge(&mut self, stranger: Stranger, answer: Answer) -> Option<Caller> {
-        let Stranger { mut channel, challenge, .. } = stranger;
-        let Answer { preamble, proof } = answer;
+    fn authenticate(
+        &mut self,
+        connection: Unauthenticated,
+        Answer { preamble, proof }: Answer,
+        key_of: impl Fn(u32) -> Option<Key>,
+    ) -> Option<Incoming> {
+        let Unauthenticated { channel, mut handshake, is_local, .. } = connection;
         if preamble.magic == MAGIC && preamble.protocol != PROTOCOL {
-            self.turned_away = Some(format!("it speaks protocol {}, not {PROTOCOL}", preamble.protocol));
+            self.last_denial = Some(format!("it speaks protocol {}, not {PROTOCOL}", preamble.protocol));
             return None;
         }
-        let (intro, signature) = proof?;
-        let transcript = Transcript { challenge, answer: preamble, intro, by_listener: false };
-        let is_local = channel.socket.peer_address().is_none();
-        if !self.key.verify(&transcript, signature)
-            || self.own_user_only && is_local && local::is_other_user(&channel.socket)
-        {
-            self.turned_away = Some("its secret differs".into());
-            channel.send(&Verdict::Denied);
+        let (key_id, message) = proof?;
+        let is_excluded = self.own_user_only && is_local && local::is_other_user(&channel.socket);
+        let hello = key_of(key_id).filter(|_| !is_excluded).and_then(|key| {
+            handshake.set_key(&key);
+            handshake.read(&message)
+        });
+        let Some(hello) = hello else {
+            self.last_denial = Some("its secret differs".into());
+            deny(channel);
             return None;
-        }
-        Some(Caller {
-            intro,
-            channel,
-            signature: self.key.sign(&Transcript { by_listener: true, ..transcript }),
-        })
+        };
+        Some(Incoming { hello, channel, handshake })
     }
 
     pub fn watches(&self) -> impl Iterator<Item = Watch<'_>> {
-        let listeners = self.listeners.sockets().filter(|_| self.resting_until.is_none());
-        listeners
-            .map(|socket| Watch::new(socket, true, false))
-            .chain(self.strangers.iter().map(|stranger| stranger.channel.watch()))
+        let listeners = self.listeners.sockets().filter(|_| self.paused_until.is_none());
+        let connections = self.unauthenticated.iter().map(|connection| connection.channel.watch());
+        listeners.map(|(socket, _)| Watch::new(socket, true, false)).chain(connections)
     }
 
     /// When to poll again even if no socket is ready.
     pub fn next_wake(&self) -> Duration {
-        self.strangers
-            .front()
-            .map(|stranger| stranger.deadline)
-            .into_iter()
-            .chain(self.resting_until)
-            .min()
-            .unwrap_or(Duration::MAX)
+        let deadline = self.unauthenticated.front().map(|connection| connection.deadline);
+        deadline.into_iter().chain(self.paused_until).min().unwrap_or(Duration::MAX)
     }
 }

@@ -28,7 +28,7 @@ pub fn parse_address(text: &str) -> Option<IpAddr> {
     text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text).parse().ok()
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Binding {
     /// Whether to listen on every address, rather than on those advertised.
     everywhere: bool,

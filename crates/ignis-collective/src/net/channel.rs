@@ -10,13 +10,13 @@ use serde::de::DeserializeOwned;
 use crate::base::error::garbled;
 
 /// The longest message from a peer that has not proved the secret.
-const STRANGER_LIMIT: usize = 256;
-/// The longest from one that has: enough for a table of the most ranks.
+const UNTRUSTED_LIMIT: usize = 256;
+/// The longest message from a peer that has. It is enough for a table of the most ranks.
 const TRUSTED_LIMIT: usize = 64 << 20;
 /// Memory is taken only as bytes arrive, this many at a time.
 const STEP: usize = 64 << 10;
 
-/// It never reads past a message, so its socket can be put to other use after any of them.
+/// A socket that carries messages. It never reads past a message, so its socket can be put to other use after any of them.
 pub(crate) struct Channel {
     pub socket: Socket,
     inbound: Vec<u8>,
@@ -26,7 +26,7 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, inbound: Vec::new(), outbound: Vec::new(), limit: STRANGER_LIMIT }
+        Self { socket, inbound: Vec::new(), outbound: Vec::new(), limit: UNTRUSTED_LIMIT }
     }
 
     pub fn trust(mut self) -> Self {
@@ -40,7 +40,7 @@ impl Channel {
 
     /// Sends what fits, and keeps the rest. A failure shows in `receive`, after what the peer had sent.
     pub fn send(&mut self, message: &impl Serialize) {
-        let body = postcard::to_stdvec(message).expect("messages are plain data");
+        let body = super::encode(message);
         self.outbound.extend((body.len() as u32).to_le_bytes());
         self.outbound.extend(body);
         self.flush();

@@ -8,43 +8,50 @@ use ignis_os::doorbell::Watch;
 use ignis_os::local;
 use ignis_os::socket::Socket;
 
-use super::handshake::{Answer, Intro, Key, MAGIC, PROTOCOL, Preamble, Transcript, Verdict};
+use super::handshake::{Answer, Handshake, Hello, Key, MAGIC, PROTOCOL, Preamble, Reply};
 use super::{Address, Channel};
 
 /// An address that is silent for this long has the next one tried beside it.
 const STAGGER: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_millis(20);
 
-/// The most telling comes last.
+/// Why a dial failed. A later variant says more about the listener than an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reason {
     Unreachable,
     /// Nothing of ours listens there.
     Refused,
-    /// It is there, but hung up or is calling us.
+    /// It is there, but hung up or is dialling this process.
     Busy,
-    /// Ignis listens there, with another key.
+    /// Ignis listens there, but does not hold this key.
     Denied,
     Version(u16),
 }
 
 #[derive(Debug)]
-pub(crate) struct Failure {
+pub(crate) struct DialError {
     pub reason: Reason,
     /// Each address, with what happened.
     pub tried: String,
 }
 
+/// What a live attempt waits for.
+enum Stage {
+    Preamble,
+    Challenge,
+    /// This end has answered, so the listener may accept the connection at any moment.
+    Reply(Option<Handshake>),
+}
+
 enum Attempt {
-    /// The transcript is there once the challenge has been answered.
-    Live(Channel, Option<Transcript>),
+    Live(Channel, Stage),
     Failed(Reason, String),
 }
 
 pub(crate) struct Dial {
     addresses: Vec<Address>,
     key: Key,
-    intro: Intro,
+    pub hello: Hello,
     /// One for each address that has been started.
     attempts: Vec<Attempt>,
     next_start: Duration,
@@ -52,12 +59,12 @@ pub(crate) struct Dial {
 }
 
 impl Dial {
-    pub fn new(addresses: Vec<Address>, key: Key, intro: Intro, deadline: Duration) -> Self {
-        Self { addresses, key, intro, attempts: Vec::new(), next_start: Duration::ZERO, deadline }
+    pub fn new(addresses: Vec<Address>, key: Key, hello: Hello, deadline: Duration) -> Self {
+        Self { addresses, key, hello, attempts: Vec::new(), next_start: Duration::ZERO, deadline }
     }
 
     /// Ends with the connection and the process id that the listener gave.
-    pub fn poll(&mut self, now: Duration) -> Poll<Result<(Channel, u32), Failure>> {
+    pub fn poll(&mut self, now: Duration) -> Poll<Result<(Channel, u32), DialError>> {
         loop {
             for index in 0..self.attempts.len() {
                 match self.step(index) {
@@ -94,44 +101,53 @@ impl Dial {
         let engaged = |(attempt, address): (&Attempt, &Address)| {
             matches!(
                 (attempt, address),
-                (Attempt::Live(_, Some(_)), _) | (Attempt::Live(..), Address::Local(_))
+                (Attempt::Live(_, Stage::Reply(_)), _) | (Attempt::Live(..), Address::Local(_))
             )
         };
         self.attempts.iter().zip(&self.addresses).any(engaged)
     }
 
+    /// Whether the listener may have accepted this dial already.
+    pub fn has_answered(&self) -> bool {
+        self.attempts.iter().any(|attempt| matches!(attempt, Attempt::Live(_, Stage::Reply(_))))
+    }
+
+    /// Returns the listener's process id once the attempt has succeeded.
     fn step(&mut self, index: usize) -> Result<Option<u32>, (Reason, String)> {
-        let another_answered =
-            self.attempts.iter().any(|attempt| matches!(attempt, Attempt::Live(_, Some(_))));
-        let Attempt::Live(channel, transcript) = &mut self.attempts[index] else { return Ok(None) };
-        if transcript.is_none() {
-            let Some(challenge) = channel.receive::<Preamble>().map_err(explain)? else { return Ok(None) };
-            let (answer, intro) = (Preamble::new(), self.intro);
-            if challenge.magic != MAGIC {
-                return Err((Reason::Refused, "something other than Ignis answers".into()));
-            } else if challenge.protocol != PROTOCOL {
-                channel.send(&Answer { preamble: answer, proof: None });
+        let (another_answered, is_local) =
+            (self.has_answered(), matches!(self.addresses[index], Address::Local(_)));
+        let Attempt::Live(channel, stage) = &mut self.attempts[index] else { return Ok(None) };
+        let not_ignis = || explain(io::ErrorKind::InvalidData.into());
+        if let Stage::Preamble = stage {
+            let Some(theirs) = channel.receive::<Preamble>().map_err(explain)? else { return Ok(None) };
+            if theirs.magic != MAGIC {
+                return Err(not_ignis());
+            } else if theirs.protocol != PROTOCOL {
+                channel.send(&Answer { preamble: Preamble::OURS, proof: None });
                 return Err((
-                    Reason::Version(challenge.protocol),
-                    format!("it speaks protocol {}", challenge.protocol),
+                    Reason::Version(theirs.protocol),
+                    format!("it speaks protocol {}", theirs.protocol),
                 ));
-            } else if another_answered {
-                return Err((Reason::Unreachable, "another address answered first".into()));
             }
-            let signed = *transcript.insert(Transcript { challenge, answer, intro, by_listener: false });
-            channel.send(&Answer { preamble: answer, proof: Some((intro, self.key.sign(&signed))) });
+            *stage = Stage::Challenge;
         }
-        let expected = transcript.map(|transcript| Transcript { by_listener: true, ..transcript });
-        match (channel.receive().map_err(explain)?, expected) {
-            (None, _) => Ok(None),
-            (Some(Verdict::Accepted { signature, process }), Some(expected))
-                if self.key.verify(&expected, signature) =>
-            {
-                Ok(Some(process))
-            }
-            (Some(Verdict::Busy), _) => Err((Reason::Busy, "it is busy".into())),
-            _ => Err((Reason::Denied, "it holds a different secret".into())),
+        let Some(message) = channel.receive::<Vec<u8>>().map_err(explain)? else { return Ok(None) };
+        if let Stage::Reply(handshake) = stage {
+            return match handshake.take().and_then(|handshake| handshake.read_reply(&message)) {
+                Some(Reply::Accepted { process }) => Ok(Some(process)),
+                Some(Reply::Busy) => Err((Reason::Busy, "it is busy".into())),
+                None => Err((Reason::Denied, "it holds a different secret".into())),
+            };
+        } else if another_answered {
+            return Err((Reason::Unreachable, "another address answered first".into()));
         }
+        let mut handshake = Handshake::new(false, is_local);
+        handshake.set_key(&self.key);
+        handshake.read::<()>(&message).ok_or_else(not_ignis)?;
+        let proof = Some((self.hello.key_id, handshake.write(&self.hello)));
+        channel.send(&Answer { preamble: Preamble::OURS, proof });
+        *stage = Stage::Reply(Some(handshake));
+        Ok(None)
     }
 
     fn reason(&self) -> Reason {
@@ -144,13 +160,13 @@ impl Dial {
         telling.map(|(_, reason)| reason).max().unwrap_or(Reason::Unreachable)
     }
 
-    fn failure(&self) -> Failure {
+    fn failure(&self) -> DialError {
         let describe = |(attempt, address): (&Attempt, &Address)| match attempt {
             Attempt::Failed(_, why) => format!("{address} ({why})"),
             Attempt::Live(..) => format!("{address} (no answer)"),
         };
         let tried: Vec<_> = self.attempts.iter().zip(&self.addresses).map(describe).collect();
-        Failure {
+        DialError {
             reason: self.reason(),
             tried: if tried.is_empty() { "no address".into() } else { tried.join(", ") },
         }
@@ -176,7 +192,7 @@ fn start(address: &Address) -> Attempt {
         Address::Tcp(address) => Socket::connect(*address),
     };
     match socket.map_err(explain) {
-        Ok(socket) => Attempt::Live(Channel::new(socket), None),
+        Ok(socket) => Attempt::Live(Channel::new(socket), Stage::Preamble),
         Err((reason, why)) => Attempt::Failed(reason, why),
     }
 }

@@ -1,15 +1,25 @@
 //! How the two ends of a connection prove that they hold the job's key, without sending it.
 //!
-//! The listener sends a challenge. The caller answers with a keyed hash of both ends' nonces and of who
-//! it is. Only then does the listener prove itself, so a stranger gets nothing to guess the key from.
+//! The handshake is Noise's `NNpsk2`, with the listener as its initiator. The dialer therefore proves the key
+//! first, and a stranger that dials gets nothing to guess the key from. The session could go on to encrypt
+//! the connection, but today it ends with the listener's reply.
 
 use std::fmt;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use snow::resolvers::{DefaultResolver, FallbackResolver};
+use snow::{Builder, HandshakeState};
+
+use super::key_exchange::NoKeyExchange;
 
 /// Covers every wire and shared-memory format, and the plans. Raise it when any of them changes.
-pub(crate) const PROTOCOL: u16 = 1;
+pub(crate) const PROTOCOL: u16 = 2;
 pub const MAGIC: [u8; 5] = *b"IGNIS";
+const PATTERN: &str = "Noise_NNpsk2_25519_ChaChaPoly_BLAKE2s";
+/// The message of the pattern that the key is mixed into.
+const KEY_LOCATION: usize = 2;
+const LONGEST_MESSAGE: usize = 192;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Key([u8; 32]);
@@ -21,10 +31,7 @@ impl Key {
 
     /// An independent key for each `context`.
     pub fn derive(&self, context: &impl Serialize) -> Self {
-        Self(
-            blake3::keyed_hash(&self.0, &postcard::to_stdvec(context).expect("contexts are plain data"))
-                .into(),
-        )
+        Self(blake3::keyed_hash(&self.0, &encode(context)).into())
     }
 
     /// Bytes that only a holder of the key can compute, and that say nothing about it.
@@ -44,52 +51,105 @@ impl fmt::Debug for Key {
     }
 }
 
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("messages are plain data")
+}
+
 /// The first message each way starts with this in every version, so that any two versions can tell.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Preamble {
     pub magic: [u8; 5],
     pub protocol: u16,
-    pub nonce: [u8; 16],
+    /// Protocol 1 cannot read a shorter preamble.
+    padding: [u8; 16],
 }
 
 impl Preamble {
-    pub fn new() -> Self {
-        Self { magic: MAGIC, protocol: PROTOCOL, nonce: super::random() }
-    }
+    pub const OURS: Self = Self { magic: MAGIC, protocol: PROTOCOL, padding: [0; 16] };
 }
 
-/// Who calls whom, and what for.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Intro {
-    pub from: usize,
-    pub to: usize,
+/// Who dials whom, and what for. The layer above gives the numbers their meaning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub from: u128,
+    pub to: u128,
+    /// Tells the listener which of its keys the dialer holds.
+    pub key_id: u32,
     pub purpose: u8,
+    /// Names the connection at both ends.
+    pub connection: u64,
     pub process: u32,
 }
 
+/// The dialer's only message.
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
     pub preamble: Preamble,
-    /// Absent when the caller has only come to say that its version differs.
-    pub proof: Option<(Intro, [u8; 32])>,
+    /// The key's id, and Noise's second message with the [`Hello`]. A dialer of another version sends none.
+    pub proof: Option<(u32, Vec<u8>)>,
 }
 
+/// The listener's last message, which it encrypts. It sends no bytes in its place if it denies the dialer.
 #[derive(Serialize, Deserialize)]
-pub enum Verdict {
+pub enum Reply {
     Accepted {
-        signature: [u8; 32],
         process: u32,
     },
-    /// The listener is itself calling the caller.
+    /// The listener is itself dialling the dialer.
     Busy,
-    Denied,
 }
 
-/// What each end signs.
-#[derive(Clone, Copy, Serialize)]
-pub struct Transcript {
-    pub challenge: Preamble,
-    pub answer: Preamble,
-    pub intro: Intro,
-    pub by_listener: bool,
+/// One end of a handshake.
+pub struct Handshake(Box<HandshakeState>);
+
+impl Handshake {
+    pub fn new(listens: bool, is_local: bool) -> Self {
+        let pattern = PATTERN.parse().expect("the pattern is valid");
+        let builder = match is_local {
+            true => Builder::with_resolver(
+                pattern,
+                Box::new(FallbackResolver::new(
+                    Box::new(NoKeyExchange::default()),
+                    Box::new(DefaultResolver),
+                )),
+            ),
+            false => Builder::new(pattern),
+        };
+        let state = if listens { builder.build_initiator() } else { builder.build_responder() };
+        Self(Box::new(state.expect("the pattern's algorithms are compiled in")))
+    }
+
+    pub fn set_key(&mut self, key: &Key) {
+        self.0.set_psk(KEY_LOCATION, &key.0).expect("a key has 32 bytes");
+    }
+
+    /// This end's handshake message. It is empty, and so refused, if the peer's public key was unusable.
+    pub fn write(&mut self, payload: &impl Serialize) -> Vec<u8> {
+        written(|into| self.0.write_message(&encode(payload), into))
+    }
+
+    /// The payload of the peer's handshake message, if that is authentic.
+    pub fn read<T: DeserializeOwned>(&mut self, message: &[u8]) -> Option<T> {
+        read(|into| self.0.read_message(message, into))
+    }
+
+    pub fn write_reply(self, reply: &Reply) -> Vec<u8> {
+        written(|into| self.0.into_transport_mode()?.write_message(&encode(reply), into))
+    }
+
+    pub fn read_reply(self, message: &[u8]) -> Option<Reply> {
+        read(|into| self.0.into_transport_mode()?.read_message(message, into))
+    }
+}
+
+fn written(write: impl FnOnce(&mut [u8]) -> Result<usize, snow::Error>) -> Vec<u8> {
+    let mut message = [0; LONGEST_MESSAGE];
+    let length = write(&mut message).unwrap_or(0);
+    message[..length].to_vec()
+}
+
+fn read<T: DeserializeOwned>(read: impl FnOnce(&mut [u8]) -> Result<usize, snow::Error>) -> Option<T> {
+    let mut payload = [0; LONGEST_MESSAGE];
+    let length = read(&mut payload).ok()?;
+    postcard::from_bytes(&payload[..length]).ok()
 }

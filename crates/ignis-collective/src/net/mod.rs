@@ -1,24 +1,27 @@
-//! Connections that carry small messages: dialling, answering, and proving the job's secret.
+//! Connections that carry small messages: dialling, accepting, and proving the job's secret.
 //!
 //! Nothing here blocks. Time is a `Duration` on the caller's own clock.
+
+#![forbid(unsafe_code)]
 
 mod acceptor;
 mod binding;
 mod channel;
 mod dial;
 mod handshake;
+mod key_exchange;
 
 use std::fmt;
 use std::net::SocketAddr;
 
-pub(crate) use acceptor::{Acceptor, Caller, Listeners};
+pub(crate) use acceptor::{Acceptor, Incoming, Listeners};
 pub use binding::interfaces;
 pub(crate) use binding::{Binding, parse_address};
 pub(crate) use channel::Channel;
-pub(crate) use dial::{Dial, Failure, Reason};
+pub(crate) use dial::{Dial, DialError, Reason};
 #[cfg(any(test, fuzzing))]
-pub(crate) use handshake::{Answer, Preamble, Verdict};
-pub(crate) use handshake::{Intro, Key, PROTOCOL};
+pub(crate) use handshake::{Answer, Handshake, Preamble};
+pub(crate) use handshake::{Hello, Key, PROTOCOL, encode};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Address {
@@ -35,5 +38,3 @@ impl fmt::Display for Address {
         }
     }
 }
-
-pub(crate) use crate::base::{hex, random};

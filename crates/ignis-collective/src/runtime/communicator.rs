@@ -1,44 +1,65 @@
 //! One rank of a communicator, for calls on host memory, and how it joins.
 
+#![forbid(unsafe_code)]
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::station::Station;
+use super::monitor::Monitor;
 use super::{Executor, State};
-use crate::base::Interrupted;
 use crate::base::log::log;
 use crate::base::settings::Settings;
-use crate::bootstrap::{self, Doors, Launch, RendezvousAddress, Roster, Stop, UniqueId};
+use crate::base::{Interrupted, is_interrupted};
+use crate::bootstrap::{self, Launch, RendezvousAddress, Stop, UniqueId};
+use crate::endpoint::{Port, Roster};
 use crate::model::recorder::CallRecord;
 use crate::model::topology::Topology;
-use crate::transport::LinkKind;
+use crate::status;
+use crate::transport::kind::LinkKind;
 use crate::{Error, ErrorKind, Result};
 
 /// Owns a rank's place in a communicator. Dropping it aborts calls in flight, and waits for no peer.
 pub struct HostCommunicator {
     pub(super) executor: Arc<Executor>,
-    pub(super) station: Arc<Station>,
-    /// What this was shrunk from. It still tells slower survivors what was agreed.
-    pub(super) predecessor: Option<Arc<Station>>,
 }
 
 impl HostCommunicator {
-    pub(super) fn new(station: Station, timeout: Option<std::time::Duration>) -> Self {
-        if station.state.rank == 0 {
-            log!(INFO, "{}", summary(&station.state));
+    /// Opens the port. The communicator can take calls at once, but the peers may not know of it yet.
+    pub(super) fn new(
+        roster: Roster,
+        port: Port,
+        predecessor: Option<Arc<Port>>,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let roster = Arc::new(roster);
+        let state = Arc::new(State::new(Arc::clone(&roster), &port));
+        let registration =
+            (roster.members.len() > 1).then(|| status::register(&roster, state.clone(), &port)).flatten();
+        port.open(
+            roster,
+            Box::new(Monitor::new(Arc::clone(&state), registration)),
+            Arc::clone(&state.waker).into(),
+        );
+        if state.rank == 0 {
+            log!(INFO, "{}", summary(&state));
         }
-        Self {
-            executor: Executor::new(Arc::clone(&station.state), timeout),
-            station: Arc::new(station),
-            predecessor: None,
-        }
+        Self { executor: Executor::new(state, port, predecessor, timeout) }
     }
 
-    pub(super) fn open((roster, doors): (Roster, Doors)) -> Result<Self> {
+    /// Waits until this rank has heard from its neighbours. After that, they would hear its goodbye.
+    pub(super) fn wait_until_ready(&self) -> Result<()> {
+        let state = &self.executor.state;
+        let outcome = state.await_answer(Duration::MAX, |answers| {
+            if answers.is_ready { Some(Ok(())) } else { state.fault().map(Err) }
+        });
+        outcome.unwrap_or(Ok(()))
+    }
+
+    pub(super) fn open((roster, port): (Roster, Port)) -> Result<Self> {
         let timeout = roster.settings.timeout;
-        let station = Station::open(roster, doors)?;
-        station.wait_until_ready()?;
-        Ok(Self::new(station, timeout))
+        let communicator = Self::new(roster, port, None, timeout);
+        communicator.wait_until_ready().map(|()| communicator)
     }
 
     /// Joins as `(id, rank, size)`, or else as the launcher says. If the settings have a `problem`, this
@@ -61,7 +82,7 @@ impl HostCommunicator {
                     format!("rank {rank} was interrupted while it joined"),
                 )
             };
-            interrupted.is_some_and(|interrupted| interrupted()).then(error)
+            is_interrupted(interrupted).then(error)
         };
         let address = match (place, launch) {
             (Some((id, ..)), _) => id.rendezvous_address(),
@@ -124,12 +145,14 @@ impl HostCommunicator {
     }
 
     pub(crate) fn settings(&self) -> &Settings {
-        &self.station.roster.settings
+        &self.executor.state.roster.settings
     }
 
     /// What carries data to and from a rank. `None` for this rank, and for one that does not exist.
     pub fn link_kind(&self, peer: usize) -> Option<LinkKind> {
-        (peer < self.size() && peer != self.rank()).then(|| self.executor.state.link_kind(peer))
+        (peer < self.size() && peer != self.rank())
+            .then(|| LinkKind::named(self.executor.state.transport_name(peer)))
+            .flatten()
     }
 
     /// This rank's last calls, oldest first.
@@ -139,7 +162,7 @@ impl HostCommunicator {
 
     /// The communicator's id, and this rank's status with all its recent calls.
     pub(crate) fn status(&self) -> (String, crate::status::RankStatus) {
-        (self.station.roster.id(), self.executor.state.status(true))
+        (self.executor.state.roster.id(), self.executor.state.status(true))
     }
 }
 
@@ -148,9 +171,12 @@ fn summary(state: &State) -> String {
     let topology = &state.topology;
     let hosts = topology.places.iter().map(|place| place.host).collect::<BTreeSet<_>>().len();
     // Rank 0 may be alone on its host while others share memory.
-    let shared = (topology.largest_domain > 1).then_some(LinkKind::SharedMemory);
-    let kinds = shared.into_iter().chain((1..topology.size()).map(|peer| state.link_kind(peer)));
-    let links = Vec::from_iter(kinds.map(|kind| kind.to_string()).collect::<BTreeSet<_>>()).join(", ");
+    let pairs =
+        topology.domains.iter().filter(|domain| domain.len() > 1).map(|domain| [domain[0], domain[1]]);
+    let pairs = pairs.chain((1..topology.size()).map(|peer| [0, peer]));
+    let links =
+        Vec::from_iter(pairs.map(|pair| state.roster.transport_between(pair)).collect::<BTreeSet<_>>())
+            .join(", ");
     let counted = |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     format!(
         "communicator of {} on {}; links: {}",
@@ -163,12 +189,8 @@ fn summary(state: &State) -> String {
 impl Drop for HostCommunicator {
     fn drop(&mut self) {
         if self.executor.state.check_process().is_err() {
-            // A forked child shares these with its parent, and the threads behind them are gone.
-            return std::mem::forget((
-                Arc::clone(&self.executor),
-                Arc::clone(&self.station),
-                self.predecessor.take(),
-            ));
+            // A forked child shares this with its parent, and the threads behind it are gone.
+            return std::mem::forget(Arc::clone(&self.executor));
         }
         self.executor.shut_down();
     }

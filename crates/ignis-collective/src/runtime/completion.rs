@@ -1,85 +1,109 @@
 //! How the engine reports a call that it finishes on another thread's behalf.
 
+#![forbid(unsafe_code)]
+
 use std::any::Any;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::{Received, Result, lock};
+use atomic_waker::AtomicWaker;
+use event_listener::{Event, Listener};
+
+use crate::base::{lock, run_user_code};
+use crate::{Received, Result};
 
 /// How a call ended. A receive names its sender; anything else names this rank.
 pub(crate) type Outcome = Result<Received>;
 
 #[derive(Default)]
 pub(crate) struct Completion {
-    done: AtomicBool,
-    state: Mutex<State>,
-    changed: Condvar,
+    outcome: OnceLock<Outcome>,
+    /// For threads that sleep. A user's waker is kept apart, because an `Event` wakes under its own lock.
+    ended: Event,
+    waker: AtomicWaker,
+    kept: Mutex<Kept>,
 }
 
 #[derive(Default)]
-struct State {
-    outcome: Option<Outcome>,
-    waker: Option<Waker>,
-    /// Whether a thread has slept on `changed`. Telling nobody would still cost a system call.
-    awaited: bool,
-    kept: Vec<Box<dyn Any + Send>>,
+struct Kept {
+    memory: Vec<Box<dyn Any + Send>>,
+    has_sleepers: bool,
     /// A timeout that the engine has yet to take up.
     new_timeout: Option<Duration>,
 }
 
+/// The user's code that is due because calls have ended. It runs once the engine has been unlocked.
+#[derive(Default)]
+pub(crate) struct Callbacks {
+    memory: Vec<Box<dyn Any + Send>>,
+    wakers: Vec<Waker>,
+}
+
+impl Callbacks {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.memory.is_empty() && self.wakers.is_empty()
+    }
+
+    /// Drops the memory, calls `between`, and then wakes the wakers. A panic in one does not lose the others.
+    #[cold]
+    pub fn run(self, between: impl FnOnce()) {
+        self.memory.into_iter().for_each(|memory| run_user_code(|| drop(memory)));
+        between();
+        self.wakers.into_iter().for_each(|waker| run_user_code(|| waker.wake()));
+    }
+}
+
 impl Completion {
-    /// The engine has finished with the call's memory.
-    pub fn finish(&self, outcome: Outcome) {
-        let mut state = lock(&self.state);
-        state.outcome = Some(outcome);
-        self.done.store(true, Ordering::Release);
-        let (waker, kept, awaited) = (state.waker.take(), std::mem::take(&mut state.kept), state.awaited);
-        drop(state);
-        drop(kept);
-        if awaited {
-            self.changed.notify_all();
+    /// Records that the engine has finished with the call's memory. This runs none of the user's code.
+    pub fn finish(&self, outcome: Outcome, callbacks: &mut Callbacks) {
+        let mut kept = lock(&self.kept);
+        let _ = self.outcome.set(outcome);
+        callbacks.memory.append(&mut kept.memory);
+        callbacks.wakers.extend(self.waker.take());
+        if kept.has_sleepers {
+            drop(kept);
+            self.ended.notify(usize::MAX);
         }
-        waker.into_iter().for_each(Waker::wake);
     }
 
     #[inline]
-    pub fn is_done(&self) -> bool {
-        self.done.load(Ordering::Acquire)
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.get()
     }
 
     /// The outcome, or else `waker` is woken when there is one.
-    pub fn outcome(&self, waker: Option<&Waker>) -> Option<Outcome> {
-        let mut state = lock(&self.state);
-        if state.outcome.is_none() && waker.is_some() {
-            state.waker = waker.cloned();
+    pub fn poll(&self, waker: &Waker) -> Option<&Outcome> {
+        if self.outcome().is_none() {
+            self.waker.register(waker);
         }
-        state.outcome.clone()
+        // A waker that came too late is dropped here, so that the engine never drops one under its lock.
+        self.outcome().inspect(|_| drop(self.waker.take()))
     }
 
-    /// Sleeps until the call ends or `limit` passes. May return early.
+    /// Sleeps until the call ends or `limit` passes.
     pub fn sleep(&self, limit: Duration) {
-        let mut state = lock(&self.state);
-        if state.outcome.is_none() {
-            state.awaited = true;
-            drop(self.changed.wait_timeout(state, limit).unwrap_or_else(PoisonError::into_inner));
+        let listener = self.ended.listen();
+        lock(&self.kept).has_sleepers = true;
+        if self.outcome().is_none() {
+            listener.wait_timeout(limit);
         }
     }
 
     pub fn set_new_timeout(&self, timeout: Duration) {
-        lock(&self.state).new_timeout = Some(timeout);
+        lock(&self.kept).new_timeout = Some(timeout);
     }
 
     pub fn take_new_timeout(&self) -> Option<Duration> {
-        lock(&self.state).new_timeout.take()
+        lock(&self.kept).new_timeout.take()
     }
 
-    /// Holds `memory` until the call ends.
+    /// Holds `memory` until the call ends. If it has ended, the memory is dropped here, after the lock is released.
     pub fn keep(&self, memory: Box<dyn Any + Send>) {
-        let mut state = lock(&self.state);
-        if state.outcome.is_none() {
-            state.kept.push(memory);
+        let mut kept = lock(&self.kept);
+        if self.outcome().is_none() {
+            kept.memory.push(memory);
         }
     }
 }

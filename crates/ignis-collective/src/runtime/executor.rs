@@ -1,34 +1,45 @@
-//! Decides which thread runs the engine: the caller when it can, and a progress thread otherwise.
+//! Decides which thread runs the engine: a caller that waits, or else the progress thread.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use ignis_os::job::bind_to_processor;
-use ignis_os::process::{allowed_processors, current_processor};
-
-use crate::base::Interrupted;
+use super::completion::Completion;
+use super::engine::{Blocking, Engine, INTERRUPT_EVERY, Submission};
+use super::progress::ProgressThread;
+use super::state::{State, closed};
+use crate::base::{Interrupted, is_interrupted, log};
+use crate::endpoint::Port;
+use crate::membership::Input;
 use crate::model::call::{Call, Checked, Message};
 use crate::model::signature::Signature;
-use crate::runtime::State;
-use crate::runtime::completion::Completion;
-use crate::runtime::engine::{CacheKey, Engine, Job};
-use crate::{Error, ErrorKind, Received, Result, lock};
-
-const NO_PROCESSOR: usize = usize::MAX;
+use crate::{Error, Received, Result, lock};
 
 /// A communicator's calls, on untyped memory and from any thread.
 pub struct Executor {
     pub(crate) state: Arc<State>,
     engine: Mutex<Engine>,
-    progress: OnceLock<Option<Thread>>,
-    /// The processor from which the progress thread was last woken.
-    waker_processor: AtomicUsize,
-    closed: AtomicBool,
-    /// In nanoseconds; the largest value is none.
+    /// `None` once the communicator is closed.
+    resources: Mutex<Option<Resources>>,
+    /// Whether the progress thread looks after the calls, and so must hear when a caller stops running the engine.
+    pub(super) is_in_background: AtomicBool,
+    /// How many threads are dropping the memory of calls that have ended.
+    releasing: AtomicUsize,
+    /// In nanoseconds. The largest value means none.
     timeout: AtomicU64,
+}
+
+/// What a communicator gives back when it closes.
+struct Resources {
+    port: Arc<Port>,
+    /// The port of the communicator that this was shrunk from. It still tells slower survivors what was agreed.
+    _predecessor: Option<Arc<Port>>,
+    progress: Option<Arc<ProgressThread>>,
 }
 
 /// A call in flight. Dropping it changes nothing about the call.
@@ -38,36 +49,89 @@ pub struct CallHandle {
     completion: Arc<Completion>,
 }
 
+/// The locked engine. Dropping it unlocks the engine, and only then runs the user's code that has become due.
+pub(super) struct EngineGuard<'a> {
+    engine: ManuallyDrop<MutexGuard<'a, Engine>>,
+    executor: &'a Executor,
+    pub is_progress_thread: bool,
+}
+
+impl Deref for EngineGuard<'_> {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl DerefMut for EngineGuard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+}
+
+impl Drop for EngineGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let executor = self.executor;
+        let callbacks = (!self.callbacks.is_empty()).then(|| {
+            executor.releasing.fetch_add(1, SeqCst);
+            std::mem::take(&mut self.callbacks)
+        });
+        // SAFETY: this is the guard's only drop, and nothing uses the field after it.
+        unsafe { ManuallyDrop::drop(&mut self.engine) };
+        if executor.state.outstanding() > 0 && !self.is_progress_thread {
+            executor.hand_back();
+        }
+        if let Some(callbacks) = callbacks {
+            callbacks.run(|| _ = executor.releasing.fetch_sub(1, SeqCst));
+        }
+        log::flush();
+    }
+}
+
 impl Executor {
-    pub(crate) fn new(state: Arc<State>, timeout: Option<Duration>) -> Arc<Self> {
-        let engine = Mutex::new(Engine::new(Arc::clone(&state)));
+    pub(super) fn new(
+        state: Arc<State>,
+        port: Port,
+        predecessor: Option<Arc<Port>>,
+        timeout: Option<Duration>,
+    ) -> Arc<Self> {
         let executor = Self {
+            engine: Mutex::new(Engine::new(Arc::clone(&state))),
             state,
-            engine,
-            progress: OnceLock::new(),
-            waker_processor: AtomicUsize::new(NO_PROCESSOR),
-            closed: AtomicBool::new(false),
+            resources: Mutex::new(Some(Resources {
+                port: Arc::new(port),
+                _predecessor: predecessor,
+                progress: None,
+            })),
+            is_in_background: AtomicBool::new(false),
+            releasing: AtomicUsize::new(0),
             timeout: AtomicU64::new(0),
         };
         executor.set_timeout(timeout);
         Arc::new(executor)
     }
 
+    pub(super) fn port(&self) -> Result<Arc<Port>> {
+        self.state.check_process()?;
+        lock(&self.resources).as_ref().map(|resources| Arc::clone(&resources.port)).ok_or_else(closed)
+    }
+
     /// The timeout of calls that give none.
     #[inline]
     pub fn timeout(&self) -> Option<Duration> {
-        Some(self.timeout.load(Ordering::Relaxed))
-            .filter(|&nanos| nanos != u64::MAX)
-            .map(Duration::from_nanos)
+        Some(self.timeout.load(Relaxed)).filter(|&nanos| nanos != u64::MAX).map(Duration::from_nanos)
     }
 
     /// Sets the timeout of later calls that give none.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         let nanos = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
-        self.timeout.store(nanos.unwrap_or(u64::MAX), Ordering::Relaxed);
+        self.timeout.store(nanos.unwrap_or(u64::MAX), Relaxed);
     }
 
-    #[inline]
     fn check(self: &Arc<Self>, mut call: Call) -> Result<Checked> {
         self.state.check_process()?;
         call.timeout = call.timeout.or_else(|| self.timeout());
@@ -79,18 +143,20 @@ impl Executor {
     pub fn refuse(self: &Arc<Self>) {
         if self.state.check_process().is_ok() {
             let is_next = self.state.outstanding() == 0;
-            let started = self.submit(|completion| Job::Collective(None, completion));
-            if is_next { drop(started.wait(None)) } else { self.wake_progress_thread() }
+            let handle = self.submit(|completion| Submission::Collective(None, completion));
+            if is_next { drop(handle.wait(None)) } else { self.wake_progress_thread() }
         }
     }
 
+    /// The engine catches its own panics, so its lock is never poisoned.
     #[inline]
-    fn try_engine(&self) -> Option<MutexGuard<'_, Engine>> {
-        match self.engine.try_lock() {
-            Ok(engine) => Some(engine),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+    pub(super) fn try_engine(&self) -> Option<EngineGuard<'_>> {
+        self.engine.try_lock().ok().map(|engine| self.guard(engine))
+    }
+
+    #[inline]
+    fn guard<'a>(&'a self, engine: MutexGuard<'a, Engine>) -> EngineGuard<'a> {
+        EngineGuard { engine: ManuallyDrop::new(engine), executor: self, is_progress_thread: false }
     }
 
     /// Runs a collective, and returns when it has ended.
@@ -100,40 +166,37 @@ impl Executor {
     #[inline]
     pub unsafe fn run(self: &Arc<Self>, call: &Call, interrupted: Interrupted<'_>) -> Result<()> {
         self.state.check_process()?;
-        if let Some(mut engine) = self.idle_engine() {
-            let timeout = self.timeout().unwrap_or(Duration::MAX);
-            // SAFETY: the caller's promise.
-            if let Some(outcome) = unsafe { engine.repeat(call, timeout, interrupted) } {
-                return outcome;
+        // SAFETY: the call's memory stays valid until this returns, which is after the call has ended either way.
+        unsafe {
+            match self.try_engine().map(|mut engine| engine.run(call, self.timeout(), interrupted.is_some()))
+            {
+                Some(Blocking::Ended(outcome)) => outcome,
+                unfinished => self.finish_running(call, unfinished, interrupted),
             }
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.run_in_full(call.clone(), interrupted) }
-    }
-
-    /// The engine, if no call is in flight.
-    #[inline]
-    fn idle_engine(&self) -> Option<MutexGuard<'_, Engine>> {
-        let mut engine = self.try_engine()?;
-        engine.attend();
-        (self.state.outstanding() == 0).then_some(engine)
     }
 
     /// # Safety
     /// As for `run`.
-    unsafe fn run_in_full(self: &Arc<Self>, call: Call, interrupted: Interrupted<'_>) -> Result<()> {
-        let (shape, call) = (CacheKey::of(&call), self.check(call)?);
-        if let Some(mut engine) = self.idle_engine() {
-            // SAFETY: the caller's promise.
-            return unsafe { engine.run(&call, shape, interrupted) };
-        }
-        self.submit(|completion| Job::Collective(Some(call), completion)).wait(interrupted).map(drop)
+    #[cold]
+    unsafe fn finish_running(
+        self: &Arc<Self>,
+        call: &Call,
+        begun: Option<Blocking>,
+        interrupted: Interrupted<'_>,
+    ) -> Result<()> {
+        let handle = match begun {
+            Some(Blocking::Paused(completion)) => CallHandle { executor: Arc::clone(self), completion },
+            // SAFETY: the call's memory stays valid until the wait below has ended.
+            _ => unsafe { self.queue(call.clone())? },
+        };
+        handle.wait(interrupted).map(drop)
     }
 
-    /// A barrier that stands for another call, whose data moves some other way, in checks and in the recorder.
+    /// A barrier that stands for another call, whose data moves some other way, in checks and in the flight recorder.
     pub(crate) fn barrier_as(self: &Arc<Self>, signature: Signature, timeout: Duration) -> Result<()> {
         let call = Checked { signature, ..self.check(Call { timeout: Some(timeout), ..Call::barrier() })? };
-        self.submit(|completion| Job::Collective(Some(call), completion)).wait(None).map(drop)
+        self.submit(|completion| Submission::Collective(Some(call), completion)).wait(None).map(drop)
     }
 
     /// Queues a collective. It advances once it is waited for, or after [`Self::wake_progress_thread`].
@@ -142,7 +205,7 @@ impl Executor {
     /// As for `run`, until the call has ended.
     pub unsafe fn queue(self: &Arc<Self>, call: Call) -> Result<CallHandle> {
         let call = self.check(call)?;
-        Ok(self.submit(|completion| Job::Collective(Some(call), completion)))
+        Ok(self.submit(|completion| Submission::Collective(Some(call), completion)))
     }
 
     /// Checks a collective without making it, so that a group can be refused before any of it is queued.
@@ -162,63 +225,47 @@ impl Executor {
     pub unsafe fn queue_message(self: &Arc<Self>, mut message: Message) -> Result<CallHandle> {
         self.check_message(&message)?;
         message.timeout = message.timeout.or_else(|| self.timeout());
-        Ok(self.submit(|completion| Job::Message(message, completion)))
+        Ok(self.submit(|completion| Submission::Message(message, completion)))
     }
 
-    fn submit(self: &Arc<Self>, job: impl FnOnce(Arc<Completion>) -> Job) -> CallHandle {
-        let completion = Arc::new(Completion::default());
-        self.state.submit(job(Arc::clone(&completion)));
-        self.wake_engine();
+    fn submit(self: &Arc<Self>, submission: impl FnOnce(Arc<Completion>) -> Submission) -> CallHandle {
+        let completion = self.state.new_completion();
+        self.state.deliver(|inbox| inbox.submissions.push(submission(Arc::clone(&completion))));
         CallHandle { executor: Arc::clone(self), completion }
-    }
-
-    /// A thread that is running the engine may be asleep. Any later one finds what has changed by itself.
-    #[inline]
-    fn wake_engine(&self) {
-        if self.try_engine().is_none() {
-            self.state.doorbell.ring();
-        }
     }
 
     /// Makes queued calls advance with nobody waiting for them.
     pub fn wake_progress_thread(self: &Arc<Self>) {
-        let spawn = || {
-            let executor = Arc::clone(self);
-            let spawned =
-                thread::Builder::new().name("ignis-progress".into()).spawn(move || executor.make_progress());
-            spawned
-                .map_err(|error| self.state.fail(Error::system("start the progress thread", error)))
-                .ok()
-                .map(|it| it.thread().clone())
-        };
-        self.waker_processor.store(current_processor().unwrap_or(NO_PROCESSOR), Ordering::Relaxed);
-        match self.progress.get_or_init(spawn) {
-            Some(thread) if !self.closed.load(Ordering::SeqCst) => thread.unpark(),
-            // The communicator has failed, so this ends the calls at once.
-            _ => self.drain(),
+        let mut resources = lock(&self.resources);
+        let added = resources.as_mut().map(|Resources { port, progress, .. }| {
+            match progress {
+                Some(thread) => thread.add(self),
+                None => progress.insert(ProgressThread::for_rank(port.thread(), &self.state)?).add(self),
+            }
+            Ok(())
+        });
+        drop(resources);
+        if let Err(error) = added.unwrap_or(Ok(())) {
+            self.state.fail(Error::system("start the progress thread", error));
+        } else if self.port().is_ok() {
+            return;
+        }
+        // The communicator has failed or closed, so this ends the calls at once.
+        self.drain();
+    }
+
+    #[cold]
+    fn hand_back(&self) {
+        if self.is_in_background.load(SeqCst)
+            && let Some(Resources { progress: Some(thread), .. }) = &*lock(&self.resources)
+        {
+            thread.resume(self);
         }
     }
 
     /// Waits until no call is in flight.
     pub(crate) fn drain(&self) {
-        let mut engine = lock(&self.engine);
-        engine.attend();
-        engine.drive(Engine::is_idle, None);
-    }
-
-    fn make_progress(&self) {
-        // With one processor for each rank, the system tends to put two ranks' busy threads on the same one
-        // while another idles. So there this thread stays with the one that starts the calls.
-        let places = &self.state.topology.places;
-        let local_ranks = places.iter().filter(|place| place.host == places[self.state.rank].host).count();
-        let (follows, mut bound_to) = (local_ranks == allowed_processors().len(), NO_PROCESSOR);
-        while !self.closed.load(Ordering::SeqCst) {
-            let wanted = self.waker_processor.load(Ordering::Relaxed);
-            if follows && ![bound_to, NO_PROCESSOR].contains(&wanted) && bind_to_processor(wanted).is_ok() {
-                bound_to = wanted;
-            }
-            if self.state.outstanding() > 0 { self.drain() } else { thread::park() }
-        }
+        while !self.guard(lock(&self.engine)).drive(Engine::is_idle, false) {}
     }
 
     /// Waits for every call in flight, then until the peers are known to have made the same calls.
@@ -226,6 +273,9 @@ impl Executor {
     pub fn finish(&self) -> Result<()> {
         self.state.check_process()?;
         self.drain();
+        while self.releasing.load(SeqCst) > 0 {
+            thread::yield_now();
+        }
         self.state.verify(self.timeout())
     }
 
@@ -237,34 +287,32 @@ impl Executor {
     /// Fails the communicator on every rank. Returns at once.
     pub fn abort(&self) {
         if self.state.check_process().is_ok() {
-            self.state.abort();
+            self.state.fail(self.state.aborted("aborted the communicator"));
+            self.state.answer(|answers| answers.aborts += 1);
         }
     }
 
-    /// Aborts calls in flight, says goodbye, and ends the links. Later calls fail.
+    /// Aborts calls in flight, says goodbye, and gives back all that the communicator holds. Later calls fail.
     pub fn shut_down(&self) {
-        if self.state.check_process().is_err() || self.closed.load(Ordering::SeqCst) {
+        if self.state.check_process().is_err() {
             return;
         }
         if self.state.outstanding() > 0 {
-            let rank = self.state.rank;
-            self.state.fail(Error::about(
-                ErrorKind::Aborted,
-                [rank],
-                format!("rank {rank} dropped its communicator during a call"),
-            ));
+            self.state.fail(self.state.aborted("dropped its communicator during a call"));
         }
-        self.state.leave();
-        self.closed.store(true, Ordering::SeqCst);
-        lock(&self.engine).close();
-        self.progress.get().into_iter().flatten().for_each(Thread::unpark);
+        self.state.report(Input::Leave);
+        let resources = lock(&self.resources).take();
+        self.guard(lock(&self.engine)).close();
+        drop(resources);
+        // Links may have arrived until the port closed.
+        self.guard(lock(&self.engine)).close();
     }
 }
 
 impl CallHandle {
     /// Whether the call has ended.
     pub fn is_done(&self) -> bool {
-        self.completion.is_done()
+        self.completion.outcome().is_some()
     }
 
     /// Waits until the call has ended, running the engine unless another thread is.
@@ -274,54 +322,52 @@ impl CallHandle {
         let (executor, mut begun) = (&self.executor, None);
         executor.state.check_process()?;
         loop {
-            if let Some(outcome) = self.completion.outcome(None) {
-                return outcome;
+            if let Some(outcome) = self.completion.outcome() {
+                return outcome.clone();
             }
             if let Some(mut engine) = executor.try_engine() {
-                engine.drive(|_| self.completion.is_done(), interrupted);
+                engine.drive(|_| self.is_done(), interrupted.is_some());
             } else if begun.get_or_insert_with(Instant::now).elapsed() < YIELD_FOR {
                 thread::yield_now();
-            } else if interrupted.is_some_and(|interrupted| interrupted()) {
-                executor.abort();
-                executor.drain();
             } else {
                 // Whoever runs the engine now may stop before this call ends.
                 executor.wake_progress_thread();
-                self.completion.sleep(Duration::from_millis(if interrupted.is_some() { 50 } else { 60_000 }));
+                self.completion.sleep(if interrupted.is_some() {
+                    INTERRUPT_EVERY
+                } else {
+                    Duration::from_secs(1)
+                });
+            }
+            if !self.is_done() && is_interrupted(interrupted) {
+                executor.state.fail(executor.state.aborted("was interrupted"));
             }
         }
     }
 
     /// Waits for at most `limit`, and leaves the call running if it has not ended. Needs the progress thread.
     pub fn wait_for(&self, limit: Duration) -> Option<Result<Received>> {
-        let begun = Instant::now();
-        while let Some(left) = limit
-            .checked_sub(begun.elapsed())
-            .filter(|_| !self.is_done() && self.executor.state.check_process().is_ok())
-        {
-            self.completion.sleep(left.min(Duration::from_secs(60)));
+        if let Err(error) = self.executor.state.check_process() {
+            return Some(Err(error));
         }
-        self.executor
-            .state
-            .check_process()
-            .map_or_else(|error| Some(Err(error)), |()| self.completion.outcome(None))
+        self.completion.sleep(limit);
+        self.completion.outcome().cloned()
     }
 
     /// Gives a send or a receive a new timeout, which runs from now.
     pub fn restart_timeout(&self, timeout: Duration) {
         if !self.is_done() && self.executor.state.check_process().is_ok() {
             self.completion.set_new_timeout(timeout);
-            self.executor.wake_engine();
+            self.executor.state.notify_engine();
         }
     }
 
     /// For futures. Needs the progress thread.
     pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<Received>> {
         self.executor.state.check_process()?;
-        self.completion.outcome(Some(context.waker())).map_or(Poll::Pending, Poll::Ready)
+        self.completion.poll(context.waker()).cloned().map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// Holds `memory` until the call ends, and drops it then, on whichever thread runs the engine.
+    /// Holds `memory` until the call ends, and drops it then, on whichever thread ran the engine.
     pub fn keep(&self, memory: impl Send + 'static) {
         if self.executor.state.check_process().is_ok() {
             self.completion.keep(Box::new(memory));

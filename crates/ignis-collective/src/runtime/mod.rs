@@ -1,22 +1,22 @@
 //! Runs a communicator's calls on host memory.
+//!
+//! The `engine` advances calls and never blocks. The `executor` decides which thread runs it: a caller that
+//! waits, or else the process's `progress` thread. The `monitor` connects the failure detector to the endpoint,
+//! and `state` is all that these threads share.
 
 mod communicator;
 mod completion;
-mod desk;
 mod engine;
 mod executor;
-mod lookout;
-mod post;
-mod rdma;
+mod monitor;
+mod progress;
 mod reshape;
-mod snapshot;
 mod state;
-mod station;
-mod thread;
+mod status;
 
-pub(crate) use crate::transport::Lane;
 pub use communicator::HostCommunicator;
 pub use executor::{CallHandle, Executor};
 pub use reshape::{ShrinkOptions, Survivors};
-pub(crate) use state::State;
-pub use thread::say_goodbye;
+use state::State;
+
+pub use crate::endpoint::say_goodbye;

@@ -1,17 +1,20 @@
-//! New communicators from old: split, shrink and grow.
+//! New communicators from old: split, subgroup, shrink and grow. Only grow needs a rendezvous.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ignis_reduce::DataType;
 
 use super::HostCommunicator;
-use super::station::Station;
-use crate::base::Interrupted;
-use crate::bootstrap::{self, Card, Doors};
-use crate::membership::Terms;
+use super::engine::INTERRUPT_EVERY;
+use super::state::{Answers, closed};
+use crate::base::{Interrupted, is_interrupted};
+use crate::bootstrap::{self, UniqueId};
+use crate::endpoint::Port;
+use crate::membership::{Input, Subgroup, Terms};
 use crate::model::call::{Call, Region, Regions, check_rank, invalid};
 use crate::model::signature::Collective;
-use crate::{Error, ErrorKind, Result, UniqueId};
+use crate::{Error, ErrorKind, Result};
 
 /// Options for [`Communicator::shrink_with`](crate::Communicator::shrink_with). All ranks that call it give the same.
 #[derive(Clone, Debug, Default)]
@@ -52,21 +55,89 @@ impl HostCommunicator {
     #[doc(hidden)]
     /// Makes a communicator of the ranks that give the same `color`.
     pub fn split(&self, color: Option<u64>, key: i64, interrupted: Interrupted<'_>) -> Result<Option<Self>> {
-        let (state, roster) = (&self.executor.state, &self.station.roster);
-        state.check_process()?;
-        let doors = color.map(|_| self.open_doors()).transpose()?;
-        let wish = color.zip(doors.as_ref()).map(|(color, doors)| (color, key, doors.card.clone()));
-        let wishes: Vec<Option<(u64, i64, Card)>> = self.exchange(&wish, interrupted)?;
-        let Some((color, doors)) = color.zip(doors) else { return Ok(None) };
-        let same_color = |(rank, wish): (usize, Option<(u64, i64, Card)>)| {
+        let parent = self.executor.port()?;
+        let port = color.map(|_| parent.reserve_another());
+        let wish = color.zip(port.as_ref()).map(|(color, port)| (color, key, port.number));
+        let wishes: Vec<Option<(u64, i64, u32)>> = self.exchange(&wish, interrupted)?;
+        let Some((color, port)) = color.zip(port) else { return Ok(None) };
+        let same_color = |(rank, wish): (usize, Option<(u64, i64, u32)>)| {
             wish.filter(|it| it.0 == color).map(|it| (it.1, rank, it.2))
         };
         let mut members: Vec<_> = wishes.into_iter().enumerate().filter_map(same_color).collect();
-        members.sort_by_key(|&(key, rank, _)| (key, rank));
-        let members: Vec<_> = members.into_iter().map(|(_, rank, card)| (rank, card)).collect();
-        let station = Station::open(roster.derive(self.rank(), &members), doors)?;
-        station.wait_until_ready()?;
-        Ok(Some(Self::new(station, self.executor.timeout())))
+        members.sort_unstable();
+        let members: Vec<_> = members.into_iter().map(|(_, rank, port)| (rank, port)).collect();
+        let child = self.derive(&members, port, None);
+        child.wait_until_ready().map(|()| Some(child))
+    }
+
+    /// Makes a communicator of `members`, which are ranks of this one in their new order. Only they call it, all
+    /// with the same members and name. It is no collective, and works on a failed communicator while they live.
+    pub fn subgroup(
+        &self,
+        members: &[usize],
+        name: &str,
+        timeout: Option<Duration>,
+        interrupted: Interrupted<'_>,
+    ) -> Result<Self> {
+        let subgroup = Subgroup { name: name.into(), members: members.to_vec() };
+        if !subgroup.is_valid(self.rank(), self.size()) {
+            return Err(invalid(format!(
+                "a subgroup's members are different ranks below {}, among them this one",
+                self.size()
+            )));
+        }
+        let port = self.executor.port()?.reserve_another();
+        let give_up = |limit| Input::GiveUpSubgroup(subgroup.clone(), limit);
+        let take = |answers: &mut Answers| answers.subgroups.remove(&port.number);
+        let ports = self.ask(
+            Input::Subgroup(subgroup.clone(), port.number),
+            "subgroup",
+            give_up,
+            take,
+            timeout,
+            interrupted,
+        )?;
+        let child = self.derive(&members.iter().copied().zip(ports).collect::<Vec<_>>(), port, None);
+        child.executor.set_timeout(timeout);
+        child.wait_until_ready().map(|()| child)
+    }
+
+    fn derive(&self, members: &[(usize, u32)], port: Port, predecessor: Option<Arc<Port>>) -> Self {
+        Self::new(self.executor.state.roster.derive(members), port, predecessor, self.executor.timeout())
+    }
+
+    /// Gives the failure detector a `request`, and waits until `take` finds its answer. Once `timeout` has passed,
+    /// `give_up` makes the detector end the request with an error that names the ranks that are late.
+    fn ask<T>(
+        &self,
+        request: Input,
+        name: &str,
+        give_up: impl Fn(Duration) -> Input,
+        take: impl Fn(&mut Answers) -> Option<Result<T>>,
+        mut timeout: Option<Duration>,
+        interrupted: Interrupted<'_>,
+    ) -> Result<T> {
+        let (state, begun) = (&self.executor.state, Instant::now());
+        // This drops the answer to an earlier request that was aborted.
+        let aborts = state.answer(|answers| (take(answers), answers.aborts).1);
+        state.report(request);
+        loop {
+            let answer = state.await_answer(INTERRUPT_EVERY, |answers| {
+                let answer = take(answers).or_else(|| answers.is_closed.then(|| Err(closed())));
+                (answer.is_some() || answers.aborts != aborts).then_some(answer)
+            });
+            match answer {
+                Some(Some(outcome)) => return outcome,
+                None if !is_interrupted(interrupted) => {}
+                _ => {
+                    state.report(give_up(begun.elapsed()));
+                    return Err(state.aborted(&format!("aborted the {name}")));
+                }
+            }
+            if let Some(limit) = timeout.take_if(|limit| begun.elapsed() >= *limit) {
+                state.report(give_up(limit));
+            }
+        }
     }
 
     /// Makes a communicator of the ranks that are left.
@@ -80,7 +151,7 @@ impl HostCommunicator {
         }
         let mut shrunk = self.shrink_once(options, interrupted)?;
         // A rank may die just after it was agreed on. The others then meet again without it.
-        while let Err(error) = shrunk.communicator.station.wait_until_ready() {
+        while let Err(error) = shrunk.communicator.wait_until_ready() {
             if !matches!(error.kind(), ErrorKind::RankLost | ErrorKind::Connection | ErrorKind::Aborted) {
                 return Err(error);
             }
@@ -93,27 +164,23 @@ impl HostCommunicator {
     }
 
     fn shrink_once(&self, options: &ShrinkOptions, interrupted: Interrupted<'_>) -> Result<Survivors> {
-        let rank = self.rank();
-        self.executor.state.check_process()?;
+        let (state, parent) = (&self.executor.state, self.executor.port()?);
         if options.exclude.is_empty() {
-            self.executor.state.fail(Error::about(
-                ErrorKind::Aborted,
-                [rank],
-                format!("rank {rank} began to shrink the communicator"),
-            ));
+            state.fail(state.aborted("began to shrink the communicator"));
         }
         self.executor.drain();
-        let doors = self.open_doors()?;
-        let terms = Terms { exclude: options.exclude.clone(), allow_minority: options.allow_minority };
-        let view = self.station.agree(terms, doors.card.clone(), self.executor.timeout(), interrupted)?;
-        let mut new_ranks = vec![None; self.size()];
-        view.members.iter().enumerate().for_each(|(new, &(old, _))| new_ranks[old] = Some(new));
-        let mut communicator = Self::new(
-            Station::open(self.station.roster.derive(rank, &view.members), doors)?,
-            self.executor.timeout(),
+        let port = parent.reserve_another();
+        let request = Input::Shrink(
+            Terms { exclude: options.exclude.clone(), allow_minority: options.allow_minority },
+            port.number,
         );
-        communicator.predecessor = Some(Arc::clone(&self.station));
-        Ok(Survivors { communicator, new_ranks, completed_calls: view.completed })
+        let take = |answers: &mut Answers| answers.shrunk.take();
+        let decision =
+            self.ask(request, "shrink", Input::GiveUpShrink, take, self.executor.timeout(), interrupted)?;
+        let mut new_ranks = vec![None; self.size()];
+        decision.members.iter().enumerate().for_each(|(new, &(old, _))| new_ranks[old] = Some(new));
+        let communicator = self.derive(&decision.members, port, Some(parent));
+        Ok(Survivors { communicator, new_ranks, completed_calls: decision.completed })
     }
 
     /// Makes a communicator of these ranks and of newcomers.
@@ -129,10 +196,10 @@ impl HostCommunicator {
         if given.any(|other| other != text) {
             return Err(invalid("ranks gave grow different ids; let just one rank give it"));
         }
-        let mut settings = self.station.roster.settings.clone();
+        let mut settings = self.settings().clone();
         settings.timeout = self.executor.timeout();
         let stop = || {
-            if interrupted.is_some_and(|interrupted| interrupted()) {
+            if is_interrupted(interrupted) {
                 self.executor.abort();
             }
             self.executor.fault()
@@ -145,11 +212,6 @@ impl HostCommunicator {
             Ok(()),
             &stop,
         )?)
-    }
-
-    /// The other ranks count on this one, so a failure here is everyone's.
-    fn open_doors(&self) -> Result<Doors> {
-        self.station.roster.open_doors().map_err(|error| self.executor.state.fail(error.on_rank(self.rank())))
     }
 
     /// All-gathers one small value from each rank.

@@ -1,22 +1,27 @@
 //! What a communicator's engine, its callers and the endpoint thread share.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+use std::task::Wake;
 use std::time::Duration;
 
-use ignis_os::doorbell::Doorbell;
+use atomic_waker::AtomicWaker;
 use ignis_os::fork::Generation;
 
-use super::Lane;
-use super::thread::{Command, Mailbox};
-use crate::membership::detector::{Event, Stall};
-use crate::membership::message::View;
+use super::completion::{Callbacks, Completion, Outcome};
+use super::engine::Submission;
+use super::monitor::Command;
+use crate::algorithm::Planner;
+use crate::base::settings::LONGEST_WAIT;
+use crate::endpoint::{Port, PortWaker, Roster, SleeperPool};
+use crate::membership::{Decision, Input};
 use crate::model::recorder::FlightRecorder;
 use crate::model::topology::Topology;
-use crate::runtime::completion::{Completion, Outcome};
-use crate::runtime::engine::Job;
-use crate::transport::{Direction, Link, LinkKind};
+use crate::transport::{Direction, Lane, LinkSlot};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// Payload bytes to and from one peer. Only the engine writes them.
@@ -31,83 +36,91 @@ impl Traffic {
     }
 }
 
-/// Left for the engine by other threads.
+/// What other threads have left for the engine.
 #[derive(Default)]
 pub(crate) struct Inbox {
-    pub jobs: Vec<Job>,
-    pub links: Vec<(usize, Lane, Link)>,
-    pub verdict: Option<Error>,
+    pub submissions: Vec<Submission>,
+    pub links: Vec<(usize, Lane, LinkSlot)>,
+    /// The error to fail with, if the engine still waits for the ranks that it names.
+    pub diagnosis: Option<Error>,
 }
 
-/// Left by the endpoint thread for callers that wait on it.
+/// What the endpoint thread has left for callers that wait on it.
 #[derive(Default)]
 pub(super) struct Answers {
-    pub ready: bool,
-    pub verified: bool,
-    pub shrunk: Option<Result<View>>,
-    pub closed: bool,
+    pub is_ready: bool,
+    pub is_verified: bool,
+    pub shrunk: Option<Result<Decision>>,
+    /// The members' ports of each subgroup that has formed, by this rank's port.
+    pub subgroups: BTreeMap<u32, Result<Vec<u32>>>,
     pub aborts: u64,
+    /// Whether the port has closed, so that no more answers will come.
+    pub is_closed: bool,
+}
+
+/// Wakes whichever thread has gone to sleep on the engine. It is never given a user's waker.
+#[derive(Default)]
+pub(super) struct EngineWaker(pub AtomicWaker);
+
+impl Wake for EngineWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.wake();
+    }
 }
 
 pub(crate) struct State {
     pub rank: usize,
-    pub topology: std::sync::Arc<Topology>,
-    pub planner: crate::algorithm::Planner,
-    pub recorder: FlightRecorder,
-    pub traffic: Vec<Traffic>,
-    /// For each peer, whether both ends have RDMA and it has not let them down.
-    pub(super) rdma: Vec<AtomicBool>,
-    /// What the engine sleeps on.
-    pub doorbell: Doorbell,
+    pub(super) topology: Arc<Topology>,
+    pub(super) roster: Arc<Roster>,
+    pub(super) planner: Planner,
+    pub(super) recorder: FlightRecorder,
+    pub(super) traffic: Vec<Traffic>,
+    /// The transports that have taken the place of those in the roster, by rank.
+    pub(super) fallbacks: Mutex<BTreeMap<usize, &'static str>>,
+    pub(super) waker: Arc<EngineWaker>,
+    pub(super) sleepers: Weak<SleeperPool>,
     generation: Generation,
     fault: OnceLock<Error>,
     /// The last call that may still finish in spite of the fault.
-    spared: AtomicU64,
-    attention: AtomicBool,
+    last_allowed: AtomicU64,
+    /// Whether the inbox, the fault or a call's timeout has changed since the engine last looked.
+    has_news: AtomicBool,
     inbox: Mutex<Inbox>,
-    /// Jobs whose completions are not finished.
+    /// Submissions that have not been completed.
     outstanding: AtomicUsize,
     answers: Mutex<Answers>,
     answered: Condvar,
-    pub(super) mailbox: Mailbox,
+    pub(super) commands: Mutex<Vec<Command>>,
+    port: PortWaker,
 }
 
 impl State {
-    pub(super) fn new(
-        rank: usize,
-        topology: std::sync::Arc<Topology>,
-        settings: &crate::base::settings::Settings,
-        rdma: Vec<AtomicBool>,
-        mailbox: Mailbox,
-    ) -> Result<Self> {
-        Ok(Self {
-            rank,
-            traffic: (0..topology.size()).map(|_| Traffic::default()).collect(),
-            planner: crate::algorithm::Planner::new(topology.clone(), settings),
-            topology,
-            rdma,
+    pub(super) fn new(roster: Arc<Roster>, port: &Port) -> Self {
+        Self {
+            rank: roster.rank,
+            topology: Arc::clone(&roster.topology),
+            planner: Planner::new(Arc::clone(&roster.topology), &roster.settings),
             recorder: FlightRecorder::new(),
-            doorbell: Doorbell::new().map_err(|error| Error::system("make an event", error))?,
+            traffic: roster.members.iter().map(|_| Traffic::default()).collect(),
+            fallbacks: Mutex::default(),
+            roster,
+            waker: Arc::default(),
+            sleepers: port.sleepers(),
             generation: Generation::current(),
             fault: OnceLock::new(),
-            spared: AtomicU64::new(u64::MAX),
-            attention: AtomicBool::new(false),
+            last_allowed: AtomicU64::new(u64::MAX),
+            has_news: AtomicBool::new(false),
             inbox: Mutex::default(),
             outstanding: AtomicUsize::new(0),
             answers: Mutex::default(),
             answered: Condvar::new(),
-            mailbox,
-        })
+            commands: Mutex::default(),
+            port: port.waker(),
+        }
     }
 
-    pub fn link_kind(&self, peer: usize) -> LinkKind {
-        if self.topology.share_memory(self.rank, peer) {
-            LinkKind::SharedMemory
-        } else if self.rdma[peer].load(Relaxed) {
-            LinkKind::Rdma
-        } else {
-            LinkKind::Tcp
-        }
+    pub(super) fn transport_name(&self, peer: usize) -> &'static str {
+        lock(&self.fallbacks).get(&peer).copied().unwrap_or_else(|| self.roster.transport_name(peer))
     }
 
     #[inline]
@@ -128,103 +141,91 @@ impl State {
     /// Fails the communicator on every rank. Returns its first error, which may be an earlier one.
     pub fn fail(&self, error: Error) -> Error {
         if self.fault.get().is_none() {
-            // First, so that the peers hear of it before any goodbye from a caller that has seen it.
-            self.report(Event::Failed(error.clone()));
+            // This comes first, so that the peers hear of the failure before a caller that has seen it can leave.
+            self.report(Input::Failed(error.clone()));
         }
-        self.take_fault(error, 0)
+        self.set_fault(error, 0)
     }
 
-    /// Fails the communicator here.
-    pub(super) fn take_fault(&self, error: Error, spares: u64) -> Error {
-        let spares_less = self.spared.fetch_min(spares, SeqCst) > spares;
-        if self.fault.set(error.clone()).is_ok() || spares_less {
-            tracing::debug!(rank = self.rank, "ended: {error}");
-            self.deliver(|_| ());
+    /// Fails the communicator on this rank only. Calls up to `last_allowed` may still finish.
+    pub(super) fn set_fault(&self, error: Error, last_allowed: u64) -> Error {
+        let allows_fewer = self.last_allowed.fetch_min(last_allowed, SeqCst) > last_allowed;
+        if self.fault.set(error.clone()).is_ok() || allows_fewer {
+            self.notify_engine();
             self.answer(|_| ());
         }
         self.fault().unwrap_or(error)
     }
 
     /// Whether a call that is running may go on, although the communicator has failed.
-    pub fn spares(&self, sequence: u64) -> bool {
-        sequence <= self.spared.load(SeqCst)
+    pub(super) fn allows(&self, sequence: u64) -> bool {
+        sequence <= self.last_allowed.load(SeqCst)
     }
 
-    pub fn abort(&self) {
-        self.fail(Error::about(
-            ErrorKind::Aborted,
-            [self.rank],
-            format!("rank {} aborted the communicator", self.rank),
-        ));
-        self.answer(|answers| answers.aborts += 1);
+    /// The error for a failure that this rank has brought about: "rank 2 was interrupted".
+    pub(super) fn aborted(&self, action: &str) -> Error {
+        Error::about(ErrorKind::Aborted, [self.rank], format!("rank {} {action}", self.rank))
     }
 
-    /// The caller sees to it that some thread runs the engine.
-    pub fn submit(&self, job: Job) {
+    /// Counts a call that will be reported through a completion.
+    pub(super) fn new_completion(&self) -> Arc<Completion> {
         self.outstanding.fetch_add(1, SeqCst);
-        lock(&self.inbox).jobs.push(job);
-        self.attention.store(true, SeqCst);
+        Arc::default()
     }
 
-    pub fn finish(&self, completion: &Completion, outcome: Outcome) {
+    pub(super) fn complete(&self, completion: &Completion, outcome: Outcome, callbacks: &mut Callbacks) {
         self.outstanding.fetch_sub(1, SeqCst);
-        completion.finish(outcome);
+        completion.finish(outcome, callbacks);
     }
 
     #[inline]
-    pub fn outstanding(&self) -> usize {
-        self.outstanding.load(Acquire)
+    pub(super) fn outstanding(&self) -> usize {
+        self.outstanding.load(SeqCst)
     }
 
     pub(super) fn deliver(&self, put: impl FnOnce(&mut Inbox)) {
         put(&mut lock(&self.inbox));
-        self.attention.store(true, SeqCst);
-        self.doorbell.ring();
+        self.notify_engine();
     }
 
-    /// Whether the inbox or the fault may have changed since this last said so.
+    pub(super) fn notify_engine(&self) {
+        self.has_news.store(true, SeqCst);
+        self.waker.0.wake();
+    }
+
     #[inline]
-    pub fn take_attention(&self) -> bool {
-        self.attention.load(Relaxed) && self.attention.swap(false, SeqCst)
+    pub(super) fn take_news(&self) -> bool {
+        self.has_news.load(Relaxed) && self.has_news.swap(false, SeqCst)
     }
 
-    pub fn take_inbox(&self) -> Inbox {
+    pub(super) fn take_inbox(&self) -> Inbox {
         std::mem::take(&mut lock(&self.inbox))
     }
 
     #[cold]
-    pub fn request_link(&self, peer: usize, lane: Lane) {
-        self.mailbox.send(Command::Connect(peer, lane));
+    pub(super) fn command(&self, command: Command) {
+        // With the port closed, nothing would take the command.
+        if !lock(&self.answers).is_closed {
+            lock(&self.commands).push(command);
+            self.port.wake();
+        }
     }
 
-    pub(super) fn report(&self, event: Event) {
-        self.mailbox.send(Command::Event(event));
-    }
-
-    pub fn report_stall(&self, stall: Option<Stall>) {
-        self.report(Event::Stalled(stall));
-    }
-
-    /// The endpoint thread finds out who is late, and then fails the communicator.
-    pub fn report_timeout(&self, sequence: u64, limit: Duration) {
-        self.report(Event::TimedOut { sequence, limit });
-    }
-
-    /// Tells the peers that this rank makes no more calls. Later failures stay local.
-    pub fn leave(&self) {
-        self.report(Event::Leave);
+    /// Tells the failure detector something.
+    pub(super) fn report(&self, input: Input) {
+        self.command(Command::Input(input));
     }
 
     /// Waits until all ranks are known to have completed the calls that this one has made.
-    pub fn verify(&self, limit: Option<Duration>) -> Result<()> {
+    pub(super) fn verify(&self, limit: Option<Duration>) -> Result<()> {
         let last = self.recorder.collectives.entries(u64::MAX, 1).pop();
-        // A collective with no root has heard, at some remove, from every rank about all its calls.
+        // A collective with no root ends only once every rank has made it, and has checked all earlier calls too.
         if last.is_some_and(|last| last.signature.collective().is_none_or(|collective| collective.has_root()))
         {
-            self.answer(|answers| answers.verified = false);
-            self.report(Event::Verify(limit.unwrap_or(Duration::MAX)));
+            self.answer(|answers| answers.is_verified = false);
+            self.report(Input::Verify(limit.unwrap_or(Duration::MAX)));
             self.await_answer(Duration::MAX, |answers| {
-                (answers.verified || self.fault.get().is_some()).then_some(())
+                (answers.is_verified || self.fault.get().is_some()).then_some(())
             });
         }
         self.fault().map_or(Ok(()), Err)
@@ -236,7 +237,7 @@ impl State {
         result
     }
 
-    /// What `take` finds within `limit`. The endpoint thread answers within its own deadlines.
+    /// What `take` finds within `limit`. The failure detector answers within its own deadlines.
     pub(super) fn await_answer<T>(
         &self,
         limit: Duration,
@@ -247,12 +248,13 @@ impl State {
             found = take(answers);
             found.is_none()
         };
-        let limit = limit.min(crate::base::settings::LONGEST_WAIT);
-        drop(
-            self.answered
-                .wait_timeout_while(lock(&self.answers), limit, is_missing)
-                .unwrap_or_else(PoisonError::into_inner),
-        );
+        let waited =
+            self.answered.wait_timeout_while(lock(&self.answers), limit.min(LONGEST_WAIT), is_missing);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
         found
     }
+}
+
+pub(super) fn closed() -> Error {
+    Error::new(ErrorKind::InvalidUsage, "the communicator is closed")
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ignis_os::doorbell::Doorbell;
 use ignis_os::local;
 
-use super::{Errand, Knock, NAME, RankStatus, Relayed, Seats};
+use super::{LocalRanks, NAME, RankStatus, RelayRequest, Relayed, Request};
 use crate::base::MOST_RANKS;
 use crate::net::{Channel, PROTOCOL};
 use crate::{Error, Result};
@@ -27,8 +27,8 @@ pub struct Findings {
 }
 
 /// Finds this user's communicators that have a rank on this host, or in one of `processes` if any are given.
-/// It waits `patience` for local processes, and as long again for the ranks that they are asked to call.
-pub fn inquire(processes: &[u32], all_calls: bool, patience: Duration) -> Result<Findings> {
+/// It waits `timeout` for local processes, and as long again for the ranks that they are asked to call.
+pub fn inquire(processes: &[u32], all_calls: bool, timeout: Duration) -> Result<Findings> {
     let doorbell = Doorbell::new().map_err(|error| Error::system("make an event", error))?;
     let mut numbers = local::numbered_names(NAME).map_err(|error| Error::system("list local jobs", error))?;
     numbers.retain(|&number| processes.is_empty() || processes.contains(&process_of(number)));
@@ -37,27 +37,27 @@ pub fn inquire(processes: &[u32], all_calls: bool, patience: Duration) -> Result
 
     let mut findings = Findings::default();
     let mut found: BTreeMap<String, (usize, Vec<Option<RankStatus>>)> = BTreeMap::new();
-    let mut informants = Vec::new();
-    let silent = await_all(&doorbell, &mut asked, patience, |(process, knock), channel| {
-        if knock.is_some() {
+    let mut answering = Vec::new();
+    let silent = await_all(&doorbell, &mut asked, timeout, |(process, request), channel| {
+        if request.is_some() {
             let Some(()) = channel.receive()? else { return Ok(false) };
-            channel.send(&knock.take().expect("it was checked above"));
+            channel.send(&request.take().expect("it was checked above"));
         }
-        match channel.receive::<Seats>()? {
+        match channel.receive::<LocalRanks>()? {
             None => return Ok(false),
             Some(Err(theirs)) => {
                 let why =
                     format!("speaks protocol {theirs}, not {PROTOCOL}; use the job's own version of ignis");
                 findings.unanswered.push((*process, why));
             }
-            Some(Ok(seats)) => {
-                for seat in seats.into_iter().filter(|seat| seat.size <= MOST_RANKS) {
+            Some(Ok(local_ranks)) => {
+                for local in local_ranks.into_iter().filter(|local| local.size <= MOST_RANKS) {
                     let (_, ranks) = found
-                        .entry(seat.communicator)
-                        .or_insert_with(|| (informants.len(), vec![None; seat.size]));
-                    take_seat(ranks, seat.status);
+                        .entry(local.communicator)
+                        .or_insert_with(|| (answering.len(), vec![None; local.size]));
+                    record(ranks, local.status);
                 }
-                informants.push(*process);
+                answering.push(*process);
             }
         }
         Ok(true)
@@ -66,25 +66,25 @@ pub fn inquire(processes: &[u32], all_calls: bool, patience: Duration) -> Result
         .unanswered
         .extend(silent.iter().map(|(process, _)| (*process, "does not answer; it may be stopped".into())));
 
-    let mut errands = Vec::new();
-    for (index, process) in informants.into_iter().enumerate() {
-        let theirs = found.iter().filter(|(_, (informant, _))| *informant == index);
+    let mut relays = Vec::new();
+    for (index, process) in answering.into_iter().enumerate() {
+        let theirs = found.iter().filter(|(_, (through, _))| *through == index);
         let missing = theirs.flat_map(|(id, (_, ranks))| {
             (0..ranks.len()).filter(|&rank| ranks[rank].is_none()).map(|rank| (id.clone(), rank))
         });
-        let errand = Errand { ranks: missing.collect(), patience };
+        let relay = RelayRequest { ranks: missing.collect(), timeout };
         let position = asked.iter().position(|((asked, _), _)| *asked == process);
         if let Some((_, mut channel)) =
-            position.map(|it| asked.swap_remove(it)).filter(|_| !errand.ranks.is_empty())
+            position.map(|it| asked.swap_remove(it)).filter(|_| !relay.ranks.is_empty())
         {
-            channel.send(&errand);
-            errands.push(((), channel));
+            channel.send(&relay);
+            relays.push(((), channel));
         }
     }
-    await_all(&doorbell, &mut errands, patience, |(), channel| {
+    await_all(&doorbell, &mut relays, timeout, |(), channel| {
         while let Some(relayed) = channel.receive::<Relayed>()? {
             let Some((id, status)) = relayed else { return Ok(true) };
-            found.get_mut(&id).into_iter().zip([status]).for_each(|((_, ranks), it)| take_seat(ranks, it));
+            found.get_mut(&id).into_iter().zip([status]).for_each(|((_, ranks), it)| record(ranks, it));
         }
         Ok(false)
     });
@@ -97,16 +97,16 @@ fn process_of(number: u32) -> u32 {
     if cfg!(unix) { number % super::SPARE_NAME_STEP } else { number }
 }
 
-fn connect(number: u32, all_calls: bool) -> Option<((u32, Option<Knock>), Channel)> {
+fn connect(number: u32, all_calls: bool) -> Option<((u32, Option<Request>), Channel)> {
     let (socket, cookie) = local::connect(&format!("{NAME}{number}")).ok()?;
-    let knock = Knock { protocol: PROTOCOL, cookie, all_calls };
+    let request = Request { protocol: PROTOCOL, cookie, all_calls };
     (!local::is_other_user(&socket))
-        .then(|| ((process_of(number), Some(knock)), Channel::new(socket).trust()))
+        .then(|| ((process_of(number), Some(request)), Channel::new(socket).trust()))
 }
 
-fn take_seat(ranks: &mut [Option<RankStatus>], status: RankStatus) {
-    if let Some(seat) = ranks.get_mut(status.rank) {
-        *seat = Some(status);
+fn record(ranks: &mut [Option<RankStatus>], status: RankStatus) {
+    if let Some(local) = ranks.get_mut(status.rank) {
+        *local = Some(status);
     }
 }
 
@@ -115,12 +115,12 @@ fn take_seat(ranks: &mut [Option<RankStatus>], status: RankStatus) {
 fn await_all<T>(
     doorbell: &Doorbell,
     channels: &mut Vec<(T, Channel)>,
-    patience: Duration,
+    timeout: Duration,
     mut read: impl FnMut(&mut T, &mut Channel) -> io::Result<bool>,
 ) -> Vec<T> {
     let (begun, mut open) = (Instant::now(), std::mem::take(channels));
     loop {
-        let left = patience.checked_sub(begun.elapsed());
+        let left = timeout.checked_sub(begun.elapsed());
         for (mut state, mut channel) in std::mem::take(&mut open) {
             match read(&mut state, &mut channel) {
                 Ok(true) => channels.push((state, channel)),

@@ -1,11 +1,13 @@
 //! What a running rank says about itself, for `ignis status` and for traces.
 //!
-//! Each process that has a communicator of several ranks holds a local name, where its endpoint thread
-//! answers the same user. It describes its own ranks, and on request calls the ranks of other processes.
+//! Each process that has a communicator of several ranks holds a local name, at which it answers the same
+//! user. It describes its own ranks, and on request relays the question to the ranks of other processes.
 
+#![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "only the command uses these")]
 
 mod inquiry;
+mod server;
 mod trace;
 
 use std::time::Duration;
@@ -14,11 +16,13 @@ use ignis_os::local::Cookie;
 use serde::{Deserialize, Serialize};
 
 pub use self::inquiry::{CommunicatorStatus, Findings, inquire};
+pub(crate) use self::server::{Registration, Reply, Source, register};
 pub use self::trace::write_trace;
 
-/// A number follows: the process id, unless that name was taken.
+/// The start of a server's name. A number follows, which is the process id unless that name was taken.
 pub(crate) const NAME: &str = "ignis-status-";
-/// Containers that share a network may have equal process ids. Linux's are all below this.
+/// Containers that share a network may have equal process ids, so a taken number is raised by this much.
+/// Linux's process ids are all smaller.
 pub(crate) const SPARE_NAME_STEP: u32 = 1 << 22;
 
 /// One rank, at one moment.
@@ -62,30 +66,30 @@ pub struct LinkStatus {
     pub received: u64,
 }
 
-/// An inquirer's first message. The reply is `Seats`.
+/// A client's first message. The reply is `LocalRanks`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Knock {
+pub(crate) struct Request {
     pub protocol: u16,
     pub cookie: Cookie,
     pub all_calls: bool,
 }
 
 /// A process's ranks, or else the protocol that it speaks.
-pub(crate) type Seats = Result<Vec<Seat>, u16>;
+pub(crate) type LocalRanks = Result<Vec<LocalRank>, u16>;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct LocalRank {
     pub communicator: String,
     pub size: usize,
     pub status: RankStatus,
 }
 
-/// Asks a process to call other ranks. Each that answers is passed on as `Some((communicator, status))`,
+/// Asks a process to relay the request to other ranks. Each that answers is passed on as `Some((communicator, status))`,
 /// and `None` ends them.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Errand {
+pub(crate) struct RelayRequest {
     pub ranks: Vec<(String, usize)>,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 pub(crate) type Relayed = Option<(String, RankStatus)>;

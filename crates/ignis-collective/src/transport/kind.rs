@@ -1,18 +1,21 @@
 //! The public names of the built-in transports.
 
-use std::fmt;
-use std::str::FromStr;
+#![forbid(unsafe_code)]
 
-use crate::{Error, ErrorKind, Result};
+use strum::Display;
+
+use crate::{Error, ErrorKind};
 
 /// How ranks move data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Transport {
     /// The fastest that each pair of ranks has.
     #[default]
     Auto,
     /// Shared memory. Joining fails unless all ranks can share it.
+    #[strum(to_string = "shm")]
     SharedMemory,
     /// TCP, within a host too.
     Tcp,
@@ -20,28 +23,23 @@ pub enum Transport {
     Rdma,
 }
 
-impl fmt::Display for Transport {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(["auto", "shm", "tcp", "rdma"][*self as usize])
-    }
-}
-
-impl FromStr for Transport {
+impl std::str::FromStr for Transport {
     type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self> {
-        let found = [Self::Auto, Self::SharedMemory, Self::Tcp, Self::Rdma]
-            .into_iter()
-            .find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let all = [Self::Auto, Self::SharedMemory, Self::Tcp, Self::Rdma];
+        let found = all.into_iter().find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
         found.ok_or_else(|| Error::new(ErrorKind::InvalidSetting, "use auto, shm, tcp or rdma"))
     }
 }
 
 /// What carries the data between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum LinkKind {
     /// Shared memory.
+    #[strum(to_string = "shm")]
     SharedMemory,
     /// TCP.
     Tcp,
@@ -49,8 +47,8 @@ pub enum LinkKind {
     Rdma,
 }
 
-impl fmt::Display for LinkKind {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(["shm", "tcp", "rdma"][*self as usize])
+impl LinkKind {
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        [Self::SharedMemory, Self::Tcp, Self::Rdma].into_iter().find(|kind| kind.to_string() == name)
     }
 }

@@ -1,39 +1,38 @@
-//! Ordered messages to and from one peer. Nothing here blocks, and nothing knows about collectives.
+//! Ordered messages between two ranks of one communicator. No method blocks, and none knows about collectives.
 //!
-//! A message is a header and a payload. The receiver learns the payload's length from the header,
-//! and takes exactly that much before it asks for the next header.
+//! A message is a header and a payload. The receiver learns the payload's length from the header, and takes
+//! exactly that much before it asks for the next header.
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::task::Poll;
 
-use ignis_os::doorbell::{Doorbell, Watch};
-use ignis_os::socket::Socket;
+use serde::{Deserialize, Serialize};
 
-use super::{LinkKind, loopback, shm, tcp};
-use crate::Error;
+use super::loopback::Loopback;
+use super::shm::{PingPongBuffer, ShmLink};
+use super::{Sleeper, WaitSet};
+use crate::{Error, ErrorKind};
 
 pub(crate) type Header = [u64; 3];
 
-/// What a connection between two ranks is for. Each has its own, so that none waits behind another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// What a link is for. A pair of ranks has one for each, so that a message never waits behind a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Lane {
     Collectives,
     Messages,
-    Control,
 }
 
-/// Whether the peer may read a payload where it lies. The send then lasts until it has.
+/// Whether the peer may read a payload straight from the sender's memory. The send then lasts until it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ZeroCopy {
     Never,
-    /// Only memory that the peer can map.
+    /// Only from memory that the peer can map.
     Mapped,
-    /// Any memory. The peer must take the payload with `receive`.
+    /// From any memory. The peer must take the payload with [`Link::receive`].
     Any,
-    /// As `Any`, where the reader has nothing else to do, and so should be given the first bytes early.
+    /// As `Any`, for a reader that has nothing else to do and so should get the first bytes early.
     Pipelined,
-    /// As `Pipelined`, where the sender's copying would hold its readers up.
+    /// As `Pipelined`, for a sender with so many readers that its own copying would hold them up.
     Preferred,
 }
 
@@ -44,15 +43,15 @@ pub(crate) struct Cursor {
     pub begun: bool,
     /// Payload bytes that the link no longer needs.
     pub bytes: usize,
-    /// A tray that already holds the whole payload. Only this send may use it.
-    pub(super) tray: Option<shm::Tray>,
+    /// A buffer of the link's that already holds the whole payload. See [`Link::reply_in_place`].
+    pub(super) reply: Option<PingPongBuffer>,
 }
 
 impl Cursor {
     /// A send whose header the link has taken, with `bytes` of its payload.
     #[inline]
     pub fn at(bytes: usize) -> Self {
-        Self { begun: true, bytes, tray: None }
+        Self { begun: true, bytes, reply: None }
     }
 
     #[inline]
@@ -61,7 +60,7 @@ impl Cursor {
     }
 }
 
-/// Received bytes that still lie in the link, valid until its next call. A peer that has failed may
+/// Received bytes that still lie in the link, and stay valid until its next call. A peer that has failed may
 /// be changing them, so they are not a slice.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct View {
@@ -78,14 +77,14 @@ impl View {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Direction {
     Send,
     Receive,
 }
 
-/// What each kind of link implements. An error ends the link.
-pub(crate) trait Carrier: Send {
+/// An open link. An error from any method ends it.
+pub(crate) trait Link: Send {
     /// Sends some more of a message. The caller repeats the same arguments until `cursor` is done,
     /// and only then begins the next message.
     fn send(
@@ -100,181 +99,142 @@ pub(crate) trait Carrier: Send {
     fn header(&mut self) -> io::Result<Option<Header>>;
 
     /// Shows the next bytes of the payload, of which `left` remain. It shows at least `least`, or none.
-    fn borrow(&mut self, least: usize, left: usize) -> io::Result<View>;
+    fn peek(&mut self, least: usize, left: usize) -> io::Result<View>;
 
-    /// Takes bytes that `borrow` showed. An error means that they were not to be trusted.
-    fn release(&mut self, bytes: usize) -> io::Result<()>;
+    /// Takes bytes that `peek` showed. An error means that the sender may have changed them meanwhile.
+    fn consume(&mut self, bytes: usize) -> io::Result<()>;
 
-    /// Copies out some more of the payload, which `into` is the rest of. Returns how much.
+    /// Copies out some more of the payload, whose rest `into` has room for. Returns how many bytes.
+    /// With `streamed`, the stores may bypass the cache.
     fn receive(&mut self, into: &mut [MaybeUninit<u8>], streamed: bool) -> io::Result<usize> {
-        receive_by_borrowing(self, into, streamed)
+        receive_by_peeking(self, into, streamed)
     }
 
-    /// Says whether this rank is about to sleep, for links whose peer rings the doorbell.
-    fn set_asleep(&mut self, _asleep: bool) {}
-
-    /// The socket to sleep on, for links that have one.
-    fn watch(&self, _direction: Direction) -> Option<Watch<'_>> {
+    /// Offers the memory that `peek` has just shown, all `bytes` of it, as the place to write a reply of the same
+    /// length. The later send with the cursor `reply` then copies nothing. The bytes must be consumed at once.
+    fn reply_in_place(&mut self, _bytes: usize, _reply: &mut Cursor) -> Option<*mut u8> {
         None
     }
 
-    /// Wakes the peer if it sleeps. Follows any progress on the link, after a sequentially consistent fence.
+    /// Arranges that `sleeper` is woken once the link can move in `direction`, by adding to `wait` if need be.
+    /// The caller then makes a sequentially consistent fence, and tries the link once more before it sleeps.
+    fn arm(&mut self, _direction: Direction, _sleeper: &Sleeper, _wait: &mut WaitSet) {}
+
+    /// Undoes `arm`.
+    fn disarm(&mut self) {}
+
+    /// Wakes the peer if it sleeps. The caller has made a sequentially consistent fence since its progress.
     fn wake_peer(&mut self) {}
 
-    /// Takes back a payload that was lent, because its call has failed.
-    fn withdraw(&mut self) {}
+    /// Makes sure that the peer no longer trusts what it reads of a zero-copy payload, whose call has failed.
+    fn revoke(&mut self) {}
 }
 
 #[inline]
-pub(crate) fn receive_by_borrowing(
-    link: &mut (impl Carrier + ?Sized),
+pub(super) fn receive_by_peeking(
+    link: &mut (impl Link + ?Sized),
     into: &mut [MaybeUninit<u8>],
     streamed: bool,
 ) -> io::Result<usize> {
-    let lent = link.borrow(1, into.len())?;
-    let bytes = lent.bytes.min(into.len());
+    let view = link.peek(1, into.len())?;
+    let bytes = view.bytes.min(into.len());
     if bytes > 0 {
-        // SAFETY: both ranges hold `bytes`, and the link's memory is not the caller's.
-        unsafe { ignis_reduce::copy(lent.start, into.as_mut_ptr().cast(), bytes, streamed) };
-        link.release(bytes)?;
+        // SAFETY: both ranges hold `bytes`, and `into` is borrowed exclusively, so it is not the link's memory.
+        unsafe { ignis_reduce::copy(view.start, into.as_mut_ptr().cast(), bytes, streamed) };
+        link.consume(bytes)?;
     }
     Ok(bytes)
 }
 
 /// A link in any state. One that is not open moves nothing.
-pub(crate) enum Link {
+pub(crate) enum LinkSlot {
     /// Not needed so far.
     Absent,
-    /// The endpoint thread is connecting it.
+    /// The endpoint thread is opening it.
     Requested,
-    /// Why it is of no use. The endpoint thread decides what that means.
+    /// Why it is of no use. The failure detector decides what that means for the communicator.
     Broken(Error),
-    /// Apart from the others, so that its calls are inlined.
-    Shm(Box<shm::Shm>),
-    Other(Box<dyn Carrier>),
+    /// Shared memory has a variant of its own so that its calls are inlined.
+    Shm(Box<ShmLink>),
+    Other(Box<dyn Link>),
 }
 
-/// Calls a [`Carrier`] method. Gives `$nothing` if the link is not open, or breaks now.
-macro_rules! carry {
-    ($link:ident, $nothing:expr, |$carrier:ident| $call:expr) => {{
-        let result: io::Result<_> = match $link {
-            Link::Shm($carrier) => $call,
-            Link::Other($carrier) => $call,
+/// Calls a [`Link`] method. Gives `$nothing` if the link is not open, or breaks now.
+macro_rules! if_open {
+    ($slot:ident, $nothing:expr, |$link:ident| $call:expr) => {{
+        let result: io::Result<_> = match $slot {
+            LinkSlot::Shm($link) => $call,
+            LinkSlot::Other($link) => $call,
             _ => Ok($nothing),
         };
         result.unwrap_or_else(|error| {
-            $link.fail(error);
+            *$slot = LinkSlot::broken(error);
             $nothing
         })
     }};
 }
 
-impl Link {
+impl LinkSlot {
     /// A rank's link to itself.
-    pub fn own() -> Self {
-        Self::Other(Box::<loopback::Loopback>::default())
+    pub fn loopback() -> Self {
+        Self::Other(Box::<Loopback>::default())
     }
 
     #[cold]
-    pub fn fail(&mut self, error: io::Error) {
-        *self = Self::Broken(Error::new(crate::ErrorKind::RankLost, error.to_string()));
+    pub fn broken(error: io::Error) -> Self {
+        let is_local = error.kind() == io::ErrorKind::OutOfMemory;
+        Self::Broken(Error::new(
+            if is_local { ErrorKind::System } else { ErrorKind::RankLost },
+            error.to_string(),
+        ))
     }
 
     #[inline]
     pub fn send(&mut self, header: &Header, payload: &[u8], zero_copy: ZeroCopy, cursor: &mut Cursor) {
-        carry!(self, (), |carrier| carrier.send(header, payload, zero_copy, cursor));
+        if_open!(self, (), |link| link.send(header, payload, zero_copy, cursor));
     }
 
     #[inline]
     pub fn header(&mut self) -> Option<Header> {
-        carry!(self, None, |carrier| carrier.header())
+        if_open!(self, None, |link| link.header())
     }
 
     #[inline]
-    pub fn borrow(&mut self, least: usize, left: usize) -> View {
-        carry!(self, View::NOTHING, |carrier| carrier.borrow(least, left))
+    pub fn peek(&mut self, least: usize, left: usize) -> View {
+        if_open!(self, View::NOTHING, |link| link.peek(least, left))
     }
 
     /// Returns whether the bytes were good.
     #[inline]
-    pub fn release(&mut self, bytes: usize) -> bool {
-        carry!(self, false, |carrier| carrier.release(bytes).map(|()| true))
+    pub fn consume(&mut self, bytes: usize) -> bool {
+        if_open!(self, false, |link| link.consume(bytes).map(|()| true))
     }
 
     #[inline]
     pub fn receive(&mut self, into: &mut [MaybeUninit<u8>], streamed: bool) -> usize {
-        carry!(self, 0, |carrier| carrier.receive(into, streamed))
+        if_open!(self, 0, |link| link.receive(into, streamed))
+    }
+
+    #[inline]
+    pub fn reply_in_place(&mut self, bytes: usize, reply: &mut Cursor) -> Option<*mut u8> {
+        if_open!(self, None, |link| Ok(link.reply_in_place(bytes, reply)))
     }
 
     #[inline]
     pub fn wake_peer(&mut self) {
-        if let Self::Shm(carrier) = self {
-            carrier.wake_peer();
-        } else if let Some(carrier) = self.carrier() {
-            carrier.wake_peer();
+        match self {
+            Self::Shm(link) => link.wake_peer(),
+            Self::Other(link) => link.wake_peer(),
+            _ => {}
         }
     }
 
-    pub fn watch(&self, direction: Direction) -> Option<Watch<'_>> {
-        if let Self::Other(carrier) = self { carrier.watch(direction) } else { None }
-    }
-
-    pub fn carrier(&mut self) -> Option<&mut dyn Carrier> {
+    /// The link, if it is open.
+    pub fn link(&mut self) -> Option<&mut dyn Link> {
         match self {
-            Self::Shm(carrier) => Some(&mut **carrier),
-            Self::Other(carrier) => Some(&mut **carrier),
+            Self::Shm(link) => Some(&mut **link),
+            Self::Other(link) => Some(&mut **link),
             _ => None,
         }
     }
 }
-
-/// A link whose ends have proved who they are, and are now setting it up.
-pub(crate) enum Opening {
-    Shm(shm::Opening),
-    Tcp(Socket),
-}
-
-impl Opening {
-    /// `doorbell` is this rank's, and `process` is the id that the peer gave.
-    pub fn begin(
-        kind: LinkKind,
-        socket: Socket,
-        process: u32,
-        doorbell: &Doorbell,
-        ring_bytes: usize,
-    ) -> io::Result<Self> {
-        match kind {
-            LinkKind::SharedMemory => {
-                shm::Opening::begin(socket, process, doorbell, ring_bytes).map(Self::Shm)
-            }
-            LinkKind::Tcp => Ok(Self::Tcp(socket)),
-            LinkKind::Rdma => unreachable!("its setup blocks, so it has an opening of its own"),
-        }
-    }
-
-    /// Call `advance` again when this is readable.
-    pub fn socket(&self) -> &Socket {
-        match self {
-            Self::Shm(opening) => opening.socket(),
-            Self::Tcp(socket) => socket,
-        }
-    }
-
-    /// The link once it is open. Until then, `slot` keeps the opening.
-    pub fn advance(self, slot: &mut Option<Self>) -> Poll<io::Result<Link>> {
-        match self {
-            Self::Shm(opening) => match opening.receive_offer().transpose() {
-                Some(offer) => Poll::Ready(
-                    offer.and_then(|offer| opening.finish(offer)).map(|link| Link::Shm(Box::new(link))),
-                ),
-                None => {
-                    *slot = Some(Self::Shm(opening));
-                    Poll::Pending
-                }
-            },
-            Self::Tcp(socket) => Poll::Ready(Ok(Link::Other(Box::new(tcp::Tcp::new(socket))))),
-        }
-    }
-}
-
-pub(crate) use crate::base::error::garbled;

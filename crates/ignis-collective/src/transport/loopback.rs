@@ -1,8 +1,10 @@
 //! A rank's link to itself, so that sending to oneself is no special case.
 
+#![forbid(unsafe_code)]
+
 use std::io;
 
-use super::{Carrier, Cursor, Header, View, ZeroCopy};
+use super::{Cursor, Header, Link, View, ZeroCopy};
 
 const CHUNK: usize = 64 << 10;
 
@@ -14,7 +16,7 @@ pub struct Loopback {
     taken: usize,
 }
 
-impl Carrier for Loopback {
+impl Link for Loopback {
     fn send(&mut self, header: &Header, payload: &[u8], _: ZeroCopy, cursor: &mut Cursor) -> io::Result<()> {
         if self.header.is_none() && self.taken == self.chunk.len() {
             self.header = (!cursor.begun).then_some(*header);
@@ -30,11 +32,11 @@ impl Carrier for Loopback {
         Ok(self.header.take())
     }
 
-    fn borrow(&mut self, _least: usize, _left: usize) -> io::Result<View> {
+    fn peek(&mut self, _least: usize, _left: usize) -> io::Result<View> {
         Ok(View::of(&self.chunk[self.taken..]))
     }
 
-    fn release(&mut self, bytes: usize) -> io::Result<()> {
+    fn consume(&mut self, bytes: usize) -> io::Result<()> {
         self.taken += bytes;
         Ok(())
     }

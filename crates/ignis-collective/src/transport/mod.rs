@@ -1,18 +1,161 @@
-//! How bytes reach a peer.
+//! The ways in which bytes reach a peer.
+//!
+//! A [`Transport`] makes one [`Connection`] to each peer process that needs it, and every communicator of the
+//! two processes shares that connection. A communicator sends over [`Link`]s of its own, which are cheap to open
+//! on a connection and never wait for each other. To add a transport, see `docs/contributing.md`.
 
-mod kind;
+pub mod kind;
 mod link;
 mod loopback;
-pub(crate) mod rdma;
+mod rdma;
 mod shm;
+mod sleep;
+mod stream;
 mod tcp;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod toy;
 
-pub use self::kind::{LinkKind, Transport};
-pub(crate) use self::link::*;
-pub(crate) use self::shm::{LEAST_CHUNK, Shm, chunk_bytes};
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::Duration;
+
+use ignis_os::doorbell::Watch;
+
+pub(crate) use self::link::{Cursor, Direction, Header, Lane, Link, LinkSlot, View, ZeroCopy};
+pub(crate) use self::shm::{LEAST_CHUNK, ShmLink};
+pub(crate) use self::sleep::{Sleeper, WaitSet};
+pub(crate) use self::stream::deliver_before_exit;
 use crate::Result;
 use crate::base::settings::Settings;
 use crate::model::topology::Topology;
+use crate::net::Channel;
+
+/// Every transport, fastest first. A pair of ranks uses the first that both have and that reaches.
+pub(crate) static TRANSPORTS: &[&dyn TransportFactory] = &[
+    &shm::Factory,
+    &rdma::Factory,
+    &tcp::Factory,
+    #[cfg(test)]
+    &toy::Factory,
+];
+
+/// What is known of a transport before it is opened.
+pub(crate) trait TransportFactory: Sync {
+    /// Its name in `IGNIS_TRANSPORT`, in logs and in `ignis status`.
+    fn name(&self) -> &'static str;
+
+    /// Opens it for one rank. `None` means that this rank will do without it.
+    fn open(&self, context: &Context<'_>) -> Result<Option<Arc<dyn Transport>>>;
+
+    /// Whether it joins exactly the ranks of one shared-memory domain.
+    fn needs_shared_memory(&self) -> bool {
+        false
+    }
+
+    /// The default is TCP on 25 Gb/s Ethernet. Other values change the plans, and with them the bits of results.
+    fn capabilities(&self, _topology: &Topology) -> Capabilities {
+        let per_byte = 1.0 / 3_000.0;
+        Capabilities {
+            latency: 10.0,
+            per_message: 4.0,
+            per_byte,
+            chunk_bytes: 512 << 10,
+            prefers_chunks: false,
+        }
+    }
+
+    /// Checks its own settings, and describes them. Communicators share it only if their descriptions are equal.
+    fn check(&self, _settings: &Settings) -> Result<String> {
+        Ok(String::new())
+    }
+}
+
+/// What a transport is opened for.
+pub(crate) struct Context<'a> {
+    pub settings: &'a Settings,
+    /// Whether `IGNIS_TRANSPORT` names it, so that it must fail rather than fall back.
+    pub is_required: bool,
+    /// The addresses at which other ranks reach this one. There are none if all ranks share memory.
+    pub advertised: &'a [IpAddr],
+    /// The size of the first communicator that uses it.
+    pub ranks: usize,
+}
+
+/// A transport that one rank has opened.
+pub(crate) trait Transport: Send + Sync {
+    /// Whatever a peer's transport must know of this one. It travels in the roster, so it is short.
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Sets up a connection, and calls `done` with it. Both ends are called, on the endpoint thread, so a
+    /// set-up that blocks needs a thread of its own. An error of kind `Unsupported` fails the communicator.
+    fn connect(self: Arc<Self>, setup: Setup, done: Box<dyn FnOnce(Connected) + Send>);
+}
+
+pub(crate) type Connected = io::Result<Arc<dyn Connection>>;
+
+/// What a connection is made from.
+pub(crate) struct Setup {
+    /// An authenticated socket to the peer, which the transport may keep or use only for the set-up.
+    pub channel: Channel,
+    pub peer_process: u32,
+    /// The peer's [`Transport::address`].
+    pub peer_address: Vec<u8>,
+    /// True at exactly one of the two ends.
+    pub is_listener: bool,
+    pub control: Control,
+}
+
+/// Sends short messages to the other end's [`Connection::receive`], apart from the data and from any thread.
+pub(crate) struct Control {
+    pub send: Box<dyn Fn(Vec<u8>) + Send + Sync>,
+    /// Lives for as long as the endpoint has a use for the peer.
+    pub peer: Weak<()>,
+}
+
+/// What all links to one peer process share. Only the endpoint thread calls these methods.
+pub(crate) trait Connection: Send + Sync {
+    /// The name of the transport that carries the data, which differs from the one asked for after a fallback.
+    fn transport(&self) -> &'static str;
+
+    /// Makes ready for a link, so that nothing the peer sends for it from now on is lost.
+    fn open(self: Arc<Self>, spec: LinkSpec) -> Opening;
+
+    /// Whether a new link needs a new connection.
+    fn is_broken(&self) -> bool;
+
+    /// Takes a message from the other end's [`Control`].
+    fn receive(&self, _message: &[u8]) {}
+
+    /// Does background work. Returns how soon to call it again if nothing else happens.
+    fn poll(&self) -> Duration;
+
+    /// A socket that makes [`poll`](Self::poll) due.
+    fn watch(&self) -> Option<Watch<'_>> {
+        None
+    }
+}
+
+/// Finishes a link. It is called once the peer has opened its end too, and then after each
+/// [`Connection::poll`] until it gives the link.
+pub(crate) type Opening = Box<dyn FnMut() -> io::Result<Option<LinkSlot>> + Send>;
+
+/// One end of a link that is to be opened.
+pub(crate) struct LinkSpec {
+    /// The link's number at this end and at the other. Both are below `1 << LINK_ID_BITS`.
+    pub id: u64,
+    pub peer_id: u64,
+    pub topology: Arc<Topology>,
+    /// Wakes whichever thread waits on the link's communicator.
+    pub waker: Waker,
+}
+
+pub(crate) const LINK_ID_BITS: u32 = 49;
 
 /// What the planner knows of a kind of link. Times are in microseconds.
 #[derive(Clone, Copy, Debug)]
@@ -28,34 +171,46 @@ pub(crate) struct Capabilities {
     pub prefers_chunks: bool,
 }
 
-/// The capabilities of the links within a shared-memory domain, and then of those between domains.
+/// The capabilities of the links within a shared-memory domain, and then of those between domains. Every rank
+/// must plan alike whatever it has fallen back to, so these are those of the first transport of each kind.
 pub(crate) fn capabilities(topology: &Topology) -> [Capabilities; 2] {
-    let chunk_bytes = chunk_bytes(topology.ring_bytes());
-    let prefers_chunks = chunk_bytes >= shm::LEAST_PULLED;
-    [
-        Capabilities {
-            latency: 0.3,
-            per_message: 0.05,
-            per_byte: 1.0 / 12_000.0,
-            chunk_bytes,
-            prefers_chunks,
-        },
-        Capabilities {
-            latency: 10.0,
-            per_message: 4.0,
-            per_byte: 1.0 / 3_000.0,
-            chunk_bytes: 512 << 10,
-            prefers_chunks: false,
-        },
-    ]
+    [true, false].map(|is_local| {
+        let first = TRANSPORTS.iter().find(|factory| factory.needs_shared_memory() == is_local);
+        first.expect("there is a transport of each kind").capabilities(topology)
+    })
 }
 
-pub(crate) fn selected(settings: &Settings) -> Transport {
-    settings.parse("IGNIS_TRANSPORT", str::parse).ok().flatten().unwrap_or_default()
+/// The transport that `IGNIS_TRANSPORT` names, unless it is `auto`.
+pub(crate) fn required(settings: &Settings) -> Result<Option<&'static dyn TransportFactory>> {
+    settings.parse("IGNIS_TRANSPORT", |text| {
+        let found = TRANSPORTS.iter().find(|factory| text.eq_ignore_ascii_case(factory.name()));
+        let names = || TRANSPORTS.iter().map(|factory| factory.name()).collect::<Vec<_>>().join(", ");
+        found.copied().ok_or_else(|| format!("use auto, {}", names()))
+    })
 }
 
-/// Checks the transports' settings.
+/// Checks all the transports' settings.
 pub(crate) fn check(settings: &Settings) -> Result<()> {
-    settings.parse("IGNIS_TRANSPORT", str::parse::<Transport>)?;
-    rdma::Options::read(settings).map(drop)
+    describe(settings).map(drop)
+}
+
+/// Text that is equal for settings that open the same transports in the same way.
+pub(crate) fn describe(settings: &Settings) -> Result<String> {
+    let name = required(settings).map(|factory| factory.map_or("auto", |it| it.name()).to_owned());
+    [name].into_iter().chain(TRANSPORTS.iter().map(|factory| factory.check(settings))).collect()
+}
+
+/// Opens the transports that the settings allow. The result has an entry for each of [`TRANSPORTS`].
+pub(crate) fn open(
+    settings: &Settings,
+    advertised: &[IpAddr],
+    ranks: usize,
+) -> Result<Vec<Option<Arc<dyn Transport>>>> {
+    let required = required(settings)?.map(|factory| factory.name());
+    let context = Context { settings, is_required: required.is_some(), advertised, ranks };
+    let open = |factory: &&dyn TransportFactory| match required {
+        Some(name) if name != factory.name() => Ok(None),
+        _ => factory.open(&context),
+    };
+    TRANSPORTS.iter().map(open).collect()
 }

@@ -1,93 +1,51 @@
-//! Messages over a TCP stream: the header as three little-endian words, then the payload.
+//! TCP: the authenticated socket itself is the byte stream.
+
+#![forbid(unsafe_code)]
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::task::Waker;
 
-use ignis_os::doorbell::Watch;
 use ignis_os::socket::Socket;
 
-use super::{Carrier, Cursor, Direction, Header, View, ZeroCopy, receive_by_borrowing};
+use super::stream::{Multiplexer, Stream};
+use super::{Connected, Connection, Context, Control, Direction, Setup, Transport, TransportFactory};
+use crate::Result;
 
-const HEADER_BYTES: usize = size_of::<Header>();
-/// Read along with a header, so that a small message takes one system call.
-const READ_AHEAD: usize = 8 << 10;
-/// The most that one system call moves, so that sending and receiving take turns while data is in the cache.
-const CHUNK: usize = 256 << 10;
-/// The same for sending a message that no core's own cache would hold anyway.
-const LONG_CHUNK: usize = 512 << 10;
+pub struct Factory;
 
-pub struct Tcp {
-    socket: Socket,
-    /// How much of the current header has been sent.
-    header_sent: usize,
-    /// Grows to a chunk only if payloads are reduced from it.
-    buffer: Vec<u8>,
-    unread: std::ops::Range<usize>,
-}
-
-impl Tcp {
-    pub fn new(socket: Socket) -> Self {
-        socket.skip_pacing_within_host();
-        Self { socket, header_sent: 0, buffer: Vec::new(), unread: 0..0 }
+impl TransportFactory for Factory {
+    fn name(&self) -> &'static str {
+        "tcp"
     }
 
-    /// Reads up to `wanted` bytes more, unless `least` are there already. Returns whether they are now.
-    fn fill(&mut self, least: usize, wanted: usize) -> io::Result<bool> {
-        if self.unread.len() < least {
-            self.buffer.copy_within(self.unread.clone(), 0);
-            let (kept, end) = (self.unread.len(), self.unread.len() + wanted);
-            self.buffer.resize(self.buffer.len().max(end), 0);
-            self.unread = 0..kept + self.socket.receive(&mut self.buffer[kept..end])?;
-        }
-        Ok(self.unread.len() >= least)
+    fn open(&self, _: &Context<'_>) -> Result<Option<Arc<dyn Transport>>> {
+        Ok(Some(Arc::new(Self)))
     }
 }
 
-impl Carrier for Tcp {
-    fn send(&mut self, header: &Header, payload: &[u8], _: ZeroCopy, cursor: &mut Cursor) -> io::Result<()> {
-        let step = (payload.len() / 2).clamp(CHUNK, LONG_CHUNK);
-        let chunk = IoSlice::new(&payload[cursor.bytes..payload.len().min(cursor.bytes + step)]);
-        if cursor.begun {
-            cursor.bytes += self.socket.send(&[chunk])?;
-            return Ok(());
-        }
-        let header = header.map(u64::to_le_bytes);
-        self.header_sent +=
-            self.socket.send(&[IoSlice::new(&header.as_flattened()[self.header_sent..]), chunk])?;
-        if self.header_sent >= HEADER_BYTES {
-            *cursor = Cursor::at(std::mem::take(&mut self.header_sent) - HEADER_BYTES);
-        }
-        Ok(())
+impl Transport for Factory {
+    fn connect(self: Arc<Self>, setup: Setup, done: Box<dyn FnOnce(Connected) + Send>) {
+        done(Ok(connection(setup.channel.socket, setup.control)));
+    }
+}
+
+pub fn connection(socket: Socket, control: Control) -> Arc<dyn Connection> {
+    socket.skip_pacing_within_host();
+    Multiplexer::start(Factory.name(), Arc::new(socket), control)
+}
+
+impl Stream for Arc<Socket> {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.send(parts)
     }
 
-    fn header(&mut self) -> io::Result<Option<Header>> {
-        if !self.fill(HEADER_BYTES, HEADER_BYTES + READ_AHEAD)? {
-            return Ok(None);
-        }
-        let words = self.buffer[self.unread.clone()].as_chunks().0;
-        self.unread.start += HEADER_BYTES;
-        Ok(Some(std::array::from_fn(|index| u64::from_le_bytes(words[index]))))
+    fn read(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+        self.receive_uninit(into)
     }
 
-    fn borrow(&mut self, least: usize, left: usize) -> io::Result<View> {
-        let enough = self.fill(least, left.min(CHUNK))?;
-        Ok(if enough { View::of(&self.buffer[self.unread.clone()]) } else { View::NOTHING })
-    }
-
-    fn release(&mut self, bytes: usize) -> io::Result<()> {
-        self.unread.start += bytes;
-        Ok(())
-    }
-
-    fn receive(&mut self, into: &mut [MaybeUninit<u8>], _streamed: bool) -> io::Result<usize> {
-        if !self.unread.is_empty() {
-            return receive_by_borrowing(self, into, false);
-        }
-        let chunk = into.len().min(CHUNK);
-        self.socket.receive_uninit(&mut into[..chunk])
-    }
-
-    fn watch(&self, direction: Direction) -> Option<Watch<'_>> {
-        Some(Watch::new(&self.socket, direction == Direction::Receive, direction == Direction::Send))
+    fn arm(&mut self, _: Direction, _: &Waker) -> Option<Arc<Socket>> {
+        Some(Arc::clone(self))
     }
 }

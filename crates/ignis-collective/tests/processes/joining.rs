@@ -105,7 +105,7 @@ fn strangers_are_dropped_and_delay_nobody() {
     for stranger in [&mut huge, &mut junk, &mut silent] {
         let mut heard = Vec::new();
         stranger.read_to_end(&mut heard).unwrap();
-        assert_eq!(heard.len(), 26, "a stranger hears the challenge and nothing else");
+        assert_eq!(heard.len(), 26 + 53, "a stranger hears the challenge and nothing else");
     }
     let _waiting: Vec<_> = (0..20).map(|_| connect(&address)).collect();
     ranks.push(job.start(1));
@@ -116,23 +116,27 @@ fn strangers_are_dropped_and_delay_nobody() {
 #[test]
 fn another_version_is_a_clear_error_and_is_never_told_the_secret() {
     join_and_sum();
-    for protocol in [99, 1] {
+    for protocol in [99, 1, 2] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let job = over_tcp(2, "127.0.0.1")
             .with("MASTER_PORT", listener.local_addr().unwrap().port())
             .with("IGNIS_TOKEN", "hunter2");
         let rank = job.start(1);
         let (mut stream, _) = listener.accept().unwrap();
-        // A challenge, then an acceptance with a made-up proof.
+        // A preamble, and for today's protocol a challenge and an acceptance with a made-up proof.
         stream.write_all(&[&[22, 0, 0, 0][..], b"IGNIS", &[protocol], &[7; 16]].concat()).unwrap();
-        if protocol == 1 {
-            stream.write_all(&[&[34, 0, 0, 0][..], &[0; 34]].concat()).unwrap();
-        }
-        rank.says(if protocol == 1 {
-            &["different secret"]
+        if protocol == 2 {
+            let pattern = "Noise_NNpsk2_25519_ChaChaPoly_BLAKE2s".parse().unwrap();
+            let (mut handshake, mut challenge) =
+                (snow::Builder::new(pattern).build_initiator().unwrap(), [0; 48]);
+            handshake.write_message(&[], &mut challenge).unwrap();
+            stream
+                .write_all(&[&[49, 0, 0, 0, 48][..], &challenge, &[21, 0, 0, 0, 20], &[0; 20]].concat())
+                .unwrap();
+            rank.says(&["different secret"]);
         } else {
-            &["Mismatch", "protocol 1", "speaks 99"]
-        });
+            rank.says(&["Mismatch", "protocol 2", &format!("speaks {protocol}")]);
+        }
         let mut heard = Vec::new();
         stream.read_to_end(&mut heard).unwrap();
         assert!(heard.len() > 22 && !heard.windows(7).any(|window| window == b"hunter2"));

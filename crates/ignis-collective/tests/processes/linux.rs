@@ -286,3 +286,38 @@ fn sixty_four_ranks_work() {
     });
     all_say(&Job::new(64).with("IGNIS_TRANSPORT", "shm").start_all(), &["ok"]);
 }
+
+#[test]
+fn a_data_connection_that_was_cut_is_replaced_for_the_next_communicator() {
+    as_rank(|rank| {
+        let mut comm = Communicator::from_env()?;
+        check_sum(&mut comm, 1 << 20)?;
+        // The data connection is the one that has received the largest segments.
+        let segment_size = |&descriptor: &i32| {
+            // SAFETY: all zeros is a valid `tcp_info`, and the pointers describe live locals.
+            unsafe {
+                let (mut info, mut length) =
+                    (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
+                libc::getsockopt(
+                    descriptor,
+                    libc::IPPROTO_TCP,
+                    libc::TCP_INFO,
+                    (&raw mut info).cast(),
+                    &mut length,
+                );
+                info.tcpi_rcv_mss
+            }
+        };
+        let data = (0..100).max_by_key(segment_size).unwrap();
+        if rank == 0 {
+            // SAFETY: shutting a socket down closes no descriptor, so its owner is not affected otherwise.
+            assert_eq!(unsafe { libc::shutdown(data, libc::SHUT_RDWR) }, 0);
+        }
+        let error = std::iter::repeat_with(|| check_sum(&mut comm, 1000)).find_map(Result::err).unwrap();
+        assert!(error.to_string().contains("lost its link"), "{error}");
+        let mut shrunk = comm.shrink()?.communicator;
+        assert_eq!(shrunk.size(), 2);
+        check_sum(&mut shrunk, 100_000)
+    });
+    all_say(&Job::new(2).with("IGNIS_TRANSPORT", "tcp").start_all(), &["ok"]);
+}

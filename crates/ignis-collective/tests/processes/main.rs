@@ -1,5 +1,7 @@
 //! Ranks as real processes. Each test starts copies of this program, which run that same test as a rank.
 
+#[cfg(target_os = "linux")]
+mod cost;
 mod faults;
 #[cfg(target_os = "linux")]
 mod hosts;

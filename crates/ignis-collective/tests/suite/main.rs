@@ -7,4 +7,6 @@ mod messages;
 mod mismatches;
 mod nonblocking;
 mod reshaping;
+mod sharing;
 mod support;
+mod user_code;

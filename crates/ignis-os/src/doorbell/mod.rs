@@ -17,9 +17,9 @@ pub struct Doorbell(Handle);
 /// A socket to wake for, beside the doorbell. A failed connection always counts as ready.
 #[derive(Debug)]
 pub struct Watch<'a> {
-    socket: &'a Socket,
-    input: bool,
-    output: bool,
+    pub(crate) socket: &'a Socket,
+    pub(crate) input: bool,
+    pub(crate) output: bool,
     /// Set by [`Doorbell::sleep`].
     pub ready: bool,
 }
@@ -52,9 +52,10 @@ impl Doorbell {
         sys::ring(&self.0);
     }
 
-    /// Sleeps until the doorbell rings, a socket is ready or `limit` passes. May return early.
-    pub fn sleep(&self, watches: &mut [Watch<'_>], limit: Duration) {
+    /// Sleeps until the doorbell rings, a socket is ready or `limit` passes. It may return early.
+    /// Returns whether the doorbell may have rung.
+    pub fn sleep(&self, watches: &mut [Watch<'_>], limit: Duration) -> bool {
         const LONGEST: Duration = Duration::from_secs(3600);
-        sys::sleep(&self.0, watches, limit.min(LONGEST));
+        sys::sleep(&self.0, watches, limit.min(LONGEST))
     }
 }

@@ -28,7 +28,7 @@ pub fn bind(name: &str) -> io::Result<Listener> {
 
 pub fn connect(name: &str) -> io::Result<(Socket, Cookie)> {
     let socket = Socket::open(Domain::UNIX)?;
-    socket.0.connect(&address(name)?)?;
+    socket.inner.connect(&address(name)?)?;
     Ok((socket, Cookie::default()))
 }
 
@@ -55,11 +55,11 @@ fn credentials(descriptor: i32) -> io::Result<libc::ucred> {
 }
 
 pub fn is_other_user(socket: &Socket) -> bool {
-    !credentials(socket.0.as_raw_fd()).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+    !credentials(socket.inner.as_raw_fd()).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 pub fn peer_id(socket: &Socket) -> io::Result<Option<u32>> {
-    Ok(Some(credentials(socket.0.as_raw_fd())?.pid as u32))
+    Ok(Some(credentials(socket.inner.as_raw_fd())?.pid as u32))
 }
 
 pub fn inherited_peer_id(descriptor: i32) -> Option<u32> {
@@ -72,20 +72,24 @@ pub fn send_parcel(socket: &Socket, _peer: &Process, words: [u64; 2], handles: &
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
     // A Unix socket never splits a write this small.
-    net::sendmsg(&socket.0, &[IoSlice::new(&to_bytes(&words))], &mut ancillary, SendFlags::NOSIGNAL)?;
+    net::sendmsg(&socket.inner, &[IoSlice::new(&to_bytes(&words))], &mut ancillary, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
 pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
     // The kernel drops descriptors that do not fit, so there is no second try.
     crate::process::with_room_for_handles(|| {
-        [(); MOST_HANDLES].map(|()| socket.0.try_clone()).into_iter().collect::<io::Result<Vec<_>>>()
+        [(); MOST_HANDLES].map(|()| socket.inner.try_clone()).into_iter().collect::<io::Result<Vec<_>>>()
     })?;
     let mut bytes = [0; 16];
     let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-    let result =
-        net::recvmsg(&socket.0, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, RecvFlags::CMSG_CLOEXEC);
+    let result = net::recvmsg(
+        &socket.inner,
+        &mut [IoSliceMut::new(&mut bytes)],
+        &mut ancillary,
+        RecvFlags::CMSG_CLOEXEC,
+    );
     let Some(received) = socket::ready(result.map_err(Into::into))? else { return Ok(None) };
     let mut handles = Vec::new();
     for message in ancillary.drain() {

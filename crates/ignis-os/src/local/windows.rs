@@ -134,7 +134,7 @@ pub fn send_parcel(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[
 }
 
 pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
-    match socket::ready(socket.0.peek(&mut [MaybeUninit::uninit(); PARCEL_BYTES]))? {
+    match socket::ready(socket.inner.peek(&mut [MaybeUninit::uninit(); PARCEL_BYTES]))? {
         Some(0) => return Err(socket::closed()),
         Some(PARCEL_BYTES) => {}
         _ => return Ok(None),

@@ -22,7 +22,7 @@ impl std::ops::Deref for Socket {
     type Target = socket2::Socket;
 
     fn deref(&self) -> &socket2::Socket {
-        &self.0.0
+        &self.0.inner
     }
 }
 

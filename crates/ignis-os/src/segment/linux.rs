@@ -1,7 +1,9 @@
 use std::io;
+use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::Handle;
@@ -13,9 +15,13 @@ pub fn create(len: usize) -> io::Result<Handle> {
         return Err(io::ErrorKind::OutOfMemory.into());
     }
     let file = fs::memfd_create("ignis", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
+    fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
+}
+
+pub fn reserve(segment: &Handle, len: usize) -> io::Result<()> {
+    Ok(rustix::io::retry_on_intr(|| fs::fallocate(segment, FallocateFlags::empty(), 0, len as u64))?)
 }
 
 pub fn discard(segment: &Handle, len: usize) {
@@ -36,14 +42,20 @@ pub fn map(segment: &Handle, len: usize, writable: bool) -> io::Result<NonNull<u
     NonNull::new(start.cast()).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
 }
 
-pub fn prefault(start: NonNull<u8>, len: usize) {
-    // SAFETY: this advice changes no contents. Kernels before 5.14 refuse it.
-    let _ = unsafe { mm::madvise(start.as_ptr().cast(), len, mm::Advice::LinuxPopulateWrite) };
+pub fn commit(start: NonNull<u8>, range: Range<usize>) -> io::Result<()> {
+    let first = range.start - range.start % rustix::param::page_size();
+    let address = start.as_ptr().wrapping_add(first).cast();
+    // SAFETY: this advice changes no contents.
+    match unsafe { mm::madvise(address, range.end - first, mm::Advice::LinuxPopulateWrite) } {
+        Err(Errno::NOMEM | Errno::FAULT) => Err(io::ErrorKind::OutOfMemory.into()),
+        // Kernels before 5.14 refuse the advice, and give each page when it is first touched.
+        _ => Ok(()),
+    }
 }
 
 /// # Safety
 /// The range came from `map`, and is not used again.
 pub unsafe fn unmap(start: NonNull<u8>, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is a whole mapping that nothing uses any more.
     let _ = unsafe { mm::munmap(start.as_ptr().cast(), len) };
 }

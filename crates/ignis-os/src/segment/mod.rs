@@ -5,6 +5,7 @@
 mod sys;
 
 use std::io;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use crate::Handle;
@@ -18,11 +19,18 @@ pub struct Mapping {
 
 // SAFETY: a mapping belongs to the process, and gives no access without `unsafe`.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives only the address, and no access without `unsafe`.
 unsafe impl Sync for Mapping {}
 
 /// Makes a zeroed segment and maps it. All its pages are reserved now, so no later access can fail.
 pub fn create(len: usize) -> io::Result<(Handle, Mapping)> {
+    let (handle, mapping) = create_sparse(len)?;
+    sys::reserve(&handle, len)?;
+    Ok((handle, mapping))
+}
+
+/// As [`create`], but a range takes memory only once it is used. Call [`Mapping::commit`] for it first.
+pub fn create_sparse(len: usize) -> io::Result<(Handle, Mapping)> {
     let handle = crate::process::with_room_for_handles(|| sys::create(len))?;
     let mapping = Mapping::writable(&handle, len)?;
     Ok((handle, mapping))
@@ -44,9 +52,9 @@ impl Mapping {
         Ok(Self { start: sys::map(segment, len, false)?, len })
     }
 
-    /// Maps all pages now rather than on first use, where the system can.
-    pub fn prefault(&self) {
-        sys::prefault(self.start, self.len);
+    /// Gives a range its pages now, so that a lack of memory is an error here and not a signal later.
+    pub fn commit(&self, range: Range<usize>) -> io::Result<()> {
+        sys::commit(self.start, range.start..range.end.min(self.len))
     }
 
     /// The first byte, on a page boundary.

@@ -26,12 +26,18 @@ pub fn map(segment: &Handle, len: usize, writable: bool) -> io::Result<NonNull<u
     NonNull::new(view.Value.cast()).ok_or_else(io::Error::last_os_error)
 }
 
-/// Windows has no call for it.
-pub fn prefault(_start: NonNull<u8>, _len: usize) {}
+/// Windows charges a section in full when it is made, and gives each page when it is first touched.
+pub fn reserve(_segment: &Handle, _len: usize) -> io::Result<()> {
+    Ok(())
+}
+
+pub fn commit(_start: NonNull<u8>, _range: std::ops::Range<usize>) -> io::Result<()> {
+    Ok(())
+}
 
 /// # Safety
 /// The range came from `map`, and is not used again.
 pub unsafe fn unmap(start: NonNull<u8>, _len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the view came from `map`, and nothing uses it any more.
     unsafe { UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS { Value: start.as_ptr().cast() }) };
 }

@@ -16,7 +16,7 @@ use ignis_reduce::{DataType, Op};
 
 use self::rank::Phase;
 use self::world::{Fault, World};
-use super::message::View;
+use super::message::Decision;
 use crate::model::request::{Blocks, Request};
 use crate::model::signature::Collective;
 use crate::model::topology::Topology;
@@ -88,7 +88,9 @@ impl Scenario {
         if outcome.is_err() {
             for (number, rank) in world.ranks.iter().enumerate().take(16) {
                 match &rank.phase {
-                    Phase::Done(Ok(view)) => eprintln!("rank {number}: goes on with {:?}", members(view)),
+                    Phase::Done(Ok(decision)) => {
+                        eprintln!("rank {number}: goes on with {:?}", members(decision))
+                    }
                     phase => eprintln!("rank {number}: {phase:?}"),
                 }
             }
@@ -103,16 +105,16 @@ impl Scenario {
     }
 }
 
-fn members(view: &View) -> BTreeSet<usize> {
-    view.members.iter().map(|member| member.0).collect()
+fn members(decision: &Decision) -> BTreeSet<usize> {
+    decision.members.iter().map(|member| member.0).collect()
 }
 
 fn check_outcomes(world: &World) {
     let size = world.ranks.len();
     let running: BTreeSet<usize> =
         (0..size).filter(|&rank| !world.hosts[rank].killed && !world.hosts[rank].frozen).collect();
-    let view_of = |rank: &usize| match &world.ranks[*rank].phase {
-        Phase::Done(Ok(view)) => Some(view),
+    let decision_of = |rank: &usize| match &world.ranks[*rank].phase {
+        Phase::Done(Ok(decision)) => Some(decision),
         _ => None,
     };
     // A pause or a cut that is soon over fails nobody.
@@ -125,15 +127,17 @@ fn check_outcomes(world: &World) {
         assert!(matches!(world.ranks[rank].phase, Phase::Done(_)), "rank {rank} hangs");
     }
 
-    let mut views: Vec<&View> = running.iter().filter_map(view_of).collect();
-    views.dedup();
+    let mut decisions: Vec<&Decision> = running.iter().filter_map(decision_of).collect();
+    decisions.dedup();
     let only_kills = world.struck.iter().all(|fault| matches!(fault, Fault::Kill(_)));
     // The rule's own limit: the dead do not count, so deaths on one side can make the other a majority too.
-    let has_lost_members = |view: &&View| members(view).iter().any(|&rank| world.hosts[rank].killed);
-    assert!(views.len() <= 1 || !only_kills && views.iter().any(has_lost_members), "two sides go on");
-    for view in &views {
-        let completed = members(view).into_iter().map(|rank| world.ranks[rank].recorder.completed()).min();
-        assert_eq!(Some(view.completed), completed, "the count of completed calls is wrong");
+    let has_lost_members =
+        |decision: &&Decision| members(decision).iter().any(|&rank| world.hosts[rank].killed);
+    assert!(decisions.len() <= 1 || !only_kills && decisions.iter().any(has_lost_members), "two sides go on");
+    for decision in &decisions {
+        let completed =
+            members(decision).into_iter().map(|rank| world.ranks[rank].recorder.completed()).min();
+        assert_eq!(Some(decision.completed), completed, "the count of completed calls is wrong");
     }
 
     let must_go_on = match &world.struck[..] {
@@ -144,7 +148,7 @@ fn check_outcomes(world: &World) {
         _ => return,
     };
     for rank in &must_go_on {
-        assert!(view_of(rank).is_some(), "rank {rank} should go on");
+        assert!(decision_of(rank).is_some(), "rank {rank} should go on");
     }
 }
 
@@ -187,7 +191,7 @@ fn a_second_fault_may_strike_at_every_step() {
 fn a_thousand_ranks_survive_the_loss_of_their_leader_and_of_a_host() {
     let faults = vec![(2000, Fault::Kill(0)), (4000, Fault::Cut((512..520).collect(), None))];
     let world = Scenario { faults, ..Scenario::calm(1, 1024) }.check();
-    assert!(matches!(&world.ranks[1].phase, Phase::Done(Ok(view)) if view.members.len() == 1015));
+    assert!(matches!(&world.ranks[1].phase, Phase::Done(Ok(decision)) if decision.members.len() == 1015));
 }
 
 #[test]

@@ -5,9 +5,8 @@ use std::time::Duration;
 use super::work::Work;
 use super::{HEARTBEAT, PEER_TIMEOUT};
 use crate::Result;
-use crate::bootstrap::Card;
-use crate::membership::detector::{Event, Membership, Notice};
-use crate::membership::message::View;
+use crate::membership::detector::{Input, Membership, Output};
+use crate::membership::message::Decision;
 use crate::membership::{Stall, Terms};
 use crate::model::recorder::FlightRecorder;
 use crate::model::signature::Signature;
@@ -27,7 +26,7 @@ pub enum Phase {
     /// Until it calls shrink.
     Failed(Duration),
     Shrinking,
-    Done(Result<View>),
+    Done(Result<Decision>),
 }
 
 pub struct Rank {
@@ -35,36 +34,40 @@ pub struct Rank {
     pub recorder: FlightRecorder,
     pub work: Work,
     pub phase: Phase,
-    pub inbox: Vec<Event>,
+    pub inbox: Vec<Input>,
     /// How long its program takes to call shrink.
-    sloth: Duration,
+    delay: Duration,
     stall: Option<Stall>,
 }
 
 impl Rank {
-    pub fn new(rank: usize, size: usize, work: Work, sloth: Duration) -> Self {
-        let membership = Membership::new(rank, size, PEER_TIMEOUT, HEARTBEAT, Duration::ZERO);
+    pub fn new(rank: usize, size: usize, work: Work, delay: Duration) -> Self {
+        let mut membership = Membership::new(rank, size, PEER_TIMEOUT, HEARTBEAT);
+        membership.start(Duration::ZERO);
         let (recorder, phase) = (FlightRecorder::new(), Phase::Joining);
-        Self { membership, recorder, work, phase, inbox: Vec::new(), sloth, stall: None }
+        Self { membership, recorder, work, phase, inbox: Vec::new(), delay, stall: None }
     }
 
     /// Takes a turn, and adds the ranks that get data to `sends`. Returns when the next is due.
     pub fn turn(&mut self, now: Duration, sends: &mut Vec<usize>) -> Duration {
         self.run_program(now, sends);
-        self.inbox.drain(..).for_each(|event| self.membership.handle(event, now, &self.recorder));
+        for input in self.inbox.drain(..) {
+            let input = if let Input::Heard(peer, _) = input { Input::Heard(peer, now) } else { input };
+            self.membership.handle(input, now, &self.recorder);
+        }
         let wake = self.membership.advance(now, &self.recorder);
-        for notice in std::mem::take(&mut self.membership.notices) {
-            match notice {
-                Notice::Ready if matches!(self.phase, Phase::Joining) => self.phase = Phase::Computing(now),
-                Notice::Failed(..) => self.phase = Phase::Failed(now + self.sloth),
-                Notice::Shrunk(outcome) => self.phase = Phase::Done(outcome),
-                Notice::Verdict(error) => {
+        for output in std::mem::take(&mut self.membership.outputs) {
+            match output {
+                Output::Ready if matches!(self.phase, Phase::Joining) => self.phase = Phase::Computing(now),
+                Output::Failed(..) => self.phase = Phase::Failed(now + self.delay),
+                Output::Shrunk(outcome) => self.phase = Phase::Done(outcome),
+                Output::Diagnosis(error) => {
                     let size = self.membership.contacts.size;
                     if self.stall.as_ref().is_some_and(|stall| stall.waits_for(error.ranks(), size)) {
-                        self.inbox.push(Event::Failed(error));
+                        self.inbox.push(Input::Failed(error));
                     }
                 }
-                Notice::Ready | Notice::Verified => {}
+                Output::Ready | Output::Verified | Output::Subgroup(..) => {}
             }
         }
         match self.phase {
@@ -90,14 +93,14 @@ impl Rank {
                 stall = Some(Stall { call: Some(call), peers: self.work.awaited.clone(), ..Stall::default() })
             }
             Phase::Failed(due) if due <= now => {
-                self.inbox.push(Event::Shrink(Terms::default(), Card::default()));
+                self.inbox.push(Input::Shrink(Terms::default(), 0));
                 self.phase = Phase::Shrinking;
             }
             _ => {}
         }
         if stall != self.stall {
             self.stall = stall.clone();
-            self.inbox.push(Event::Stalled(stall));
+            self.inbox.push(Input::Stalled(stall));
         }
     }
 }

@@ -8,9 +8,9 @@ use fastrand::Rng;
 
 use super::rank::{Phase, Rank};
 use super::work::Work;
-use super::{PEER_TIMEOUT, Scenario};
+use super::{HEARTBEAT, PEER_TIMEOUT, Scenario};
 use crate::membership::contacts::Absence;
-use crate::membership::detector::Event;
+use crate::membership::detector::Input;
 use crate::membership::message::Message;
 
 /// Milliseconds.
@@ -28,6 +28,8 @@ pub enum Fault {
 
 enum Packet {
     Control(Message),
+    /// The endpoint's, which goes to every connected process whatever the failure detector thinks of it.
+    Heartbeat,
     Data,
     End,
 }
@@ -49,6 +51,7 @@ pub struct Host {
     /// Its clock stands still while it is frozen.
     behind: Time,
     wake: Time,
+    last_heartbeat: Time,
     connected: BTreeSet<usize>,
     last_arrival: BTreeMap<usize, Time>,
     pub sent: usize,
@@ -75,9 +78,9 @@ pub struct World {
 impl World {
     pub fn new(scenario: &Scenario) -> Self {
         let (mut rng, size) = (Rng::with_seed(scenario.seed), scenario.topology.size());
-        let most_sloth = [0, 20, 3 * PEER_TIMEOUT.as_millis() as Time][rng.usize(..3)];
+        let most_delay = [0, 20, 3 * PEER_TIMEOUT.as_millis() as Time][rng.usize(..3)];
         let mut start =
-            |(rank, work)| Rank::new(rank, size, work, Duration::from_millis(rng.u64(0..=most_sloth)));
+            |(rank, work)| Rank::new(rank, size, work, Duration::from_millis(rng.u64(0..=most_delay)));
         Self {
             ranks: Work::for_all(&scenario.request, &scenario.topology)
                 .into_iter()
@@ -128,7 +131,8 @@ impl World {
                 Happening::Thaw(rank, length) => {
                     self.hosts[rank].frozen = false;
                     self.hosts[rank].behind += length;
-                    self.ranks[rank].inbox.insert(0, Event::Paused(Duration::from_millis(length)));
+                    let at = Duration::from_millis(now - self.hosts[rank].behind);
+                    self.ranks[rank].inbox.insert(0, Input::Paused(Duration::from_millis(length), at));
                     due.insert(rank);
                 }
                 Happening::Heal => {
@@ -141,7 +145,7 @@ impl World {
                     }
                 }
                 Happening::Close(rank) if !self.hosts[rank].gone && !self.hosts[rank].frozen => {
-                    self.ranks[rank].inbox.push(Event::Close);
+                    self.ranks[rank].inbox.push(Input::Close);
                     self.turn(rank);
                     self.hang_up(rank);
                 }
@@ -162,17 +166,21 @@ impl World {
             return None;
         }
         match packet {
-            Packet::Control(_) if self.hosts[to].gone => self.send(to, from, Packet::End),
+            Packet::Control(_) | Packet::Heartbeat if self.hosts[to].gone => self.send(to, from, Packet::End),
             Packet::Control(message) => {
                 self.hosts[from].connected.insert(to);
                 self.hosts[to].connected.insert(from);
-                self.ranks[to].inbox.push(Event::Message(from, message));
+                self.ranks[to].inbox.push(Input::Message(from, message));
             }
+            // The time is filled in when the rank takes its turn.
+            Packet::Heartbeat => self.ranks[to].inbox.push(Input::Heard(from, Duration::ZERO)),
             Packet::Data => self.ranks[to].work.receive(from),
-            Packet::End if self.hosts[to].connected.contains(&from) => {
-                self.ranks[to].inbox.push(Event::Closed(from))
+            Packet::End if self.hosts[to].connected.remove(&from) => {
+                self.ranks[to].inbox.push(Input::Closed(from))
             }
-            Packet::End => self.ranks[to].inbox.push(Event::Unreached(from, Absence::Refused, String::new())),
+            Packet::End => {
+                self.ranks[to].inbox.push(Input::Unreachable(from, Absence::Refused, String::new()))
+            }
         }
         Some(to)
     }
@@ -183,13 +191,25 @@ impl World {
         }
         let (mut data, behind) = (Vec::new(), self.hosts[rank].behind);
         let wake = self.ranks[rank].turn(Duration::from_millis(self.now - behind), &mut data);
-        let wake = (wake.as_millis() as Time + behind).max(self.now + 1);
+        let period = HEARTBEAT.as_millis() as Time;
+        if self.now >= self.hosts[rank].last_heartbeat + period {
+            self.hosts[rank].last_heartbeat = self.now;
+            self.hosts[rank].sent += self.hosts[rank].connected.len();
+            self.hosts[rank]
+                .connected
+                .clone()
+                .into_iter()
+                .for_each(|peer| self.send(rank, peer, Packet::Heartbeat));
+        }
+        let wake = (wake.as_millis().min(HORIZON as u128 + self.now as u128) as Time + behind)
+            .min(self.hosts[rank].last_heartbeat + period)
+            .max(self.now + 1);
         if std::mem::replace(&mut self.hosts[rank].wake, wake) != wake {
             self.plan(wake, Happening::Wake(rank));
         }
         let mut outbox = std::mem::take(&mut self.ranks[rank].membership.contacts.outbox);
         self.hosts[rank].sent += outbox.len();
-        self.steps += usize::from(!data.is_empty() || outbox.iter().any(|(_, it)| *it != Message::Heartbeat));
+        self.steps += usize::from(!data.is_empty() || outbox.iter().any(|(_, it)| *it != Message::Hello));
         let fault = self.pending.front().is_some_and(|(step, _)| *step <= self.steps);
         let fault = fault.then(|| self.pending.pop_front().unwrap().1);
         if matches!(fault, Some(Fault::Kill(victim)) if victim == rank) {
@@ -197,7 +217,9 @@ impl World {
         }
         data.into_iter().for_each(|peer| self.send(rank, peer, Packet::Data));
         outbox.into_iter().for_each(|(peer, message)| self.send(rank, peer, Packet::Control(message)));
-        fault.into_iter().for_each(|fault| self.strike(fault));
+        if let Some(fault) = fault {
+            self.strike(fault);
+        }
     }
 
     fn strike(&mut self, fault: Fault) {
@@ -208,11 +230,15 @@ impl World {
             }
             Fault::Freeze(rank, length) if !self.hosts[rank].frozen => {
                 self.hosts[rank].frozen = true;
-                length.into_iter().for_each(|it| self.plan(self.now + it, Happening::Thaw(rank, it)));
+                if let Some(length) = length {
+                    self.plan(self.now + length, Happening::Thaw(rank, length));
+                }
             }
             Fault::Cut(side, length) if self.cut.is_empty() => {
                 self.cut = side;
-                length.into_iter().for_each(|it| self.plan(self.now + it, Happening::Heal));
+                if let Some(length) = length {
+                    self.plan(self.now + length, Happening::Heal);
+                }
             }
             _ => return,
         }
@@ -224,11 +250,12 @@ impl World {
     fn close_when_all_have_moved(&mut self) {
         let has_moved =
             |rank: usize| self.hosts[rank].killed || matches!(self.ranks[rank].phase, Phase::Done(_));
-        let view = self.ranks.iter().find_map(|rank| match &rank.phase {
-            Phase::Done(Ok(view)) if !self.closing => Some(view),
+        let decision = self.ranks.iter().find_map(|rank| match &rank.phase {
+            Phase::Done(Ok(decision)) if !self.closing => Some(decision),
             _ => None,
         });
-        let members: Vec<usize> = view.iter().flat_map(|view| &view.members).map(|it| it.0).collect();
+        let members: Vec<usize> =
+            decision.iter().flat_map(|decision| &decision.members).map(|it| it.0).collect();
         if !members.is_empty() && members.iter().all(|&member| has_moved(member)) {
             self.closing = true;
             let when = self.now + [1, 100, HORIZON][self.rng.usize(..3)];

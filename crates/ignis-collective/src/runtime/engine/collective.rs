@@ -8,6 +8,7 @@ use ignis_reduce::{Fold, Kernel, Store};
 use super::links::Links;
 use super::scratch::Scratch;
 use crate::algorithm::{Area, Operand, Plan, Receive, Round, Schedule, Span};
+use crate::base::log::log_later;
 use crate::model::call::Checked;
 use crate::model::recorder::Entry;
 use crate::model::request::{Blocks, Request};
@@ -22,7 +23,7 @@ const LOCAL_STEP: usize = 128 << 10;
 const MOST_PLANS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Step {
+pub enum Progress {
     Idle,
     Moved,
     Finished,
@@ -51,8 +52,8 @@ impl Planned {
     fn new(call: &Checked, state: &State) -> Self {
         let request = call.request.clone();
         let plan = state.planner.choose(&request);
-        crate::base::log::log_later!(TRACE, "{} runs as {plan:?}", call.signature);
-        // In place, the lines have just been read, so there is no fetch for streaming to save.
+        log_later!(TRACE, "{} runs as {plan:?}", call.signature);
+        // Streaming stores save fetching the output, but in place its cache lines have just been read anyway.
         let footprint = (call.input.bytes + call.output.bytes).saturating_mul(state.topology.largest_domain);
         let streams = !request.in_place && footprint > ignis_os::cpu::caches().shared;
         let kernel =
@@ -62,11 +63,11 @@ impl Planned {
 }
 
 #[derive(Default)]
-pub struct Runner {
+pub struct ScheduleRunner {
     planned: Option<Planned>,
     schedule: Schedule,
     /// Other recent plans, the oldest first.
-    spare: VecDeque<(Planned, Schedule)>,
+    recent: VecDeque<(Planned, Schedule)>,
     header: Header,
     pub sequence: u64,
     areas: [Memory; 4],
@@ -78,17 +79,17 @@ pub struct Runner {
     /// For each send, receive and operand of the schedule: its cursor, its elements, and whether its header came.
     sent: Vec<Cursor>,
     received: Vec<Option<usize>>,
-    greeted: Vec<bool>,
-    /// The operands of the fold being made.
+    is_checked: Vec<bool>,
+    /// The operands of the reduction being made.
     gathered: Vec<ignis_reduce::Operand>,
-    /// A header that belongs to another history of calls. The endpoint thread finds out where they parted.
+    /// Set when a header shows that the peer has made different calls. The failure detector finds out where they parted.
     pub suspicion: Option<Error>,
 }
 
-// SAFETY: `gathered` holds pointers only within one call of `fold`.
-unsafe impl Send for Runner {}
+// SAFETY: `gathered` holds pointers only within one call of `reduce`.
+unsafe impl Send for ScheduleRunner {}
 
-impl Runner {
+impl ScheduleRunner {
     /// # Safety
     /// The call's memory stays valid, and its output unshared, until `advance` finishes or is abandoned.
     #[inline]
@@ -103,7 +104,7 @@ impl Runner {
         self.areas[Area::Input as usize].start = call.input.start.expose_provenance();
         self.areas[Area::Output as usize].start = call.output.start.expose_provenance();
         self.rewind();
-        // SAFETY: the caller's promise.
+        // SAFETY: `begin`'s caller keeps the input valid.
         call.factor.map_or(Ok(()), |factor| unsafe { self.scale_input(call, factor, links) })
     }
 
@@ -111,14 +112,14 @@ impl Runner {
         let data_type = call.request.data_type;
         let sizes = [data_type.size(), data_type.size(), data_type.partial_size(), data_type.size()];
         self.areas.iter_mut().zip(sizes).for_each(|(memory, size)| memory.shift = size.trailing_zeros());
-        let known = self.spare.iter().position(|(planned, _)| planned.request == call.request);
+        let known = self.recent.iter().position(|(planned, _)| planned.request == call.request);
         let recycled = known
-            .or((self.spare.len() == MOST_PLANS).then_some(0))
-            .and_then(|index| self.spare.remove(index));
+            .or((self.recent.len() == MOST_PLANS).then_some(0))
+            .and_then(|index| self.recent.remove(index));
         let (earlier, schedule) =
             recycled.map_or((None, Schedule::default()), |(planned, schedule)| (Some(planned), schedule));
         let last = (self.planned.take(), std::mem::replace(&mut self.schedule, schedule));
-        self.spare.extend(last.0.map(|planned| (planned, last.1)));
+        self.recent.extend(last.0.map(|planned| (planned, last.1)));
         self.planned =
             Some(earlier.filter(|_| known.is_some()).unwrap_or_else(|| Planned::new(call, &links.state)));
         self.write_segment(0, links);
@@ -143,18 +144,17 @@ impl Runner {
         }
         self.sent.resize(self.schedule.sends.len(), Cursor::default());
         self.received.resize(self.schedule.receives.len(), None);
-        self.greeted.resize(self.schedule.operands.len(), false);
+        self.is_checked.resize(self.schedule.operands.len(), false);
     }
 
-    /// Goes on from a call whose first sends have been made.
-    pub fn skip_sends(&mut self, made: usize) {
+    /// Takes over a call whose first sends the fast path has made, without waking their receivers.
+    pub fn skip_sends(&mut self, made: usize, links: &mut Links) {
         for index in 0..made {
             self.sent[index] = Cursor::at(self.locate(self.schedule.sends[index].from, 0).1);
         }
-    }
-
-    pub fn wake_peers(&self, links: &mut Links) {
-        self.schedule.rounds.first().into_iter().for_each(|round| links.wake(LANE, self.peers(round)));
+        if let Some(round) = self.schedule.rounds.first() {
+            links.wake(LANE, self.peers(round));
+        }
     }
 
     /// A request's schedule and kernel, if it was the last to run and had one segment. A call that another
@@ -171,7 +171,7 @@ impl Runner {
         self.round = 0;
         self.sent.fill(Cursor::default());
         self.received.fill(None);
-        self.greeted.fill(false);
+        self.is_checked.fill(false);
     }
 
     /// # Safety
@@ -220,7 +220,7 @@ impl Runner {
 
     /// Offers every transfer of the current round one step.
     #[inline]
-    pub fn advance(&mut self, links: &mut Links) -> Result<Step> {
+    pub fn advance(&mut self, links: &mut Links) -> Result<Progress> {
         let Some(round) = self.schedule.rounds.get(self.round).cloned() else {
             return Ok(self.next_segment(links));
         };
@@ -259,11 +259,11 @@ impl Runner {
             if before == Some(total) {
                 continue;
             }
-            if before.is_some() || self.greet(&receive, links)? {
+            if before.is_some() || self.check_headers(&receive, links)? {
                 let done = before.unwrap_or(0);
                 let taken = match total.min(limit).saturating_sub(done) {
                     0 => 0,
-                    room if receive.reduces => self.fold(&receive, done, room, links),
+                    room if receive.reduces => self.reduce(&receive, done, room, links),
                     room => self.copy(&receive, done, room, links),
                 };
                 self.received[index] = Some(done + taken);
@@ -275,25 +275,25 @@ impl Runner {
             links.wake(LANE, self.peers(&round));
         }
         if !finished {
-            return Ok(if moved { Step::Moved } else { Step::Idle });
+            return Ok(if moved { Progress::Moved } else { Progress::Idle });
         }
         self.round += 1;
-        Ok(if self.round < self.schedule.rounds.len() { Step::Moved } else { self.next_segment(links) })
+        Ok(if self.round < self.schedule.rounds.len() { Progress::Moved } else { self.next_segment(links) })
     }
 
     #[inline]
-    fn next_segment(&mut self, links: &Links) -> Step {
+    fn next_segment(&mut self, links: &Links) -> Progress {
         match &self.planned {
             Some(planned) if planned.segment + 1 < planned.plan.segments => {
                 self.write_segment(planned.segment + 1, links);
                 self.rewind();
-                Step::Moved
+                Progress::Moved
             }
             _ => {
                 if self.scaled.capacity() > 0 {
                     self.scaled = Vec::new();
                 }
-                Step::Finished
+                Progress::Finished
             }
         }
     }
@@ -314,18 +314,18 @@ impl Runner {
 
     /// Takes and checks the headers of a receive's messages. Returns whether all have come.
     #[inline]
-    fn greet(&mut self, receive: &Receive, links: &mut Links) -> Result<bool> {
+    fn check_headers(&mut self, receive: &Receive, links: &mut Links) -> Result<bool> {
         let (expected, mut all) = (self.header_for(receive.into), true);
         for index in receive.operands.clone() {
             let Operand::Peer { rank, .. } = self.schedule.operands[index] else { continue };
-            if !self.greeted[index] && self.suspicion.is_none() {
+            if !self.is_checked[index] && self.suspicion.is_none() {
                 match links.get(LANE, rank).header() {
-                    Some(header) if header == expected => self.greeted[index] = true,
+                    Some(header) if header == expected => self.is_checked[index] = true,
                     Some(header) => self.explain(expected, header, rank, links.state.rank)?,
                     None => links.note_blocked(LANE, rank, Direction::Receive),
                 }
             }
-            all &= self.greeted[index];
+            all &= self.is_checked[index];
         }
         Ok(all)
     }
@@ -386,7 +386,7 @@ impl Runner {
 
     /// Reduces into up to `room` bytes, after the first `done`, straight out of the links. Returns how many.
     #[inline]
-    fn fold(&mut self, receive: &Receive, done: usize, room: usize, links: &mut Links) -> usize {
+    fn reduce(&mut self, receive: &Receive, done: usize, room: usize, links: &mut Links) -> usize {
         let Some(Planned { kernel, streams, .. }) = self.planned else { return 0 };
         let shift_of =
             |partial: bool| self.areas[if partial { Area::Partial } else { Area::Input } as usize].shift;
@@ -398,14 +398,14 @@ impl Runner {
             let (start, partial) = match *operand {
                 Operand::Own(span) => (self.locate(span, at).0.cast_const(), span.area == Area::Partial),
                 Operand::Peer { rank, partial } => {
-                    let lent = links
+                    let view = links
                         .get(LANE, rank)
-                        .borrow(1 << shift_of(partial), (receive.into.len - at) << shift_of(partial));
-                    count = count.min(lent.bytes >> shift_of(partial));
-                    if lent.bytes == 0 {
+                        .peek(1 << shift_of(partial), (receive.into.len - at) << shift_of(partial));
+                    count = count.min(view.bytes >> shift_of(partial));
+                    if view.bytes == 0 {
                         links.note_blocked(LANE, rank, Direction::Receive);
                     }
-                    (lent.start, partial)
+                    (view.start, partial)
                 }
             };
             self.gathered.push(ignis_reduce::Operand { start, partial });
@@ -416,8 +416,8 @@ impl Runner {
         let answers = receive.answers.filter(|_| count == receive.into.len);
         let also = answers.and_then(|send| {
             links
-                .shared(self.schedule.sends[send].peer)?
-                .answer_in_place(count << shift, &mut self.sent[send])
+                .get(LANE, self.schedule.sends[send].peer)
+                .reply_in_place(count << shift, &mut self.sent[send])
         });
         let store = match (receive.into.area, also) {
             (Area::Partial, _) => Store::Partial,
@@ -431,11 +431,11 @@ impl Runner {
         let mut trusted = true;
         for operand in operands {
             if let Operand::Peer { rank, partial } = *operand {
-                trusted &= links.get(LANE, rank).release(count << shift_of(partial));
+                trusted &= links.get(LANE, rank).consume(count << shift_of(partial));
                 links.state.traffic[rank].count(Direction::Receive, count << shift_of(partial));
             }
         }
-        // A link that was not to be trusted is broken now, so this receive never ends.
+        // A link whose bytes were not to be trusted is broken now, so this receive never ends and the call fails.
         if trusted { count << shift } else { 0 }
     }
 }

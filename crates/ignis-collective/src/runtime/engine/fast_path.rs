@@ -1,8 +1,8 @@
 //! Repeats of small collectives over shared memory, with nothing checked or planned again.
 //!
-//! A call that took one round of short messages leaves a *cached*. A later call of the same shape sends,
+//! A call that took one round of short messages leaves a cached plan. A later call with the same key sends,
 //! waits briefly until every message is there, and only then takes them. If anything is out of the
-//! ordinary, it has taken nothing, and the general runner goes on from the sends that were made.
+//! ordinary, it has taken nothing, and the schedule runner goes on from the sends that were made.
 
 use ignis_reduce::{Fold, Kernel, Store};
 
@@ -11,13 +11,14 @@ use crate::algorithm::{Area, Operand, Schedule, Span};
 use crate::model::call::{Call, Checked, Regions};
 use crate::model::recorder::Entry;
 use crate::model::signature::{Collective, Signature};
-use crate::transport::{Direction, LEAST_CHUNK, Shm, chunk_bytes};
+use crate::transport;
+use crate::transport::{Direction, LEAST_CHUNK, ShmLink};
 
-const MOST_RECIPES: usize = 16;
-/// Looks at a link before the general runner takes over the wait: some microseconds' worth.
-const LOOKS: u32 = 16384;
-/// Where ranks outnumber processors, each look follows a turn of the others.
-const CROWDED_LOOKS: u32 = 16;
+const MOST_PLANS: usize = 16;
+/// How often to poll a link before the schedule runner takes over the wait. It takes some microseconds.
+const POLLS: u32 = 16384;
+/// Where ranks outnumber processors, each poll follows a yield.
+const OVERSUBSCRIBED_POLLS: u32 = 16;
 
 /// All that decides whether a call passes its checks, and how it runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,13 +46,13 @@ impl CacheKey {
             u8::from(in_place) | u8::from(input.start.is_null()) << 1 | u8::from(output.start.is_null()) << 2;
         let arguments =
             u32::from_le_bytes([call.collective as u8, call.data_type as u8, call.op as u8, flags]).into();
-        let shape = Self {
+        let key = Self {
             arguments,
             root: call.root,
             bytes: [input.bytes, output.bytes],
             distance: if overlap { distance } else { 1 << 63 },
         };
-        (call.uneven.is_none() && call.factor.is_none()).then_some((shape, [input.start, output.start]))
+        (call.uneven.is_none() && call.factor.is_none()).then_some((key, [input.start, output.start]))
     }
 }
 
@@ -84,7 +85,7 @@ struct Step {
 }
 
 pub struct CachedPlan {
-    shape: CacheKey,
+    key: CacheKey,
     pub signature: Signature,
     kernel: Kernel,
     sends: Vec<(usize, Part)>,
@@ -102,19 +103,19 @@ unsafe impl Send for CachedPlan {}
 #[derive(Default)]
 pub struct PlanCache {
     all: Vec<CachedPlan>,
-    learned: usize,
+    inserted: usize,
 }
 
 impl PlanCache {
     #[inline]
-    pub fn find(&mut self, shape: &CacheKey) -> Option<&mut CachedPlan> {
-        self.all.iter_mut().find(|cached| cached.shape == *shape)
+    pub fn find(&mut self, key: &CacheKey) -> Option<&mut CachedPlan> {
+        self.all.iter_mut().find(|plan| plan.key == *key)
     }
 
-    /// Keeps a cached for a call that has just run `schedule`, if it is of the kind that has one.
-    pub fn learn(
+    /// Caches the plan of a call that has just run `schedule`, if it is of the kind that has one.
+    pub fn insert(
         &mut self,
-        (shape, bases): (CacheKey, Bases),
+        (key, bases): (CacheKey, Bases),
         call: &Checked,
         schedule: &Schedule,
         kernel: Kernel,
@@ -122,8 +123,11 @@ impl PlanCache {
     ) {
         let (size, state) = (call.request.data_type.size(), &links.state);
         let is_pipelined = matches!(call.request.collective, Collective::Broadcast | Collective::Scatter);
-        let longest =
-            chunk_bytes(state.topology.ring_bytes()).min(if is_pipelined { LEAST_CHUNK } else { usize::MAX });
+        let longest = transport::capabilities(&state.topology)[0].chunk_bytes.min(if is_pipelined {
+            LEAST_CHUNK
+        } else {
+            usize::MAX
+        });
         let is_short =
             |span: Span| matches!(span.area, Area::Input | Area::Output) && span.len * size <= longest;
         let spans = schedule
@@ -134,7 +138,7 @@ impl PlanCache {
         if schedule.rounds.len() > 1
             || state.topology.domains.len() > 1
             || !spans.into_iter().all(is_short)
-            || self.find(&shape).is_some()
+            || self.find(&key).is_some()
         {
             return;
         }
@@ -146,8 +150,8 @@ impl PlanCache {
                 bytes: span.len * size,
             }
         };
-        let mut cached = CachedPlan {
-            shape,
+        let mut plan = CachedPlan {
+            key,
             signature: call.signature,
             kernel,
             sends: schedule.sends.iter().map(|send| (send.peer, part(send.from))).collect(),
@@ -163,9 +167,9 @@ impl PlanCache {
             let into = part(receive.into);
             for operand in receive.operands.clone() {
                 match schedule.operands[operand] {
-                    Operand::Own(span) => cached.own.push((operand, part(span))),
+                    Operand::Own(span) => plan.own.push((operand, part(span))),
                     Operand::Peer { rank, .. } => {
-                        cached.arrivals.push(Arrival { peer: rank, bytes: into.bytes, operand })
+                        plan.arrivals.push(Arrival { peer: rank, bytes: into.bytes, operand })
                     }
                 }
             }
@@ -174,54 +178,54 @@ impl PlanCache {
                 operands: receive.operands.clone(),
                 count: receive.reduces.then_some(receive.into.len),
             };
-            cached.steps.extend((into.bytes > 0).then_some(step));
+            plan.steps.extend((into.bytes > 0).then_some(step));
         }
-        match self.all.get_mut(self.learned % MOST_RECIPES) {
-            Some(oldest) => *oldest = cached,
-            None => self.all.push(cached),
+        match self.all.get_mut(self.inserted % MOST_PLANS) {
+            Some(oldest) => *oldest = plan,
+            None => self.all.push(plan),
         }
-        self.learned += 1;
+        self.inserted += 1;
     }
 }
 
 impl CachedPlan {
-    /// Returns when the call began, in ticks, or else how many sends were made before it gave up.
+    /// Reyields when the call began, in ticks, or else how many sends were made before it gave up.
     ///
     /// # Safety
-    /// `bases` are those of a call of this shape, whose memory is valid and whose output is unshared.
+    /// `bases` are those of a call with this key, whose memory is valid and whose output is unshared.
     #[inline]
     pub unsafe fn run(&mut self, bases: Bases, entry: Entry, links: &mut Links) -> Result<u64, usize> {
         let header = entry.header();
         for (made, &(peer, part)) in self.sends.iter().enumerate() {
             // SAFETY: the part lies in the caller's memory.
-            let send = |link: &mut Shm| unsafe { link.send_short(&header, part.start(bases), part.bytes) };
+            let send =
+                |link: &mut ShmLink| unsafe { link.send_short(&header, part.start(bases), part.bytes) };
             if !links.shared(peer).is_some_and(send) {
                 return Err(made);
             }
         }
-        // All this is hidden in the wait for the peers.
+        // The cost of the next few steps overlaps the wait for the peers.
         let began = ignis_os::cpu::ticks();
         for &(peer, part) in &self.sends {
             links.state.traffic[peer].count(Direction::Send, part.bytes);
-            links
-                .shared(peer)
-                .into_iter()
-                .for_each(|link| link.prepare_to_send(part.bytes, !self.arrivals.is_empty()));
+            if let Some(link) = links.shared(peer) {
+                link.prepare_to_send(part.bytes, !self.arrivals.is_empty());
+            }
         }
         self.own.iter().for_each(|&(operand, part)| self.operands[operand].start = part.start(bases));
         let (is_oversubscribed, ranks) = (links.is_oversubscribed, links.state.topology.size() as u32);
 
-        // A longer wait and reduction would keep a sleeping peer from its own.
+        // Sleeping peers are usually woken last. With large messages that would delay them too long.
         if self.arrivals.first().is_some_and(|arrival| arrival.bytes > LEAST_CHUNK) {
             links.wake_shared(self.sends.iter().map(|send| send.0), [].into_iter());
         }
         for arrival in &self.arrivals {
-            let mut turns = if is_oversubscribed { CROWDED_LOOKS } else { 0 };
-            while turns > 0 && links.shared(arrival.peer).is_some_and(|link| !link.has_frame()) {
-                turns = if links.turns.give_way() { turns - 1 } else { 0 };
+            let mut yields = if is_oversubscribed { OVERSUBSCRIBED_POLLS } else { 0 };
+            while yields > 0 && links.shared(arrival.peer).is_some_and(|link| !link.has_frame()) {
+                yields = if links.yield_policy.give_way() { yields - 1 } else { 0 };
             }
             let link = links.shared(arrival.peer).ok_or(self.sends.len())?;
-            if !(0..if is_oversubscribed { 1 } else { LOOKS }).any(|_| link.has_frame()) {
+            if !(0..if is_oversubscribed { 1 } else { POLLS }).any(|_| link.has_frame()) {
                 return Err(self.sends.len());
             }
             self.operands[arrival.operand].start =

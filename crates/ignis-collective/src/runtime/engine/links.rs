@@ -1,12 +1,15 @@
 //! A rank's links, connected on first use, and which of them it is waiting for.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use super::yielding::YieldPolicy;
-use crate::transport::{Carrier, Direction, Link, Shm};
-use crate::{runtime::State, transport::Lane};
+use crate::runtime::State;
+use crate::runtime::monitor::Command;
+use crate::transport::{Direction, Lane, Link, LinkSlot, ShmLink, Sleeper, WaitSet};
 
 /// A link that had no room, or no data.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,45 +22,48 @@ pub struct Blocked {
 pub struct Links {
     pub state: Arc<State>,
     /// By peer, then lane.
-    table: Vec<[Link; 2]>,
-    /// Filled only while `noting`, which keeps it off the fast path.
+    table: Vec<[LinkSlot; 2]>,
+    /// Filled only while `notes_blocked`, which keeps it off the fast path.
     pub blocked: Vec<Blocked>,
-    pub noting: bool,
+    /// The links that have been told that a thread sleeps on them.
+    armed: Vec<Blocked>,
+    pub notes_blocked: bool,
     /// Whether this host has more ranks than processors.
     pub is_oversubscribed: bool,
-    pub turns: YieldPolicy,
+    pub yield_policy: YieldPolicy,
 }
 
 impl Links {
     pub fn new(state: Arc<State>) -> Self {
-        let table = (0..state.topology.size()).map(|_| [Link::Absent, Link::Absent]).collect();
+        let table = (0..state.topology.size()).map(|_| [LinkSlot::Absent, LinkSlot::Absent]).collect();
         let is_oversubscribed = state.topology.places[state.rank].oversubscription > 1;
         let mut links = Self {
             state,
             table,
             is_oversubscribed,
-            turns: YieldPolicy::default(),
+            yield_policy: YieldPolicy::default(),
             blocked: Vec::new(),
-            noting: false,
+            armed: Vec::new(),
+            notes_blocked: false,
         };
-        links.install(Lane::Messages, links.state.rank, Link::own());
+        links.install(Lane::Messages, links.state.rank, LinkSlot::loopback());
         links
     }
 
     #[inline]
-    pub fn get(&mut self, lane: Lane, peer: usize) -> &mut Link {
+    pub fn get(&mut self, lane: Lane, peer: usize) -> &mut LinkSlot {
         let link = &mut self.table[peer][lane as usize];
-        if matches!(link, Link::Absent) {
-            *link = Link::Requested;
-            self.state.request_link(peer, lane);
+        if matches!(link, LinkSlot::Absent) {
+            *link = LinkSlot::Requested;
+            self.state.command(Command::OpenLink(peer, lane));
         }
         link
     }
 
     /// The collectives' link to a peer, if it is open and uses shared memory.
     #[inline]
-    pub fn shared(&mut self, peer: usize) -> Option<&mut Shm> {
-        if let Link::Shm(link) = &mut self.table[peer][Lane::Collectives as usize] {
+    pub fn shared(&mut self, peer: usize) -> Option<&mut ShmLink> {
+        if let LinkSlot::Shm(link) = &mut self.table[peer][Lane::Collectives as usize] {
             Some(link)
         } else {
             None
@@ -68,27 +74,31 @@ impl Links {
     pub fn wake_shared(&mut self, one: impl Iterator<Item = usize>, other: impl Iterator<Item = usize>) {
         fence(Ordering::SeqCst);
         for peer in one {
-            self.shared(peer).into_iter().for_each(Carrier::wake_peer);
+            if let Some(link) = self.shared(peer) {
+                link.wake_peer();
+            }
         }
         for peer in other {
-            self.shared(peer).into_iter().for_each(Carrier::wake_peer);
+            if let Some(link) = self.shared(peer) {
+                link.wake_peer();
+            }
         }
     }
 
-    pub fn install(&mut self, lane: Lane, peer: usize, link: Link) {
+    pub fn install(&mut self, lane: Lane, peer: usize, link: LinkSlot) {
         self.table[peer][lane as usize] = link;
     }
 
     /// Why a link is of no use, if it is not.
     pub fn failure(&self, lane: Lane, peer: usize) -> Option<crate::Error> {
-        let Link::Broken(error) = &self.table[peer][lane as usize] else { return None };
+        let LinkSlot::Broken(error) = &self.table[peer][lane as usize] else { return None };
         let message = format!("rank {} lost its link to rank {peer}: {error}", self.state.rank);
         Some(crate::Error::about(error.kind(), [peer], message))
     }
 
     #[inline]
     pub fn note_blocked(&mut self, lane: Lane, peer: usize, direction: Direction) {
-        if self.noting {
+        if self.notes_blocked {
             self.blocked.push(Blocked { lane, peer, direction });
         }
     }
@@ -100,36 +110,41 @@ impl Links {
         peers.for_each(|peer| self.table[peer][lane as usize].wake_peer());
     }
 
-    /// Tells the peers of the blocked links whether to ring this rank's doorbell.
-    pub fn set_asleep(&mut self, asleep: bool) {
+    /// Has the blocked links wake `sleeper` when they can move. The caller tries them once more before it sleeps.
+    pub fn arm(&mut self, sleeper: &Sleeper, limit: Duration) -> WaitSet {
+        let mut wait = WaitSet::new(limit);
         for blocked in &self.blocked {
-            if let Some(carrier) = self.table[blocked.peer][blocked.lane as usize].carrier() {
-                carrier.set_asleep(asleep);
+            if let Some(link) = self.table[blocked.peer][blocked.lane as usize].link() {
+                link.arm(blocked.direction, sleeper, &mut wait);
+                self.armed.push(*blocked);
             }
         }
         fence(Ordering::SeqCst);
+        wait
     }
 
-    /// Ranks that wake each other gather on one processor, and the system is slow to spread threads that keep yielding.
+    pub fn disarm(&mut self) {
+        for armed in self.armed.drain(..) {
+            if let Some(link) = self.table[armed.peer][armed.lane as usize].link() {
+                link.disarm();
+            }
+        }
+    }
+
+    /// Moves this thread to a processor of its own. The system puts ranks that wake each other on the same one,
+    /// and is slow to spread threads that keep yielding.
     pub fn spread_out(&self) {
-        if self.is_oversubscribed && !self.turns.are_shunned() {
+        if self.is_oversubscribed && !self.yield_policy.is_backed_off() {
             ignis_os::process::move_to_processor(self.state.topology.positions[self.state.rank].1);
         }
     }
 
-    pub fn sleep(&self, limit: Duration) {
-        let watch =
-            |blocked: &Blocked| self.table[blocked.peer][blocked.lane as usize].watch(blocked.direction);
-        self.state.doorbell.sleep(&mut self.blocked.iter().filter_map(watch).collect::<Vec<_>>(), limit);
-        self.spread_out();
-    }
-
-    /// After this, no peer takes this rank's memory for good data.
-    pub fn withdraw(&mut self) {
-        self.table.iter_mut().flatten().filter_map(Link::carrier).for_each(|carrier| carrier.withdraw());
+    /// After this, a peer that reads this rank's memory in place finds that it cannot trust it.
+    pub fn revoke(&mut self) {
+        self.table.iter_mut().flatten().filter_map(LinkSlot::link).for_each(|link| link.revoke());
     }
 
     pub fn close(&mut self) {
-        self.table.iter_mut().flatten().for_each(|link| *link = Link::Requested);
+        self.table.iter_mut().flatten().for_each(|link| *link = LinkSlot::Requested);
     }
 }

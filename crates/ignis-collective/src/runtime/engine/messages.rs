@@ -1,8 +1,8 @@
 //! Tagged sends and receives.
 //!
-//! A small message is sent *whole*, and kept by its receiver until a receive matches it. A large one is
-//! *offered*; a matching receive *asks* for it, and only then is the *data* sent. So nothing large is
-//! ever buffered, and nothing on a link waits for a match: any set of calls that pair up completes.
+//! A small message is sent eagerly, and its receiver keeps it until a receive matches it. For a large one the
+//! sender sends a request to send, a matching receive answers with a clear to send, and only then does the data
+//! follow. So nothing large is ever buffered, and no link waits for a match: any set of calls that pair up completes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::slice;
@@ -11,21 +11,22 @@ use std::sync::Arc;
 use ignis_reduce::DataType;
 
 use super::links::Links;
-use super::{Finished, Patience};
+use super::{Finished, Timer};
+use crate::base::error::garbled;
 use crate::model::call::{Message, Route};
 use crate::runtime::completion::Completion;
 use crate::transport::Lane::Messages as LANE;
-use crate::transport::{Cursor, Direction, Header, ZeroCopy, garbled};
+use crate::transport::{Cursor, Direction, Header, ZeroCopy};
 use crate::{Error, ErrorKind, Received, Result};
 
 /// The largest message that is sent before its receive is posted.
-const LARGEST_WHOLE: usize = 32 << 10;
+const LARGEST_EAGER: usize = 32 << 10;
 /// Past this many bytes of unmatched messages from one peer, its link is left unread.
 const MOST_UNMATCHED: usize = 4 << 20;
 
-const WHOLE: u8 = 0;
-const OFFER: u8 = 1;
-const ASK: u8 = 2;
+const EAGER: u8 = 0;
+const REQUEST_TO_SEND: u8 = 1;
+const CLEAR_TO_SEND: u8 = 2;
 const DATA: u8 = 3;
 
 /// A header, unpacked.
@@ -52,18 +53,18 @@ impl Envelope {
         let data_type = *DataType::ALL.get(first as usize >> 8 & 0xff)?;
         let this =
             Self { kind: first as u8, data_type, tag: (first >> 32) as u32, count: count as usize, id };
-        (this.kind <= DATA && (this.kind != WHOLE || this.count <= LARGEST_WHOLE / data_type.size()))
+        (this.kind <= DATA && (this.kind != EAGER || this.count <= LARGEST_EAGER / data_type.size()))
             .then_some(this)
     }
 }
 
-pub struct Transfer {
+pub struct PostedMessage {
     pub message: Message,
     pub completion: Arc<Completion>,
-    pub patience: Patience,
-    /// The peer, once it is known, and for a receive the offer that it has asked for.
+    pub timer: Timer,
+    /// The peer, once it is known, and for a receive the sender's number for the message that it has cleared.
     pub peer: Option<usize>,
-    offer: Option<u64>,
+    cleared: Option<u64>,
     /// Whether the peer is involved by now. Until then, a receive can be given up with no harm.
     pub committed: bool,
 }
@@ -82,13 +83,13 @@ impl Unmatched {
 }
 
 enum Incoming {
-    ForTransfer(u64),
+    ForReceive(u64),
     Unmatched(Unmatched),
 }
 
 #[derive(Default)]
 struct Peer {
-    /// Headers to send, each with the transfer whose payload follows it.
+    /// Headers to send, each with the send whose payload follows it.
     outbox: VecDeque<(Envelope, Option<u64>)>,
     cursor: Cursor,
     /// The message being read, and its bytes so far.
@@ -99,7 +100,7 @@ struct Peer {
 #[derive(Default)]
 pub struct Matcher {
     /// By their numbers in the recorder, which is the order in which they were posted.
-    pub transfers: BTreeMap<u64, Transfer>,
+    pub posted: BTreeMap<u64, PostedMessage>,
     peers: BTreeMap<usize, Peer>,
     unmatched: VecDeque<Unmatched>,
     /// Rises with each pass, so that no peer is always served first.
@@ -107,10 +108,8 @@ pub struct Matcher {
     busy: Vec<usize>,
 }
 
-fn accepts(transfer: &Transfer, peer: usize, envelope: &Envelope) -> bool {
-    !transfer.committed
-        && transfer.message.tag == envelope.tag
-        && transfer.peer.is_none_or(|wanted| wanted == peer)
+fn accepts(posted: &PostedMessage, peer: usize, envelope: &Envelope) -> bool {
+    !posted.committed && posted.message.tag == envelope.tag && posted.peer.is_none_or(|wanted| wanted == peer)
 }
 
 impl Matcher {
@@ -126,20 +125,20 @@ impl Matcher {
         id: u64,
         message: Message,
         completion: Arc<Completion>,
-        patience: Patience,
+        timer: Timer,
         links: &Links,
         finished: &mut Finished,
     ) -> Result<()> {
         let (peer, sends) = (message.peer(), matches!(message.route, Route::To(_)));
-        let transfer = Transfer { message, completion, patience, peer, offer: None, committed: sends };
-        let waiting = self.unmatched.iter().position(|early| accepts(&transfer, early.peer, &early.envelope));
-        self.transfers.insert(id, transfer);
+        let posted = PostedMessage { message, completion, timer, peer, cleared: None, committed: sends };
+        let waiting = self.unmatched.iter().position(|early| accepts(&posted, early.peer, &early.envelope));
+        self.posted.insert(id, posted);
         if let Some(state) = peer.map(|peer| self.peers.entry(peer).or_default()).filter(|_| sends) {
-            let whole = message.region.bytes <= LARGEST_WHOLE;
-            let (kind, count) = (if whole { WHOLE } else { OFFER }, message.count());
+            let is_eager = message.region.bytes <= LARGEST_EAGER;
+            let (kind, count) = (if is_eager { EAGER } else { REQUEST_TO_SEND }, message.count());
             state.outbox.push_back((
                 Envelope { kind, data_type: message.data_type, tag: message.tag, count, id },
-                whole.then_some(id),
+                is_eager.then_some(id),
             ));
         }
         let Some(early) = waiting.and_then(|index| self.unmatched.remove(index)) else { return Ok(()) };
@@ -152,15 +151,20 @@ impl Matcher {
     }
 
     fn finish(&mut self, id: u64, source: usize, finished: &mut Finished) {
-        finished.extend(
-            self.transfers.remove(&id).map(|transfer| (id, transfer.completion, Ok(Received { source }))),
-        );
+        finished
+            .extend(self.posted.remove(&id).map(|posted| (id, posted.completion, Ok(Received { source }))));
     }
 
     /// Binds a receive to the message that it matches.
-    fn commit(&mut self, id: u64, peer: usize, envelope: Envelope, rank: usize) -> Result<&mut Transfer> {
-        let transfer = self.transfers.get_mut(&id).expect("the receive was just found");
-        let (count, data_type) = (transfer.message.count(), transfer.message.data_type);
+    fn commit(
+        &mut self,
+        id: u64,
+        peer: usize,
+        envelope: Envelope,
+        rank: usize,
+    ) -> Result<&mut PostedMessage> {
+        let posted = self.posted.get_mut(&id).expect("the receive was just found");
+        let (count, data_type) = (posted.message.count(), posted.message.data_type);
         if (count, data_type) != (envelope.count, envelope.data_type) {
             let message = format!(
                 "ranks disagree on the size of a message with tag {}: rank {peer} sends {} elements of {}, but rank {rank} receives {count} of {data_type}",
@@ -168,23 +172,25 @@ impl Matcher {
             );
             return Err(Error::about(ErrorKind::Mismatch, [peer, rank], message));
         }
-        (transfer.peer, transfer.committed) = (Some(peer), true);
-        transfer.patience.renew();
-        Ok(transfer)
+        (posted.peer, posted.committed) = (Some(peer), true);
+        posted.timer.restart();
+        Ok(posted)
     }
 
-    /// Gives a receive an offer, or a whole message that has been kept.
+    /// Gives a receive a request to send, or an eager message that has been kept.
     fn deliver(&mut self, id: u64, early: Unmatched, links: &Links, finished: &mut Finished) -> Result<()> {
-        let transfer = self.commit(id, early.peer, early.envelope, links.state.rank)?;
-        if early.envelope.kind == OFFER {
-            transfer.offer = Some(early.envelope.id);
-            self.peer(early.peer).outbox.push_back((Envelope { kind: ASK, ..early.envelope }, None));
+        let posted = self.commit(id, early.peer, early.envelope, links.state.rank)?;
+        if early.envelope.kind == REQUEST_TO_SEND {
+            posted.cleared = Some(early.envelope.id);
+            self.peer(early.peer)
+                .outbox
+                .push_back((Envelope { kind: CLEAR_TO_SEND, ..early.envelope }, None));
             return Ok(());
         }
         if !early.payload.is_empty() {
             // SAFETY: `commit` found the lengths equal, and the receive's memory is ours until it finishes.
             unsafe {
-                transfer
+                posted
                     .message
                     .region
                     .start
@@ -196,17 +202,17 @@ impl Matcher {
     }
 
     fn find_receive(&self, peer: usize, envelope: &Envelope) -> Option<u64> {
-        self.transfers.iter().find(|(_, transfer)| accepts(transfer, peer, envelope)).map(|(&id, _)| id)
+        self.posted.iter().find(|(_, posted)| accepts(posted, peer, envelope)).map(|(&id, _)| id)
     }
 
-    /// Offers each link that a transfer concerns one step. Returns whether anything moved.
+    /// Offers each link that a posted message concerns one step. Returns whether anything moved.
     pub fn advance(&mut self, links: &mut Links, finished: &mut Finished) -> Result<bool> {
         let mut busy = std::mem::take(&mut self.busy);
         busy.clear();
-        if self.transfers.values().any(|transfer| transfer.peer.is_none()) {
+        if self.posted.values().any(|posted| posted.peer.is_none()) {
             busy.extend(self.peers.keys());
         } else {
-            busy.extend(self.transfers.values().filter_map(|transfer| transfer.peer));
+            busy.extend(self.posted.values().filter_map(|posted| posted.peer));
             busy.sort_unstable();
             busy.dedup();
         }
@@ -216,7 +222,7 @@ impl Matcher {
             let peer = busy[(self.turn + index) % busy.len()];
             // Reading on once every call has ended would only pile up unmatched messages.
             if self.write(peer, links, finished)
-                | (!self.transfers.is_empty() && self.read(peer, links, finished)?)
+                | (!self.posted.is_empty() && self.read(peer, links, finished)?)
             {
                 links.wake(LANE, [peer].into_iter());
                 moved = true;
@@ -229,9 +235,8 @@ impl Matcher {
     fn write(&mut self, peer: usize, links: &mut Links, finished: &mut Finished) -> bool {
         let state = self.peers.entry(peer).or_default();
         let Some(&(envelope, id)) = state.outbox.front() else { return false };
-        let transfer = id.and_then(|id| self.transfers.get_mut(&id));
-        let region =
-            transfer.as_ref().map(|transfer| transfer.message.region).filter(|region| region.bytes > 0);
+        let posted = id.and_then(|id| self.posted.get_mut(&id));
+        let region = posted.as_ref().map(|posted| posted.message.region).filter(|region| region.bytes > 0);
         // SAFETY: a send's memory is valid until it finishes.
         let payload =
             region.map_or(&[][..], |region| unsafe { slice::from_raw_parts(region.start, region.bytes) });
@@ -243,11 +248,15 @@ impl Matcher {
             return false;
         }
         links.state.traffic[peer].count(Direction::Send, state.cursor.bytes - before.bytes);
-        transfer.into_iter().for_each(|transfer| transfer.patience.renew());
+        if let Some(posted) = posted {
+            posted.timer.restart();
+        }
         if state.cursor.is_done(payload.len()) {
             state.cursor = Cursor::default();
             state.outbox.pop_front();
-            id.into_iter().for_each(|id| self.finish(id, links.state.rank, finished));
+            if let Some(id) = id {
+                self.finish(id, links.state.rank, finished);
+            }
         }
         true
     }
@@ -268,8 +277,8 @@ impl Matcher {
         };
         let (start, total) = match &mut incoming {
             Incoming::Unmatched(early) => (early.payload.as_mut_ptr(), early.payload.len()),
-            Incoming::ForTransfer(id) => {
-                (self.transfers[id].message.region.start, self.transfers[id].message.region.bytes)
+            Incoming::ForReceive(id) => {
+                (self.posted[id].message.region.start, self.posted[id].message.region.bytes)
             }
         };
         let before = done;
@@ -284,14 +293,16 @@ impl Matcher {
             _ if done < total => {
                 match &incoming {
                     _ if done == before => links.note_blocked(LANE, peer, Direction::Receive),
-                    Incoming::ForTransfer(id) => {
-                        self.transfers.get_mut(id).into_iter().for_each(|transfer| transfer.patience.renew())
+                    Incoming::ForReceive(id) => {
+                        if let Some(posted) = self.posted.get_mut(id) {
+                            posted.timer.restart();
+                        }
                     }
                     Incoming::Unmatched(_) => {}
                 }
                 self.peer(peer).incoming = Some((incoming, done));
             }
-            Incoming::ForTransfer(id) => self.finish(id, peer, finished),
+            Incoming::ForReceive(id) => self.finish(id, peer, finished),
             Incoming::Unmatched(early) => match self.find_receive(peer, &early.envelope) {
                 Some(id) => self.deliver(id, early, links, finished)?,
                 None => {
@@ -309,19 +320,20 @@ impl Matcher {
             let unmatched =
                 |bytes| Ok(Some(Incoming::Unmatched(Unmatched { peer, envelope, payload: vec![0; bytes] })));
             match envelope.kind {
-                OFFER => return unmatched(0),
-                WHOLE => {
+                REQUEST_TO_SEND => return unmatched(0),
+                EAGER => {
                     let Some(id) = self.find_receive(peer, &envelope) else {
                         return unmatched(envelope.count * envelope.data_type.size());
                     };
                     return self
                         .commit(id, peer, envelope, links.state.rank)
-                        .map(|_| Some(Incoming::ForTransfer(id)));
+                        .map(|_| Some(Incoming::ForReceive(id)));
                 }
-                ASK if self
-                    .transfers
-                    .get(&envelope.id)
-                    .is_some_and(|transfer| transfer.message.route == Route::To(peer)) =>
+                CLEAR_TO_SEND
+                    if self
+                        .posted
+                        .get(&envelope.id)
+                        .is_some_and(|posted| posted.message.route == Route::To(peer)) =>
                 {
                     self.peer(peer)
                         .outbox
@@ -329,17 +341,17 @@ impl Matcher {
                     return Ok(None);
                 }
                 DATA => {
-                    let asked = |transfer: &Transfer| {
-                        (transfer.peer, transfer.offer) == (Some(peer), Some(envelope.id))
+                    let asked = |posted: &PostedMessage| {
+                        (posted.peer, posted.cleared) == (Some(peer), Some(envelope.id))
                     };
-                    if let Some((&id, _)) = self.transfers.iter().find(|(_, transfer)| asked(transfer)) {
-                        return Ok(Some(Incoming::ForTransfer(id)));
+                    if let Some((&id, _)) = self.posted.iter().find(|(_, posted)| asked(posted)) {
+                        return Ok(Some(Incoming::ForReceive(id)));
                     }
                 }
                 _ => {}
             }
         }
-        links.get(LANE, peer).fail(garbled("a message that fits no call"));
+        *links.get(LANE, peer) = crate::transport::LinkSlot::broken(garbled("a message that fits no call"));
         Ok(None)
     }
 

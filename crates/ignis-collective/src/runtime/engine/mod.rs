@@ -1,65 +1,66 @@
-//! Advances a communicator's calls. It never blocks: `waiting` decides what to do between passes.
+//! Advances a communicator's calls. A pass never blocks, and `waiting` decides what to do between passes.
+//!
+//! The engine holds pointers to its callers' memory, so two rules apply while it is locked. None of the user's
+//! code runs: wakers and destructors are collected in `callbacks`, and log lines are deferred. And no panic unwinds
+//! out of it: every entry catches one, and fails the engine, which lets go of that memory.
 
 mod collective;
 mod fast_path;
 mod links;
 mod messages;
 mod scratch;
+mod timeouts;
 mod waiting;
 mod yielding;
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ignis_os::cpu::ticks;
 
-use self::collective::{Runner, Step};
-pub(crate) use self::fast_path::CacheKey;
-use self::fast_path::{Bases, PlanCache};
+use self::collective::{Progress, ScheduleRunner};
+use self::fast_path::{CacheKey, PlanCache};
 use self::links::Links;
 use self::messages::Matcher;
-use crate::base::Interrupted;
+use self::timeouts::Timer;
+use self::waiting::Backoff;
+pub(super) use self::waiting::{Advice, INTERRUPT_EVERY};
+pub(super) use self::yielding::YieldPolicy;
+use super::completion::{Callbacks, Completion, Outcome};
+use super::state::{State, closed};
+use crate::membership::{Input, Stall};
 use crate::model::call::{Call, Checked, Message};
 use crate::model::recorder::Entry;
 use crate::model::signature::Signature;
-use crate::runtime::completion::{Completion, Outcome};
+use crate::transport::Lane;
 use crate::{Error, ErrorKind, Received, Result};
-use crate::{membership::Stall, runtime::State, transport::Lane};
 
-/// A call that waits its turn. Its memory stays valid until its completion is finished.
-pub(crate) enum Job {
+/// A call that waits its turn. Whoever submits it keeps its memory valid until its completion is finished.
+pub(crate) enum Submission {
     /// `None` is a refused call, which still uses up its number.
     Collective(Option<Checked>, Arc<Completion>),
     Message(Message, Arc<Completion>),
 }
 
+/// How far [`Engine::run`] got.
+pub(super) enum Blocking {
+    Ended(Result<()>),
+    /// The call is under way, and the engine must be unlocked before it is driven on.
+    Paused(Arc<Completion>),
+    /// Other calls are in flight, so this one has not begun and must be queued.
+    Busy,
+}
+
 /// Sends and receives that have ended, with their numbers.
 type Finished = Vec<(u64, Arc<Completion>, Outcome)>;
-
-/// How long a call has gone without progress. The clock is read only once the engine has nothing to do.
-#[derive(Default)]
-struct Patience {
-    limit: Duration,
-    since: Option<Instant>,
-}
-
-impl Patience {
-    #[inline]
-    fn renew(&mut self) {
-        self.since = None;
-    }
-
-    fn waited(&mut self, now: Instant) -> Duration {
-        now.saturating_duration_since(*self.since.get_or_insert(now))
-    }
-}
 
 /// The collective under way.
 struct Running {
     /// `None` when the caller is the thread that runs the engine.
     completion: Option<Arc<Completion>>,
-    patience: Patience,
+    timer: Timer,
     passes: u32,
     /// Whether it was long enough for its end to be worth timing.
     timed: bool,
@@ -71,111 +72,145 @@ struct Running {
 
 pub(crate) struct Engine {
     links: Links,
-    runner: Runner,
+    runner: ScheduleRunner,
     plan_cache: PlanCache,
     running: Option<Running>,
     queue: VecDeque<(Option<Checked>, Arc<Completion>)>,
     matcher: Matcher,
     finished: Finished,
-    /// What the endpoint thread was last told.
+    /// What the failure detector was last told.
     stall: Option<Stall>,
     /// Its answer: the error to fail with if these ranks are still being waited for.
-    verdict: Option<Error>,
+    diagnosis: Option<Error>,
     failure: Option<Error>,
+    pub callbacks: Callbacks,
+    backoff: Backoff,
+    is_armed: bool,
 }
 
 impl Engine {
     pub fn new(state: Arc<State>) -> Self {
         Self {
             links: Links::new(state),
-            runner: Runner::default(),
+            runner: ScheduleRunner::default(),
             plan_cache: PlanCache::default(),
             running: None,
             queue: VecDeque::new(),
             matcher: Matcher::default(),
             finished: Vec::new(),
             stall: None,
-            verdict: None,
+            diagnosis: None,
             failure: None,
+            callbacks: Callbacks::default(),
+            backoff: Backoff::default(),
+            is_armed: false,
         }
     }
 
-    /// Runs a collective to its end by its cached. Returns `None`, having done nothing, if it has none.
-    ///
-    /// # Safety
-    /// The call's memory is valid, and its output unshared. No other call is in flight.
+    /// Runs `work`. If that panics, this fails the engine and returns `None`.
     #[inline]
-    pub unsafe fn repeat(
-        &mut self,
-        call: &Call,
-        timeout: Duration,
-        interrupted: Interrupted<'_>,
-    ) -> Option<Result<()>> {
-        let (shape, bases) = CacheKey::of(call).filter(|_| self.failure.is_none())?;
-        let cached = self.plan_cache.find(&shape)?;
-        let entry = self.links.state.recorder.collectives.enter(cached.signature);
-        // SAFETY: the caller's promise.
-        Some(match unsafe { cached.run(bases, entry, &mut self.links) } {
-            Ok(began) => {
-                self.mark_ended(entry.sequence, began, false);
-                Ok(())
-            }
-            // SAFETY: the caller's promise.
-            Err(sent) => unsafe { self.take_over(call, entry, sent, timeout, interrupted) },
-        })
+    fn catching_panics<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(self))).ok();
+        if outcome.is_none() {
+            let rank = self.links.state.rank;
+            self.fail(Error::about(
+                ErrorKind::System,
+                [rank],
+                format!("rank {rank} panicked inside Ignis; please report this"),
+            ));
+        }
+        outcome
     }
 
-    /// # Safety
-    /// As for `repeat`.
-    #[cold]
-    unsafe fn take_over(
-        &mut self,
-        call: &Call,
-        entry: Entry,
-        sent: usize,
-        timeout: Duration,
-        interrupted: Interrupted<'_>,
-    ) -> Result<()> {
-        let call = Call { timeout: call.timeout.or(Some(timeout)), ..call.clone() };
-        let call = call.check(self.links.state.rank, self.links.state.topology.size())?;
-        // SAFETY: the caller's promise. `conclude` returns only once the call has ended or been abandoned.
-        unsafe { self.start(&call, entry, None) };
-        self.runner.skip_sends(sent);
-        self.runner.wake_peers(&mut self.links);
-        self.conclude(entry.sequence, interrupted)
-    }
-
-    /// Runs a collective to its end, and keeps its cached if it has one.
+    /// Runs a collective on the calling thread, by a cached plan if it has one.
     ///
     /// # Safety
-    /// As for `repeat`. `shape` is that of the call before it was checked.
-    pub unsafe fn run(
+    /// The call's memory is valid, and its output unshared, until the call has ended.
+    #[inline]
+    pub(super) unsafe fn run(
         &mut self,
-        call: &Checked,
-        shape: Option<(CacheKey, Bases)>,
-        interrupted: Interrupted<'_>,
-    ) -> Result<()> {
-        let sequence = self.links.state.recorder.collectives.entered() + 1;
-        // SAFETY: the caller's promise. `conclude` returns only once the call has ended or been abandoned.
-        unsafe { self.begin(Some(call), None) };
-        self.conclude(sequence, interrupted)?;
-        if let Some((shape, (schedule, kernel))) = shape.zip(self.runner.whole_schedule(&call.request)) {
-            self.plan_cache.learn(shape, call, schedule, kernel, &self.links);
-        }
-        Ok(())
+        call: &Call,
+        timeout: Option<Duration>,
+        is_interruptible: bool,
+    ) -> Blocking {
+        let work = |engine: &mut Self| {
+            engine.attend();
+            if engine.links.state.outstanding() > 0 {
+                return Blocking::Busy;
+            }
+            let mut begun = None;
+            if let Some((key, bases)) = CacheKey::of(call).filter(|_| engine.failure.is_none())
+                && let Some(plan) = engine.plan_cache.find(&key)
+            {
+                let entry = engine.links.state.recorder.collectives.enter(plan.signature);
+                // SAFETY: `key` and `bases` describe the call, whose memory is valid and whose output is unshared.
+                match unsafe { plan.run(bases, entry, &mut engine.links) } {
+                    Ok(began) => {
+                        engine.mark_ended(entry.sequence, began, false);
+                        return Blocking::Ended(Ok(()));
+                    }
+                    Err(sent) => begun = Some((entry, sent)),
+                }
+            }
+            // SAFETY: `run`'s caller keeps the memory valid until the call has ended.
+            unsafe { engine.run_in_full(call, begun, timeout, is_interruptible) }
+        };
+        self.catching_panics(work)
+            .unwrap_or_else(|| Blocking::Ended(self.failure.clone().map_or(Ok(()), Err)))
     }
 
-    fn conclude(&mut self, sequence: u64, interrupted: Interrupted<'_>) -> Result<()> {
-        self.drive(|engine| engine.running.is_none(), interrupted);
-        match &self.failure {
-            Some(error) if self.links.state.recorder.completed() < sequence => Err(error.clone()),
-            _ => Ok(()),
+    /// Checks, plans and runs a call. If the fast path has `begun` it, that gives its entry and its sends so far.
+    ///
+    /// # Safety
+    /// As for `run`. No other call is in flight.
+    #[inline(never)]
+    unsafe fn run_in_full(
+        &mut self,
+        call: &Call,
+        begun: Option<(Entry, usize)>,
+        timeout: Option<Duration>,
+        is_interruptible: bool,
+    ) -> Blocking {
+        let state = &self.links.state;
+        let sequence = state.recorder.collectives.entered() + u64::from(begun.is_none());
+        let checked = Call { timeout: call.timeout.or(timeout), ..call.clone() }
+            .check(state.rank, state.topology.size());
+        // SAFETY: the memory stays valid until the call has ended, whether here or through its completion.
+        unsafe {
+            match (&checked, begun) {
+                (Ok(checked), Some((entry, sent))) => {
+                    self.start(checked, entry, None);
+                    self.runner.skip_sends(sent, &mut self.links);
+                }
+                (checked, _) => self.begin(checked.as_ref().ok(), None),
+            }
         }
+        let checked = match checked {
+            Ok(checked) => checked,
+            Err(error) => return Blocking::Ended(Err(error)),
+        };
+        self.drive(
+            |engine| engine.running.as_ref().is_none_or(|running| running.completion.is_some()),
+            is_interruptible,
+        );
+        if let Some(Running { completion: completion @ None, .. }) = &mut self.running {
+            return Blocking::Paused(Arc::clone(completion.insert(self.links.state.new_completion())));
+        } else if let Some(error) =
+            self.failure.as_ref().filter(|_| self.links.state.recorder.completed() < sequence)
+        {
+            return Blocking::Ended(Err(error.clone()));
+        }
+        if let Some((key, (schedule, kernel))) =
+            CacheKey::of(call).filter(|_| begun.is_none()).zip(self.runner.whole_schedule(&checked.request))
+        {
+            self.plan_cache.insert(key, &checked, schedule, kernel, &self.links);
+        }
+        Blocking::Ended(Ok(()))
     }
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.running.is_none() && self.queue.is_empty() && self.matcher.transfers.is_empty()
+        self.running.is_none() && self.queue.is_empty() && self.matcher.posted.is_empty()
     }
 
     /// # Safety
@@ -191,24 +226,25 @@ impl Engine {
             self.mark_ended(entry.sequence, ticks(), false);
             return self.report(completion);
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: `begin`'s caller keeps the memory valid until the call ends or the engine fails.
         unsafe { self.start(call, entry, completion) };
     }
 
     /// # Safety
     /// As for `begin`.
     unsafe fn start(&mut self, call: &Checked, entry: Entry, completion: Option<Arc<Completion>>) {
-        let patience = Patience { limit: call.timeout.unwrap_or(Duration::MAX), since: None };
+        let timer = Timer::new(call.timeout);
         self.running = Some(Running {
             completion,
-            patience,
+            timer,
             passes: 0,
             timed: false,
             began: 0,
             timed_out: false,
             is_last: false,
         });
-        // SAFETY: the caller's promise.
+        self.backoff.reset();
+        // SAFETY: `start`'s caller keeps the memory valid until the call ends or the engine fails.
         if let Err(error) = unsafe { self.runner.begin(call, entry, &self.links) } {
             self.fail(error);
         }
@@ -223,17 +259,18 @@ impl Engine {
     }
 
     #[inline]
-    fn report(&self, completion: Option<Arc<Completion>>) {
+    fn report(&mut self, completion: Option<Arc<Completion>>) {
         if let Some(completion) = completion {
             let state = &self.links.state;
-            state.finish(&completion, self.failure.clone().map_or(Ok(Received { source: state.rank }), Err));
+            let outcome = self.failure.clone().map_or(Ok(Received { source: state.rank }), Err);
+            state.complete(&completion, outcome, &mut self.callbacks);
         }
     }
 
     /// Takes whatever other threads have left for the engine.
     #[inline]
-    pub fn attend(&mut self) -> bool {
-        let wanted = self.links.state.take_attention();
+    fn attend(&mut self) -> bool {
+        let wanted = self.links.state.take_news();
         if wanted {
             self.take_inbox();
         }
@@ -241,6 +278,7 @@ impl Engine {
     }
 
     fn take_inbox(&mut self) {
+        self.backoff.reset();
         let state = Arc::clone(&self.links.state);
         let inbox = state.take_inbox();
         if !inbox.links.is_empty() {
@@ -252,24 +290,24 @@ impl Engine {
                 self.matcher.introduce(peer);
             }
         }
-        self.verdict = inbox.verdict.or(self.verdict.take());
+        self.diagnosis = inbox.diagnosis.or(self.diagnosis.take());
         if let Some(error) = state.fault() {
-            match self.running.as_mut().filter(|_| state.spares(self.runner.sequence)) {
+            match self.running.as_mut().filter(|_| state.allows(self.runner.sequence)) {
                 Some(running) => running.is_last = true,
                 None => self.fail(error),
             }
         }
-        for job in inbox.jobs {
-            match job {
-                Job::Collective(call, completion) => self.queue.push_back((call, completion)),
-                Job::Message(_, completion) if self.failure.is_some() => self.report(Some(completion)),
-                Job::Message(message, completion) => {
+        for submission in inbox.submissions {
+            match submission {
+                Submission::Collective(call, completion) => self.queue.push_back((call, completion)),
+                Submission::Message(_, completion) if self.failure.is_some() => self.report(Some(completion)),
+                Submission::Message(message, completion) => {
                     let id = state.recorder.messages.enter(message.signature()).sequence;
                     state.recorder.messages.mark_begun(id, ticks());
-                    let patience = Patience { limit: message.timeout.unwrap_or(Duration::MAX), since: None };
-                    // SAFETY: a job's memory stays valid until its completion is finished.
+                    let timer = Timer::new(message.timeout);
+                    // SAFETY: a submission's memory stays valid until its completion is finished.
                     let posted = unsafe {
-                        self.matcher.post(id, message, completion, patience, &self.links, &mut self.finished)
+                        self.matcher.post(id, message, completion, timer, &self.links, &mut self.finished)
                     };
                     posted.unwrap_or_else(|error| self.fail(error));
                 }
@@ -285,11 +323,11 @@ impl Engine {
         if self.running.is_some() {
             moved |= self.advance_collective();
         } else if let Some((call, completion)) = self.queue.pop_front() {
-            // SAFETY: a job's memory stays valid until its completion is finished.
+            // SAFETY: a submission's memory stays valid until its completion is finished.
             unsafe { self.begin(call.as_ref(), Some(completion)) };
             moved = true;
         }
-        if !self.matcher.transfers.is_empty() {
+        if !self.matcher.posted.is_empty() {
             moved |= self.advance_messages();
         }
         moved
@@ -301,19 +339,19 @@ impl Engine {
         const BRIEF: u32 = 64;
         let step = self.runner.advance(&mut self.links).unwrap_or_else(|error| {
             self.fail(error);
-            Step::Moved
+            Progress::Moved
         });
         let Some(running) = &mut self.running else { return true };
-        // After the first sends, this is hidden in the wait for the peers.
+        // The clock is read after the first sends, so that its cost overlaps the wait for the peers.
         if running.passes == 0 {
             running.began = ticks();
             self.links.state.recorder.collectives.mark_begun(self.runner.sequence, running.began);
         }
         running.passes = running.passes.saturating_add(1);
         match step {
-            Step::Idle => return false,
-            Step::Moved => running.timed |= running.passes > 1,
-            Step::Finished => {
+            Progress::Idle => return false,
+            Progress::Moved => running.timed |= running.passes > 1,
+            Progress::Finished => {
                 let (began, timed, completion) =
                     (running.began, running.timed || running.passes > BRIEF, running.completion.take());
                 let is_last = running.is_last;
@@ -327,7 +365,7 @@ impl Engine {
                 return true;
             }
         }
-        running.patience.renew();
+        running.timer.restart();
         true
     }
 
@@ -348,41 +386,45 @@ impl Engine {
             if outcome.is_ok() {
                 self.links.state.recorder.messages.mark_ended(id, ticks());
             }
-            self.links.state.finish(&completion, outcome);
+            self.links.state.complete(&completion, outcome, &mut self.callbacks);
         }
     }
 
-    /// Tells the endpoint thread that the wait it was told of is over.
+    /// Tells the failure detector that the wait it was told of is over.
     #[inline]
     fn resume(&mut self) {
         if self.stall.is_some() && self.is_idle() {
             self.stall = None;
-            self.links.state.report_stall(None);
+            self.links.state.report(Input::Stalled(None));
         }
     }
 
     /// Fails the communicator, and ends every call with its first error. No user's memory is touched afterwards.
     #[cold]
-    pub fn fail(&mut self, error: Error) {
+    fn fail(&mut self, error: Error) {
+        self.links.revoke();
         self.failure = Some(self.links.state.fail(error));
-        self.links.withdraw();
+
         self.report_messages();
         let running = self.running.take().and_then(|running| running.completion);
         let queued = std::mem::take(&mut self.queue).into_iter().map(|(_, completion)| completion);
-        let transfers =
-            std::mem::take(&mut self.matcher).transfers.into_values().map(|transfer| transfer.completion);
+        let messages = std::mem::take(&mut self.matcher).posted.into_values().map(|posted| posted.completion);
         running
             .into_iter()
             .chain(queued)
-            .chain(transfers)
+            .chain(messages)
             .for_each(|completion| self.report(Some(completion)));
         self.resume();
     }
 
-    /// Ends the links, once the peers have been told.
+    /// Ends all calls, and frees the links and the scratch memory.
     pub fn close(&mut self) {
-        self.attend();
-        self.fail(Error::new(ErrorKind::InvalidUsage, "the communicator is closed"));
-        self.links.close();
+        self.catching_panics(|engine| {
+            engine.disarm();
+            engine.attend();
+            engine.fail(closed());
+            engine.links.close();
+            (engine.runner, engine.plan_cache) = Default::default();
+        });
     }
 }

@@ -1,14 +1,16 @@
 //! Memory that a plan works in, beside the caller's.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 
 use ignis_os::shared::Region;
 
 /// It only grows, and the plans bound how far.
 pub enum Scratch {
-    /// Words, for their alignment.
+    /// It is made of words so that it is aligned for any element.
     Private(Vec<u64>),
-    /// Peers read what is sent from here where it lies, so one copy serves them all.
+    /// Peers read what is sent from here in place, so one copy serves them all.
     Shared(Arc<Region>),
 }
 

@@ -1,104 +1,84 @@
-//! Messages over an RDMA queue pair, on any provider. All memory is registered when the link opens.
+//! RDMA, on any provider: a byte stream over one queue pair. All its memory is registered when it connects.
 //!
-//! A small payload travels in a send, between bounce buffers. A large one is copied to a staging
-//! ring in chunks; each is written to the same place in the peer's ring, and announced by a send.
-//! So data lands without the receiver's help, and a sender that has handed it over may leave.
+//! A small write travels in an RDMA send, between bounce buffers. A large one is copied to a staging ring in
+//! chunks; each chunk is written to the same place in the peer's ring, and announced by a send. So data lands
+//! without the receiver's help, and a sender that has handed it over may leave.
 //!
-//! A send that finds no receive is fatal, so the sender holds *credits*: one for each of the peer's
-//! bounce buffers, and one for each byte of its ring. They come back on every send in the other
-//! direction, or in a send of their own once enough are owed.
+//! A send that finds no receive posted is fatal, so the sender holds credits: one for each of the peer's bounce
+//! buffers, and one for each byte of its ring. They come back with every send in the other direction, or in a
+//! send of their own once enough are owed.
 
 mod adapter;
 mod connect;
-mod notice;
+mod prefix;
 mod stream;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::sync::{Arc, Mutex, Once, Weak};
-use std::task::{Wake, Waker};
+use std::sync::Arc;
 
-use ignis_os::doorbell::Doorbell;
-use ignis_os::fork::Generation;
+use self::adapter::{Adapters, Options};
+use super::{Connected, Context, Setup, Transport, TransportFactory};
+use crate::base::log::log;
+use crate::base::settings::Settings;
+use crate::{Error, ErrorKind, Result};
 
-pub(crate) use self::adapter::{Fabric, Options};
-pub(crate) use self::connect::Opening;
-use self::stream::Stream;
-use super::{Carrier, Cursor, Header, View, ZeroCopy};
-use crate::lock;
-
-/// A kernel delivers what an exiting process has given to TCP. Nobody does that for RDMA.
-static OPEN: Mutex<Vec<(Generation, Weak<Mutex<Stream>>)>> = Mutex::new(Vec::new());
-
-extern "C" fn deliver_before_exit() {
-    // Other threads may have been ended while they held these locks.
-    let Ok(open) = OPEN.try_lock() else { return };
-
-    for stream in open.iter().filter(|(made, _)| !made.is_inherited()).filter_map(|(_, it)| it.upgrade()) {
-        if let Ok(mut stream) = stream.try_lock() {
-            stream.deliver();
-        }
-    }
-}
+pub struct Factory;
 
 struct Rdma {
-    /// Contended only at exit.
-    stream: Arc<Mutex<Stream>>,
-    waker: Waker,
-    generation: Generation,
+    adapters: Adapters,
+    /// Whether a connection that cannot use RDMA fails, rather than take TCP.
+    is_required: bool,
+    /// The size that this end wants for each of a connection's two rings, a power of two.
+    ring_bytes: usize,
 }
 
-struct Ringer(Doorbell);
-
-impl Wake for Ringer {
-    fn wake(self: Arc<Self>) {
-        self.0.ring();
-    }
-}
-
-impl Rdma {
-    /// `doorbell` is what this rank's engine sleeps on.
-    fn new(stream: Stream, doorbell: Doorbell) -> Self {
-        static AT_EXIT: Once = Once::new();
-        AT_EXIT.call_once(|| ignis_os::process::at_exit(deliver_before_exit));
-        let (stream, generation) = (Arc::new(Mutex::new(stream)), Generation::current());
-        let mut open = lock(&OPEN);
-        open.retain(|(_, other)| other.strong_count() > 0);
-        open.push((generation, Arc::downgrade(&stream)));
-        Self { stream, waker: Arc::new(Ringer(doorbell)).into(), generation }
-    }
-}
-
-impl Carrier for Rdma {
-    fn send(&mut self, header: &Header, payload: &[u8], _: ZeroCopy, cursor: &mut Cursor) -> io::Result<()> {
-        lock(&self.stream).send(header, payload, cursor)
+impl TransportFactory for Factory {
+    fn name(&self) -> &'static str {
+        "rdma"
     }
 
-    fn header(&mut self) -> io::Result<Option<Header>> {
-        lock(&self.stream).header()
+    fn check(&self, settings: &Settings) -> Result<String> {
+        Ok(format!("{:?}", Options::read(settings)?))
     }
 
-    fn borrow(&mut self, least: usize, left: usize) -> io::Result<View> {
-        lock(&self.stream).borrow(least, left)
-    }
-
-    fn release(&mut self, bytes: usize) -> io::Result<()> {
-        lock(&self.stream).release(bytes);
-        Ok(())
-    }
-
-    fn set_asleep(&mut self, asleep: bool) {
-        if asleep {
-            lock(&self.stream).wake_on_news(&self.waker);
+    fn open(&self, context: &Context<'_>) -> Result<Option<Arc<dyn Transport>>> {
+        /// A rank's connections share this much, down to a smallest ring.
+        const BUDGET: usize = 4 << 20;
+        let Context { settings, is_required, advertised, ranks } = *context;
+        if advertised.iter().all(|address| address.is_loopback() && !is_required) {
+            return Ok(None);
+        }
+        let ring_bytes = (BUDGET / ranks.next_power_of_two()).clamp(128 << 10, 1 << 20);
+        match Adapters::open(&Options::read(settings)?, is_required, advertised, ring_bytes) {
+            Ok(adapters) => {
+                Ok(adapters.map(|adapters| Arc::new(Rdma { adapters, is_required, ring_bytes }) as _))
+            }
+            Err(error) if is_required => Err(Error::new(
+                ErrorKind::InvalidSetting,
+                format!("cannot use IGNIS_TRANSPORT=rdma: {error}"),
+            )),
+            Err(error) => {
+                log!(WARN, "using TCP between hosts, because RDMA failed: {error}");
+                Ok(None)
+            }
         }
     }
 }
 
-impl Drop for Rdma {
-    fn drop(&mut self) {
-        if !self.generation.is_inherited() {
-            lock(&self.stream).deliver();
+impl Transport for Rdma {
+    fn address(&self) -> Vec<u8> {
+        vec![self.ring_bytes.ilog2() as u8]
+    }
+
+    fn connect(self: Arc<Self>, setup: Setup, done: Box<dyn FnOnce(Connected) + Send>) {
+        // Providers block while they connect. The thread is handed `done` only once it is known to exist.
+        let (hand_over, handed) = std::sync::mpsc::channel::<Box<dyn FnOnce(Connected) + Send>>();
+        let connect = move || handed.recv().map(|done| done(self.connect_now(setup)));
+        match std::thread::Builder::new().name("ignis-connect".into()).spawn(connect) {
+            Ok(_) => drop(hand_over.send(done)),
+            Err(error) => done(Err(io::Error::other(format!("cannot start a thread to connect: {error}")))),
         }
     }
 }

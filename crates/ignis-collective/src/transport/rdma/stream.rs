@@ -1,59 +1,63 @@
-//! One link's buffers, rings and credits.
+//! One connection's buffers, rings and credits.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use ignis_os::socket::Socket;
 use ignis_rdma::{
     Access, Adapter, Buffer, Completion, CompletionQueue, MemoryRegion, Operation, QueuePair,
     QueuePairOptions, RemoteRegion, Request,
 };
 
-use super::notice::{Cargo, Credits, Notice};
-use crate::transport::{Cursor, Header, View, garbled};
+use super::prefix::{Credits, Prefix};
+use crate::base::error::garbled;
+use crate::transport::Direction;
+use crate::transport::stream::{DELIVERY_TIMEOUT, Stream, copy_to_uninit};
 
-/// The largest payload that travels in a send.
-const SMALL: usize = 8 << 10;
-const BUFFER_BYTES: usize = (Notice::BYTES + SMALL).next_multiple_of(LINE);
-/// Chunks start on cache lines, so none splits an element.
+/// The largest write that travels in a send: 8 KiB of payload, with room for its headers.
+const SMALL: usize = BUFFER_BYTES - Prefix::BYTES;
+const BUFFER_BYTES: usize = (8 << 10) + LINE;
+/// Chunks start on cache lines.
 const LINE: usize = 64;
 /// Bounce buffers that a sender has credits for.
 const CREDITS: usize = 16;
 /// A chunk is at most this part of the ring, so that copying and transfer overlap.
 const CHUNKS: usize = 4;
-/// Credits go back on their own once half the buffers or one chunk is owed. The peer cannot spend
-/// them again before it has read that send, which bounds such sends; one more opens the link.
+/// Credits go back in a send of their own once half the buffers or one chunk is owed. The peer cannot spend
+/// them again before it has read that send, which bounds the buffers that such sends need. One more opens the stream.
 const BUFFERS: usize = CREDITS + 2 + CHUNKS + 1;
 /// A write and a send for each buffer.
 const SEND_DEPTH: usize = 2 * BUFFERS;
 
-/// A closing link gives up this long after its last send, so waits for stuck peers overlap.
-const LAST_WORDS: Duration = Duration::from_secs(3);
-
-/// A send that has not been used up.
+/// A received send that has not been read to its end.
 struct Arrival {
     buffer: Buffer,
-    header: Option<Header>,
-    /// The payload's unread bytes.
-    unread: std::ops::Range<usize>,
-    /// How much of the ring it holds. If none, the payload is in the buffer.
+    unread: Range<usize>,
+    /// How much of the ring it holds. If none, `unread` is a range of the buffer.
     ring_bytes: usize,
 }
 
-pub struct Stream {
+pub struct RdmaStream {
     pub qp: QueuePair,
     cq: CompletionQueue,
     ring_bytes: usize,
-    /// The first failure. It is reported only once what arrived before it has been used.
+    /// The first failure. It is reported only once what arrived before it has been read.
     failure: Option<String>,
+    /// Woken when a completion is taken, since another link's thread may take the one that a sleeper waits for.
+    waker: Option<Waker>,
 
     staging: MemoryRegion<Vec<u64>>,
-    spare: Vec<Buffer>,
+    free_buffers: Vec<Buffer>,
     pub peer_ring: RemoteRegion,
     credits: Credits,
     write_at: usize,
-    in_flight: usize,
+    /// For each request on the send queue, the stream's bytes that it delivers.
+    in_flight: VecDeque<usize>,
     last_sent: Instant,
 
     ring: MemoryRegion<Vec<u64>>,
@@ -62,8 +66,8 @@ pub struct Stream {
     read_at: usize,
 }
 
-impl Stream {
-    /// Registers all that the link will need, and posts its receives. `ring_bytes` is a power of two.
+impl RdmaStream {
+    /// Registers all that the stream will need, and posts its receives. `ring_bytes` is a power of two.
     pub fn new(adapter: &Adapter, ring_bytes: usize) -> ignis_rdma::Result<Self> {
         let cq = adapter.create_completion_queue(SEND_DEPTH + BUFFERS)?;
         let options =
@@ -73,20 +77,21 @@ impl Stream {
         let staging = adapter.register_memory(staging, Access::LOCAL)?;
         let ring = adapter.register_memory(vec![0; ring_bytes / 8], Access::REMOTE_WRITE)?;
         let starts = (ring_bytes..staging.size()).step_by(BUFFER_BYTES);
-        let mut spare =
+        let mut free_buffers =
             starts.map(|start| staging.buffer(start..start + BUFFER_BYTES)).collect::<Result<Vec<_>, _>>()?;
-        spare.drain(BUFFERS..).try_for_each(|buffer| qp.receive(buffer, 0))?;
+        free_buffers.drain(BUFFERS..).try_for_each(|buffer| qp.receive(buffer, 0))?;
         Ok(Self {
             qp,
             cq,
             ring_bytes,
             failure: None,
+            waker: None,
             staging,
-            spare,
+            free_buffers,
             peer_ring: RemoteRegion::new(0, 0, 0),
             credits: Credits { buffers: CREDITS, ring_bytes },
             write_at: 0,
-            in_flight: 0,
+            in_flight: VecDeque::with_capacity(SEND_DEPTH),
             last_sent: Instant::now(),
             ring,
             arrivals: VecDeque::with_capacity(BUFFERS),
@@ -99,120 +104,44 @@ impl Stream {
         self.ring.remote()
     }
 
-    /// On iWARP the end that dialled must send first.
-    pub fn speak_first(&mut self) -> ignis_rdma::Result<()> {
-        self.post(Cargo::Nothing, &[])
-    }
-
-    pub fn send(&mut self, header: &Header, payload: &[u8], cursor: &mut Cursor) -> io::Result<()> {
-        let (rest, is_small) = (&payload[cursor.bytes..], payload.len() <= SMALL);
-        let chunk = rest.len().min(self.ring_bytes / CHUNKS).min(self.ring_bytes - self.write_at);
-        let ring_bytes = if is_small { 0 } else { chunk.next_multiple_of(LINE) };
-        let place = self.write_at..self.write_at + chunk;
-        let has_room = |it: &Self| {
-            // The peer's credit may overtake the completion of the last write from this place.
-            let has_ring = || it.credits.ring_bytes >= ring_bytes && it.staging.buffer(place.clone()).is_ok();
-            it.can_post() && it.credits.buffers > 0 && (is_small || has_ring())
-        };
-        if !self.poll_until(has_room)? {
-            return Ok(());
-        }
-        self.check()?;
-        if is_small {
-            self.post(Cargo::Small(*header), payload).map_err(io::Error::other)?;
-        } else {
-            let mut staged = self.staging.buffer(place.clone()).map_err(io::Error::other)?;
-            staged.copy_from_slice(&rest[..chunk]);
-            let to = self.peer_ring.slice(place).map_err(io::Error::other)?;
-            self.qp.write(staged, to, 0).map_err(|refused| io::Error::other(refused.error))?;
-            self.in_flight += 1;
-            self.write_at = (self.write_at + ring_bytes) % self.ring_bytes;
-            let cargo = if cursor.begun { Cargo::Next(chunk) } else { Cargo::First(*header, chunk) };
-            self.post(cargo, &[]).map_err(io::Error::other)?;
-        }
-        self.last_sent = Instant::now();
-        self.credits.buffers -= 1;
-        self.credits.ring_bytes -= ring_bytes;
-        *cursor = Cursor::at(cursor.bytes + if is_small { payload.len() } else { chunk });
-        Ok(())
-    }
-
-    pub fn header(&mut self) -> io::Result<Option<Header>> {
-        if !self.poll_until(|it| !it.arrivals.is_empty())? {
-            return Ok(None);
-        }
-        let header =
-            self.arrivals[0].header.take().ok_or_else(|| garbled("more payload than it announced"))?;
-        self.release(0);
-        Ok(Some(header))
-    }
-
-    pub fn borrow(&mut self, least: usize, left: usize) -> io::Result<View> {
-        if !self.poll_until(|it| !it.arrivals.is_empty())? {
-            return Ok(View::NOTHING);
-        }
-        let Arrival { buffer, header, unread, ring_bytes } = &self.arrivals[0];
-        if header.is_some() || unread.len() < least {
-            return Err(garbled("less payload than it announced"));
-        }
-        let base = if *ring_bytes > 0 { self.ring.as_ptr().cast_const() } else { buffer.as_ptr() };
-        Ok(View { start: base.wrapping_add(unread.start), bytes: unread.len().min(left) })
-    }
-
-    pub fn release(&mut self, bytes: usize) {
-        let Some(arrival) = self.arrivals.front_mut() else { return };
-        arrival.unread.start += bytes;
-        if arrival.unread.is_empty()
-            && let Some(Arrival { buffer, ring_bytes, .. }) = self.arrivals.pop_front()
-        {
-            self.repost(buffer);
-            self.owed.buffers += 1;
-            self.owed.ring_bytes += ring_bytes;
-            self.repay();
-        }
-    }
-
-    /// Has `waker` woken by whatever completes next.
-    pub fn wake_on_news(&mut self, waker: &Waker) {
-        while let Poll::Ready(completion) = self.cq.poll_next(&mut Context::from_waker(waker)) {
-            if !self.take(completion) {
-                break;
-            }
-        }
-    }
-
-    /// Waits until the peer's adapter has all that was sent.
-    pub fn deliver(&mut self) {
-        while self.in_flight > 0 && self.failure.is_none() {
-            self.take(self.cq.wait(LAST_WORDS.saturating_sub(self.last_sent.elapsed())));
-        }
-    }
-
-    fn can_post(&self) -> bool {
-        !self.spare.is_empty() && self.in_flight + 2 <= SEND_DEPTH
-    }
-
-    /// Sends a notice, and with it all credits that are owed. Needs `can_post`.
-    fn post(&mut self, cargo: Cargo, payload: &[u8]) -> ignis_rdma::Result<()> {
-        let mut buffer = self.spare.pop().expect("the caller has checked");
-        buffer.set_len(Notice::BYTES + payload.len())?;
-        Notice { cargo, credits: std::mem::take(&mut self.owed) }.write(&mut buffer);
-        buffer[Notice::BYTES..].copy_from_slice(payload);
+    /// Sends a prefix, with all credits that are owed, and `payload`. There must be room to post it.
+    pub fn post(&mut self, chunk: usize, payload: &[IoSlice<'_>]) -> ignis_rdma::Result<()> {
+        let mut buffer = self.free_buffers.pop().expect("the caller has checked");
+        let bytes = length(payload);
+        buffer.set_len(Prefix::BYTES + bytes)?;
+        Prefix { credits: std::mem::take(&mut self.owed), chunk }.write(&mut buffer);
+        gather(payload, &mut buffer[Prefix::BYTES..]);
         if buffer.len() <= self.qp.inline_bytes() {
             self.qp.post(Request::send_inline(&buffer))?;
-            self.spare.push(buffer);
+            self.free_buffers.push(buffer);
         } else {
             self.qp.send(buffer, 0)?;
         }
-        self.in_flight += 1;
+        self.in_flight.push_back(chunk + bytes);
         Ok(())
     }
 
-    fn repay(&mut self) {
+    fn can_post(&self) -> bool {
+        !self.free_buffers.is_empty() && self.in_flight.len() + 2 <= SEND_DEPTH
+    }
+
+    /// Writes the start of `parts` to `place` in the peer's ring.
+    fn write_chunk(&mut self, parts: &[IoSlice<'_>], place: Range<usize>) -> ignis_rdma::Result<()> {
+        let (mut staged, ring_bytes) =
+            (self.staging.buffer(place.clone())?, place.len().next_multiple_of(LINE));
+        gather(parts, &mut staged);
+        self.qp.write(staged, self.peer_ring.slice(place.clone())?, 0)?;
+        self.in_flight.push_back(0);
+        self.write_at = (self.write_at + ring_bytes) % self.ring_bytes;
+        self.credits.ring_bytes -= ring_bytes;
+        self.post(place.len(), &[])
+    }
+
+    fn return_credits_if_due(&mut self) {
         let is_due = self.owed.buffers >= CREDITS / 2 || self.owed.ring_bytes >= self.ring_bytes / CHUNKS;
         if is_due && self.can_post() {
             // If the connection has ended, its receives will say so.
-            let _ = self.post(Cargo::Nothing, &[]);
+            let _ = self.post(0, &[]);
         }
     }
 
@@ -223,76 +152,158 @@ impl Stream {
     }
 
     fn check(&self) -> io::Result<()> {
-        self.failure
-            .clone()
-            .map_or(Ok(()), |failure| Err(io::Error::other(format!("its RDMA connection ended: {failure}"))))
+        match &self.failure {
+            Some(failure) => Err(io::Error::other(format!("its RDMA connection ended: {failure}"))),
+            None => Ok(()),
+        }
     }
 
     /// Takes no more completions than needed: on `soft`, a poll that finds none is a system call.
     fn poll_until(&mut self, ready: impl Fn(&Self) -> bool) -> io::Result<bool> {
         while !ready(self) {
-            if !self.poll() {
+            if !self.cq.poll().transpose().is_some_and(|completion| self.take(completion)) {
                 return self.check().map(|()| false);
             }
         }
         Ok(true)
     }
 
-    fn poll(&mut self) -> bool {
-        self.cq.poll().transpose().is_some_and(|completion| self.take(completion))
-    }
-
-    /// Returns whether it was a completion.
+    /// Returns false if the queue gave an error in place of a completion.
     fn take(&mut self, completion: ignis_rdma::Result<Completion>) -> bool {
         let was_one = completion.is_ok();
-        if let Err(error) = completion.map_err(io::Error::other).and_then(|completion| self.book(completion))
+        if let Err(error) =
+            completion.map_err(io::Error::other).and_then(|completion| self.complete(completion))
         {
             self.failure.get_or_insert_with(|| error.to_string());
             self.qp.disconnect();
         }
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
         was_one
     }
 
-    fn book(&mut self, completion: Completion) -> io::Result<()> {
+    fn complete(&mut self, completion: Completion) -> io::Result<()> {
         let (operation, bytes) = (completion.operation(), completion.result().map_err(io::Error::other)?);
         match (operation, completion.into_buffer()) {
             (Operation::Receive, Some(buffer)) => self.arrive(buffer, bytes)?,
             (Operation::Send | Operation::Write, buffer) => {
-                self.spare.extend(buffer.filter(|_| operation == Operation::Send));
-                self.in_flight -= 1;
-                self.repay();
+                self.free_buffers.extend(buffer.filter(|_| operation == Operation::Send));
+                self.in_flight.pop_front();
+                self.return_credits_if_due();
             }
-            _ => return Err(garbled("an operation that links do not use")),
+            _ => return Err(garbled("an operation that streams do not use")),
         }
         Ok(())
     }
 
     fn arrive(&mut self, buffer: Buffer, bytes: usize) -> io::Result<()> {
-        let Notice { cargo, credits } =
-            Notice::read(&buffer[..bytes]).ok_or_else(|| garbled("an unknown notice"))?;
+        let Prefix { credits, chunk } =
+            Prefix::read(&buffer[..bytes]).ok_or_else(|| garbled("too short a message"))?;
         self.credits.buffers += credits.buffers;
         self.credits.ring_bytes += credits.ring_bytes;
         if self.credits.buffers > CREDITS || self.credits.ring_bytes > self.ring_bytes {
             return Err(garbled("credits that it did not owe"));
+        } else if chunk > self.ring_bytes - self.read_at {
+            return Err(garbled("a chunk outside its ring"));
         }
-        let (header, chunk) = match cargo {
-            Cargo::Nothing => {
-                self.repost(buffer);
-                return Ok(());
-            }
-            Cargo::Small(header) => (Some(header), None),
-            Cargo::First(header, chunk) => (Some(header), Some(chunk)),
-            Cargo::Next(chunk) => (None, Some(chunk)),
-        };
-        let (unread, ring_bytes) = match chunk {
-            None => (Notice::BYTES..bytes, 0),
-            Some(chunk) if (1..=self.ring_bytes - self.read_at).contains(&chunk) => {
-                (self.read_at..self.read_at + chunk, chunk.next_multiple_of(LINE))
-            }
-            Some(_) => return Err(garbled("a chunk outside its ring")),
-        };
+        let unread = if chunk > 0 { self.read_at..self.read_at + chunk } else { Prefix::BYTES..bytes };
+        let ring_bytes = chunk.next_multiple_of(LINE);
         self.read_at = (self.read_at + ring_bytes) % self.ring_bytes;
-        self.arrivals.push_back(Arrival { buffer, header, unread, ring_bytes });
+        if unread.is_empty() {
+            self.repost(buffer);
+        } else {
+            self.arrivals.push_back(Arrival { buffer, unread, ring_bytes });
+        }
         Ok(())
     }
+}
+
+impl Stream for RdmaStream {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let bytes = length(parts);
+        let chunk = if bytes <= SMALL {
+            0
+        } else {
+            bytes.min(self.longest_write()).min(self.ring_bytes - self.write_at)
+        };
+        let place = self.write_at..self.write_at + chunk;
+        let has_room = |it: &Self| {
+            // The peer's credit may overtake the completion of the last write from this place.
+            let has_ring = || {
+                it.credits.ring_bytes >= chunk.next_multiple_of(LINE)
+                    && it.staging.buffer(place.clone()).is_ok()
+            };
+            it.can_post() && it.credits.buffers > 0 && (chunk == 0 || has_ring())
+        };
+        if !self.poll_until(has_room)? {
+            return Ok(0);
+        }
+        self.check()?;
+        if chunk == 0 { self.post(0, parts) } else { self.write_chunk(parts, place) }
+            .map_err(io::Error::other)?;
+        self.last_sent = Instant::now();
+        self.credits.buffers -= 1;
+        Ok(if chunk == 0 { bytes } else { chunk })
+    }
+
+    fn read(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+        self.poll_until(|it| !it.arrivals.is_empty())?;
+        let mut done = 0;
+        while let Some(Arrival { buffer, unread, ring_bytes }) = self.arrivals.front_mut() {
+            let bytes = match ring_bytes {
+                0 => &buffer[unread.clone()],
+                // SAFETY: `arrive` checked that the range lies in the ring, and the peer has no credit to write it.
+                _ => unsafe {
+                    std::slice::from_raw_parts(self.ring.as_ptr().add(unread.start), unread.len())
+                },
+            };
+            let copied = copy_to_uninit(bytes, &mut into[done..]);
+            (done, unread.start) = (done + copied, unread.start + copied);
+            let Some(Arrival { buffer, ring_bytes, .. }) =
+                unread.clone().is_empty().then(|| self.arrivals.pop_front()).flatten()
+            else {
+                break;
+            };
+            self.repost(buffer);
+            self.owed.buffers += 1;
+            self.owed.ring_bytes += ring_bytes;
+            self.return_credits_if_due();
+        }
+        Ok(done)
+    }
+
+    fn arm(&mut self, direction: Direction, waker: &Waker) -> Option<Arc<Socket>> {
+        while let Poll::Ready(completion) = self.cq.poll_next(&mut Context::from_waker(waker)) {
+            if !self.take(completion) {
+                break;
+            }
+        }
+        if direction == Direction::Receive && !self.arrivals.is_empty() {
+            waker.wake_by_ref();
+        }
+        self.waker = Some(waker.clone());
+        None
+    }
+
+    fn longest_write(&self) -> usize {
+        let to_end = self.ring_bytes - self.write_at;
+        // A write stops at the end of the ring, unless it is small enough for a send.
+        (self.ring_bytes / CHUNKS).min(if to_end > SMALL { to_end } else { usize::MAX })
+    }
+
+    fn undelivered(&mut self) -> u64 {
+        let is_delivered = self.poll_until(|it| it.in_flight.is_empty()).unwrap_or(true);
+        let has_given_up = self.last_sent.elapsed() >= DELIVERY_TIMEOUT;
+        if is_delivered || has_given_up { 0 } else { self.in_flight.iter().sum::<usize>() as u64 }
+    }
+}
+
+fn length(parts: &[IoSlice<'_>]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
+}
+
+/// Fills `into` from the start of `parts`.
+fn gather(parts: &[IoSlice<'_>], mut into: &mut [u8]) {
+    let _ = io::Write::write_vectored(&mut into, parts);
 }

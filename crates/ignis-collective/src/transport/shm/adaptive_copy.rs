@@ -1,6 +1,6 @@
 //! Copies into a ring, through the cache or past it.
 //!
-//! Between cores that share no cache, taking lines back from the reader can cost several times as much as
+//! Between cores that share no cache, taking cache lines back from the reader can cost several times as much as
 //! going through memory. Ranks move between cores, so both ways are timed again now and then.
 
 use ignis_os::cpu::settled_ticks;
@@ -24,7 +24,7 @@ impl AdaptiveCopy {
     /// As for `ptr::copy_nonoverlapping`.
     #[inline]
     pub unsafe fn copy(&mut self, from: *const u8, into: *mut u8, bytes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: this function's caller gives two ranges of `bytes` that are valid and do not overlap.
         unsafe {
             if bytes < 2 * SAMPLE_BYTES {
                 into.copy_from_nonoverlapping(from, bytes);
@@ -34,9 +34,11 @@ impl AdaptiveCopy {
         }
     }
 
+    /// # Safety
+    /// As for `copy`, and `bytes` is at least two samples.
     unsafe fn copy_large(&mut self, from: *const u8, into: *mut u8, bytes: usize) {
         let mut done = 0;
-        // SAFETY: the caller's promise. The samples and the rest together are `0..bytes`.
+        // SAFETY: both ranges are valid for `bytes`. The samples and the rest together are `0..bytes`.
         let mut copy = |part: usize, streamed: bool| unsafe {
             let part = part.min(bytes - done);
             ignis_reduce::copy(from.add(done), into.add(done), part, streamed);
@@ -44,7 +46,7 @@ impl AdaptiveCopy {
         };
         if self.until_trial == 0 {
             // Fetching the source would otherwise count towards both.
-            // SAFETY: the caller's promise, and `bytes` holds both samples.
+            // SAFETY: `from` is valid for `bytes`, which holds both samples.
             (0..2 * SAMPLE_BYTES).step_by(64).for_each(|at| _ = unsafe { from.add(at).read_volatile() });
             let [cached, streamed] = [false, true].map(|streamed| {
                 let begun = settled_ticks();

@@ -1,70 +1,72 @@
-//! Users' shared buffers, as the peer knows them. Each is passed once, and then named by its slot.
+//! Users' shared buffers, as the peer knows them. Each is passed to it once, and then named by its slot.
+
+#![forbid(unsafe_code)]
 
 use std::io;
 use std::sync::{Arc, Weak};
 
-use ignis_os::local;
-use ignis_os::process::Process;
 use ignis_os::segment::Mapping;
 use ignis_os::shared::Region;
-use ignis_os::socket::Socket;
 
-use crate::transport::garbled;
+use super::connection::{Inbox, ShmConnection};
+use crate::base::error::garbled;
+use crate::base::lock;
 
 const SLOTS: usize = 64;
 
-/// What the peer has been given.
+/// The buffers that this end has passed to the peer.
 #[derive(Default)]
-pub struct Given {
+pub struct Exported {
     slots: Vec<Weak<Region>>,
-    parcels: u64,
+    sent: u64,
 }
 
-impl Given {
-    /// Makes sure that the peer can map `region`. Returns its slot, and how many parcels the peer must have read.
-    pub fn share(&mut self, region: &Arc<Region>, socket: &Socket, peer: &Process) -> io::Result<[u64; 2]> {
+impl Exported {
+    /// Makes sure that the peer can map `region`. Returns its slot, and how many handles the peer must have taken.
+    pub fn export(
+        &mut self,
+        region: &Arc<Region>,
+        connection: &ShmConnection,
+        link: u64,
+    ) -> io::Result<[u64; 2]> {
         if let Some(slot) = self.slots.iter().position(|given| given.as_ptr() == Arc::as_ptr(region)) {
-            return Ok([slot as u64, self.parcels]);
+            return Ok([slot as u64, self.sent]);
         }
-        // Freed buffers first, so that the peer lets go of them.
+        // The slots of freed buffers are reused first, which makes the peer unmap those.
         let freed = self.slots.iter().position(|given| given.strong_count() == 0);
         let slot = freed.unwrap_or(if self.slots.len() < SLOTS {
             self.slots.len()
         } else {
-            self.parcels as usize % SLOTS
+            self.sent as usize % SLOTS
         });
-        local::send_parcel(socket, peer, [slot as u64, region.mapping().size() as u64], &[region.handle()])?;
+        connection.send_region(link, slot, region.mapping().size(), region.handle())?;
         self.slots.resize(self.slots.len().max(slot + 1), Weak::new());
         self.slots[slot] = Arc::downgrade(region);
-        self.parcels += 1;
-        Ok([slot as u64, self.parcels])
+        self.sent += 1;
+        Ok([slot as u64, self.sent])
     }
 }
 
-/// What the peer has given.
+/// The buffers that the peer has passed to this end.
 #[derive(Default)]
-pub struct Taken {
+pub struct Imported {
     slots: Vec<Option<Mapping>>,
-    parcels: u64,
+    taken: u64,
 }
 
-impl Taken {
-    /// Maps what has been sent. Returns whether `parcels` have now been read.
-    pub fn catch_up(&mut self, parcels: u64, socket: &Socket) -> io::Result<bool> {
-        while self.parcels < parcels {
-            let Some(parcel) = local::receive_parcel(socket)? else { return Ok(false) };
+impl Imported {
+    /// Takes mappings from the inbox until `count` have been taken in all. Returns whether that many had arrived.
+    pub fn catch_up(&mut self, count: u64, inbox: &Inbox) -> io::Result<bool> {
+        if self.taken < count {
             self.slots.resize_with(SLOTS, || None);
-            let slot = self
-                .slots
-                .get_mut(parcel.words[0] as usize)
-                .ok_or_else(|| garbled("a slot that does not exist"))?;
-            *slot = parcel
-                .handles
-                .first()
-                .and_then(|handle| Mapping::read_only(handle, parcel.words[1] as usize).ok());
-            self.parcels += 1;
+            let mut arrived = lock(&inbox.regions);
+            let wanted = arrived.len().min((count - self.taken) as usize);
+            for (slot, mapping) in arrived.drain(..wanted) {
+                *self.slots.get_mut(slot).ok_or_else(|| garbled("a slot that does not exist"))? = mapping;
+                self.taken += 1;
+            }
         }
-        Ok(true)
+        Ok(self.taken >= count)
     }
 
     /// Where a range of a slot lies here, unless it could not be mapped.

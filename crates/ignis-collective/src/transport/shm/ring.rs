@@ -1,14 +1,14 @@
-//! One direction of a shared-memory link: a queue of frames, and the books for the bytes beside it.
+//! One direction of a shared-memory link: a queue of frames, and the allocator of the byte area beside it.
 //!
-//! A frame is one cache line whose first word also says that it is ready, so a small message costs
-//! one line's journey between cores. This file touches only atomics, so that loom can run it.
+//! A frame is one cache line whose first word also says that it is ready, so a small message moves
+//! only one line between cores. This file touches only atomics, so that loom can run it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 #[cfg(not(loom))]
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 #[cfg(loom)]
-use loom::sync::atomic::{AtomicBool, AtomicU64};
+use loom::sync::atomic::{AtomicU32, AtomicU64};
 
 pub const FRAMES: usize = if cfg!(loom) { 2 } else { 64 };
 const LINE: usize = 64;
@@ -28,26 +28,26 @@ struct Slot {
     words: [AtomicU64; 7],
 }
 
-/// Two lines, as processors fetch them in pairs.
+/// Takes two cache lines, because processors fetch them in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Apart<T>(T);
+struct Padded<T>(T);
 
 /// The part that both ends map. All zeros is its starting state.
 #[repr(C)]
 pub struct Ring {
     slots: [Slot; FRAMES],
-    consumed: Apart<AtomicU64>,
-    /// Whether the rank that writes this ring sleeps, or is about to.
-    asleep: Apart<AtomicBool>,
+    consumed: Padded<AtomicU64>,
+    /// The doorbell of the thread at the writing end, if that sleeps or is about to. Otherwise it is 0.
+    sleeper: Padded<AtomicU32>,
 }
 
 impl Default for Ring {
     fn default() -> Self {
         Self {
             slots: std::array::from_fn(|_| Slot::default()),
-            consumed: Apart::default(),
-            asleep: Apart::default(),
+            consumed: Padded::default(),
+            sleeper: Padded::default(),
         }
     }
 }
@@ -58,16 +58,16 @@ impl Ring {
         &self.slots[frame as usize % FRAMES]
     }
 
-    /// After saying so, a sleeper makes a sequentially consistent fence and looks for work once more.
-    pub fn set_asleep(&self, asleep: bool) {
-        self.asleep.0.store(asleep, Relaxed);
+    /// After setting its doorbell's id, a sleeper makes a sequentially consistent fence and looks for work once more.
+    pub fn set_sleeper(&self, id: u32) {
+        self.sleeper.0.store(id, Relaxed);
     }
 
-    /// Whether the caller must wake the writer. It has made such a fence since its own progress,
+    /// The doorbell that the caller must ring, if any. The caller has made such a fence since its own progress,
     /// so either the sleeper sees that progress, or this sees the sleeper.
     #[inline]
-    pub fn take_sleeper(&self) -> bool {
-        self.asleep.0.load(Relaxed) && self.asleep.0.swap(false, Relaxed)
+    pub fn take_sleeper(&self) -> Option<u32> {
+        (self.sleeper.0.load(Relaxed) != 0).then(|| self.sleeper.0.swap(0, Relaxed)).filter(|&id| id != 0)
     }
 }
 
@@ -89,6 +89,22 @@ impl Writer {
         Self { published: 0, consumed: 0, capacity: capacity as u64, head: 0, tail: 0, heads: [0; FRAMES] }
     }
 
+    pub fn capacity(&self) -> usize {
+        self.capacity as usize
+    }
+
+    pub fn has_free_frame(&self) -> bool {
+        self.published - self.consumed < FRAMES as u64
+    }
+
+    /// Extends the byte area to `capacity`, a larger power of two. The reader need not know, since frames carry
+    /// offsets. All of the old area counts as in use until a frame from the new part has been consumed.
+    pub fn grow(&mut self, capacity: usize) {
+        self.tail = self.head.next_multiple_of(capacity as u64);
+        self.heads = [self.tail; FRAMES];
+        (self.head, self.capacity) = (self.tail + self.capacity, capacity as u64);
+    }
+
     /// Finds room for a frame and for `bytes`, at most half the area, in one piece. Returns their offset.
     /// The caller fills them, and then publishes.
     #[inline]
@@ -96,9 +112,7 @@ impl Writer {
         let bytes = bytes.next_multiple_of(LINE) as u64;
         let to_end = self.capacity - self.next_offset() as u64;
         let start = if bytes <= to_end { self.head } else { self.head + to_end };
-        let fits = |this: &Self| {
-            this.published - this.consumed < FRAMES as u64 && start + bytes - this.tail <= this.capacity
-        };
+        let fits = |this: &Self| this.has_free_frame() && start + bytes - this.tail <= this.capacity;
         if !fits(self) {
             let consumed = ring.consumed.0.load(Acquire).min(self.published);
             if consumed > self.consumed {
@@ -178,7 +192,7 @@ impl Reader {
     }
 
     /// As `consume`, but tells the writer only once a good part of the ring, of `capacity` bytes, is free,
-    /// since a writer that waits for room keeps taking the counter's line away. Returns whether it told.
+    /// since a writer that waits for room keeps taking the counter's cache line away. Returns whether it told.
     #[inline]
     pub fn consume_quietly(&mut self, ring: &Ring, bytes: usize, capacity: usize) -> bool {
         self.untold = (self.untold.0 + 1, self.untold.1 + bytes + LINE);

@@ -4,7 +4,7 @@ use ignis_os::cpu::{prefetch_for_read, prefetch_for_write};
 
 use ignis_os::shared::Region;
 
-use super::{CHUNK, INLINE, INLINE_BYTES, KIND_BITS, LEAST_MAPPED, Shm, Tray};
+use super::{CHUNK, INLINE, INLINE_BYTES, KIND_BITS, LEAST_MAPPED, PingPongBuffer, ShmLink};
 use crate::transport::Header;
 
 /// How many frames ahead a rank fetches the slots that it will use.
@@ -17,8 +17,8 @@ fn label(bytes: usize) -> u32 {
     (if bytes <= INLINE_BYTES { INLINE } else { CHUNK }) | (bytes as u32) << KIND_BITS
 }
 
-impl Shm {
-    /// Returns false if there is no room, if another message is unfinished, or if the payload is better lent.
+impl ShmLink {
+    /// Returns false if there is no room, if another message is unfinished, or if the payload is better read in place.
     ///
     /// # Safety
     /// `payload` is valid for `bytes`, which is at most a chunk.
@@ -30,14 +30,14 @@ impl Shm {
         }
         let is_inline = bytes <= INLINE_BYTES;
         let place = match is_inline {
-            true => self.writer.reserve(&self.outgoing.control().ring, 0).map(|_| 0),
-            // SAFETY: the caller's promise.
+            true => self.writer.reserve(&self.outgoing.header().ring, 0).map(|_| 0),
+            // SAFETY: this function's caller keeps `payload` valid for `bytes`.
             false => unsafe { self.put_chunk(payload, bytes) },
         };
-        let (ring, Some(place)) = (&self.outgoing.control().ring, place) else { return false };
+        let (ring, Some(place)) = (&self.outgoing.header().ring, place) else { return false };
         let words = self.writer.words(ring, 0);
         // SAFETY: the slot is the writer's until it stamps the frame. It is written last and all at once,
-        // as the reader keeps taking its line back.
+        // because a reader that polls keeps taking the cache line back.
         unsafe {
             if is_inline {
                 copy_few(payload, words.add(3).cast(), bytes);
@@ -50,14 +50,14 @@ impl Shm {
         true
     }
 
-    /// Takes over, ahead of time, the lines that further messages of this size will be written to.
+    /// Prefetches for writing the cache lines that further messages of this size will be written to.
     #[inline]
-    pub fn prepare_to_send(&self, bytes: usize, expects_a_tray: bool) {
-        prefetch_for_write(self.writer.words(&self.outgoing.control().ring, AHEAD).cast());
+    pub fn prepare_to_send(&self, bytes: usize, expects_a_buffer: bool) {
+        prefetch_for_write(self.writer.words(&self.outgoing.header().ring, AHEAD).cast());
         if let Some(next) = self
             .outgoing
             .bytes(self.writer.next_offset(), bytes)
-            .filter(|_| !expects_a_tray && (INLINE_BYTES + 1..=MOST_PREFETCHED).contains(&bytes))
+            .filter(|_| !expects_a_buffer && (INLINE_BYTES + 1..=MOST_PREFETCHED).contains(&bytes))
         {
             (0..bytes).step_by(64).for_each(|at| prefetch_for_write(next.wrapping_add(at)));
         }
@@ -65,13 +65,13 @@ impl Shm {
 
     #[inline]
     pub fn has_frame(&self) -> bool {
-        self.reader.label(&self.incoming.control().ring).is_some()
+        self.reader.label(&self.incoming.header().ring).is_some()
     }
 
     /// The payload of the next frame, if that is the whole of the expected message. It stays until `take_short`.
     #[inline]
     pub fn peek_short(&self, header: &Header, bytes: usize) -> Option<*const u8> {
-        let ring = &self.incoming.control().ring;
+        let ring = &self.incoming.header().ring;
         let words = self.reader.words(ring, 0);
         // SAFETY: the slot is the reader's once its label shows.
         unsafe {
@@ -92,30 +92,39 @@ impl Shm {
     /// Returns whether the peer may need waking.
     #[inline]
     pub fn take_short(&mut self, bytes: usize, sender_runs_ahead: bool) -> bool {
-        let ring = &self.incoming.control().ring;
+        let ring = &self.incoming.header().ring;
 
         // SAFETY: `peek_short` has seen the slot's label.
-        let tray = Tray::marked(unsafe { self.reader.words(ring, 0).add(3).read() })
+        let buffer = PingPongBuffer::marked(unsafe { self.reader.words(ring, 0).add(3).read() })
             .filter(|_| bytes > INLINE_BYTES);
-        tray.into_iter().for_each(|tray| self.trays.keep(tray));
+        if let Some(buffer) = buffer {
+            self.buffers.keep(buffer);
+        }
         if sender_runs_ahead {
             prefetch_for_read(self.reader.words(ring, AHEAD).cast());
         }
-        self.reader.consume_quietly(ring, if tray.is_some() { 0 } else { bytes }, self.incoming.ring_bytes())
+        self.reader.consume_quietly(
+            ring,
+            if buffer.is_some() { 0 } else { bytes },
+            self.incoming.ring_bytes(),
+        )
     }
 }
 
 /// Copies up to 32 bytes with two moves that may overlap, rather than a call.
+///
+/// # Safety
+/// Both pointers are valid for `bytes`, and the ranges do not overlap.
 #[inline]
 unsafe fn copy_few(from: *const u8, into: *mut u8, bytes: usize) {
     #[inline]
     unsafe fn ends<T>(from: *const u8, into: *mut u8, bytes: usize) {
         for at in [0, bytes - size_of::<T>()] {
-            // SAFETY: the caller's promise, and `T` is no longer than `bytes`.
+            // SAFETY: both pointers are valid for `bytes`, and `T` is no longer than that.
             unsafe { into.add(at).cast::<T>().write_unaligned(from.add(at).cast::<T>().read_unaligned()) };
         }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: both pointers are valid for `bytes`, and each arm's type is no longer than that.
     unsafe {
         match bytes {
             16.. => ends::<u128>(from, into, bytes),

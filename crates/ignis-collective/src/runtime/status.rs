@@ -1,21 +1,24 @@
-//! A rank's status, read from what its engine has left in the state. The engine takes no part.
+//! A rank's status, read from the shared state. The engine takes no part, so a stuck one can be inspected.
+
+#![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::State;
-use crate::status::{CallStatus, LinkStatus, RankStatus};
+use super::monitor::Command;
+use crate::status::{CallStatus, LinkStatus, RankStatus, Reply, Source};
 use crate::transport::Direction;
 
 impl State {
-    /// All but what only the endpoint thread knows.
+    /// The status, less what only the monitor knows.
     pub fn status(&self, all_calls: bool) -> RankStatus {
         let link = |(peer, traffic): (usize, &super::state::Traffic)| {
             let [sent, received] =
                 [Direction::Send, Direction::Receive].map(|it| traffic.0[it as usize].load(Relaxed));
             (peer != self.rank && (sent, received) != (0, 0)).then(|| LinkStatus {
                 peer,
-                kind: self.link_kind(peer).to_string(),
+                kind: self.transport_name(peer).into(),
                 sent,
                 received,
             })
@@ -58,5 +61,11 @@ impl State {
         }
         calls.reverse();
         calls
+    }
+}
+
+impl Source for State {
+    fn ask(&self, rank: usize, all_calls: bool, reply: Reply) {
+        self.command(Command::Status(rank, all_calls, reply));
     }
 }

@@ -1,0 +1,380 @@
+//! The endpoint thread. It serves only what is due, so idle ports and peers cost it nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak, mpsc};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use ignis_os::doorbell::Watch;
+
+use super::frame::{Frame, PortFrame};
+use super::interface::Interface;
+use super::peer::Peer;
+use super::port::LINGER;
+use super::thread::Endpoint;
+use super::{Event, Listener, PeerEvent, Roster, Service};
+use crate::base::{lock, log};
+use crate::net::Key;
+use crate::transport::Connected;
+
+/// The most that the thread's clock moves in one turn, beyond the sleep that it asked for. If the thread
+/// itself was stopped or starved for longer, its peers have not been silent meanwhile.
+const LONGEST_TURN: Duration = Duration::from_millis(20);
+/// How long to leave a socket after the system has refused something for it.
+const RETRY: Duration = Duration::from_millis(50);
+
+pub enum Command {
+    /// The sender is dropped once the port is reserved.
+    Reserve(u32, Arc<Interface>, Key, mpsc::Sender<()>),
+    Open(u32, Arc<Roster>, Box<dyn Service>, Waker),
+    Wake(u32),
+    /// The sender is dropped once the port has closed.
+    Close(u32, mpsc::Sender<()>),
+    CloseAll(mpsc::Sender<()>),
+    Listen(Weak<dyn Listener>),
+    /// A frame for a peer.
+    Send(usize, Frame),
+    /// The set-up of a peer's data connection with this id has ended.
+    Connected(usize, u64, Connected),
+}
+
+/// Something that the loop serves. Interfaces, peers and listeners are known by their keys in the poller.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Task {
+    Sockets(usize),
+    Port(u32),
+}
+
+pub struct PortState {
+    pub interface: Arc<Interface>,
+    pub key: Key,
+    pub open: Option<OpenPort>,
+    /// The hellos that came while it was only reserved, each with its peer's key.
+    pub early: Vec<(usize, PortFrame)>,
+    /// The key of the peer of each rank that it is in contact with.
+    pub contacts: BTreeMap<usize, usize>,
+    pub closing_until: Option<Duration>,
+    events: Vec<Event>,
+    close_waiters: Vec<mpsc::Sender<()>>,
+}
+
+pub struct OpenPort {
+    pub roster: Arc<Roster>,
+    pub waker: Waker,
+    service: Box<dyn Service>,
+}
+
+/// What a peer needs of the loop while it is served.
+pub struct Context {
+    pub endpoint: Arc<Endpoint>,
+    pub now: Duration,
+    pub ports: BTreeMap<u32, PortState>,
+    /// When each task is due, in both orders.
+    agenda: BTreeSet<(Duration, Task)>,
+    due: BTreeMap<Task, Duration>,
+}
+
+impl Context {
+    /// Makes a task due no later than `time`.
+    pub fn schedule(&mut self, task: Task, time: Duration) {
+        let before = self.due.get(&task).copied().unwrap_or(Duration::MAX);
+        if time < before {
+            self.agenda.remove(&(before, task));
+            self.agenda.insert((time, task));
+            self.due.insert(task, time);
+        }
+    }
+
+    fn unschedule(&mut self, task: Task) -> bool {
+        self.due.remove(&task).is_some_and(|time| self.agenda.remove(&(time, task)))
+    }
+
+    pub fn report(&mut self, port: u32, event: Event) {
+        if let Some(state) = self.ports.get_mut(&port) {
+            state.events.push(event);
+            self.schedule(Task::Port(port), self.now);
+        }
+    }
+
+    /// Makes a task due when one of its sockets is ready, or at `time`.
+    fn watch<'a>(&mut self, key: usize, watches: impl IntoIterator<Item = Watch<'a>>, time: Duration) {
+        let refused =
+            watches.into_iter().filter(|watch| self.endpoint.poller.watch(watch, key).is_err()).count();
+        self.schedule(Task::Sockets(key), if refused > 0 { time.min(self.now + RETRY) } else { time });
+    }
+}
+
+pub struct EventLoop {
+    context: Context,
+    next_key: usize,
+    /// Each interface that has ports, with how many.
+    interfaces: BTreeMap<usize, (Arc<Interface>, usize)>,
+    listeners: BTreeMap<usize, Weak<dyn Listener>>,
+    peers: BTreeMap<usize, Peer>,
+    /// The keys of peers, by the ids of the interfaces at both ends.
+    peer_keys: BTreeMap<(u128, u128), usize>,
+}
+
+impl EventLoop {
+    pub fn new(endpoint: Arc<Endpoint>) -> Self {
+        let (ports, agenda, due, interfaces, listeners, peers, peer_keys) = Default::default();
+        let context = Context { endpoint, now: Duration::ZERO, ports, agenda, due };
+        Self { context, next_key: 0, interfaces, listeners, peers, peer_keys }
+    }
+
+    pub fn run(mut self) {
+        let (mut turned, mut ready) = (Instant::now(), Vec::new());
+
+        while let Some(commands) = self.context.endpoint.take_commands() {
+            for command in commands {
+                // The thread must outlive a bug, since every communicator of the process relies on it.
+                let _ = catch_unwind(AssertUnwindSafe(|| self.obey(command)));
+            }
+            let now = self.context.now;
+            ready.into_iter().for_each(|key| self.context.schedule(Task::Sockets(key), now));
+            let due = self.context.agenda.iter().take_while(|(time, _)| *time <= now);
+            // Sockets come first, so that no rank is given up while its bytes wait to be read.
+            for task in due.map(|(_, task)| *task).collect::<BTreeSet<_>>() {
+                if self.context.unschedule(task)
+                    && catch_unwind(AssertUnwindSafe(|| self.serve(task))).is_err()
+                {
+                    self.abandon(task);
+                }
+            }
+            log::flush();
+
+            let limit =
+                self.context.agenda.first().map_or(Duration::MAX, |(time, _)| time.saturating_sub(now));
+            ready = self.context.endpoint.poller.wait(limit);
+            let elapsed = std::mem::replace(&mut turned, Instant::now()).elapsed();
+            let longest = limit.saturating_add(LONGEST_TURN);
+            self.context.now += elapsed.min(longest);
+            if elapsed > longest {
+                // Ports hear of it with their next event, so that a slow turn does not cause another.
+                for port in self.context.ports.values_mut() {
+                    match port.events.last_mut() {
+                        Some(Event::Paused(length, at)) if *length <= elapsed => {
+                            (*length, *at) = (elapsed, self.context.now)
+                        }
+                        _ => port.events.push(Event::Paused(elapsed, self.context.now)),
+                    }
+                }
+            }
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        let now = self.context.now;
+        match command {
+            Command::Reserve(number, interface, key, _waiter) => {
+                match self.interfaces.values_mut().find(|(known, _)| Arc::ptr_eq(known, &interface)) {
+                    Some((_, ports)) => *ports += 1,
+                    None => {
+                        let key = self.new_key();
+                        self.interfaces.insert(key, (Arc::clone(&interface), 1));
+                    }
+                }
+                let (early, contacts, events, close_waiters) = Default::default();
+                let port = PortState {
+                    interface,
+                    key,
+                    open: None,
+                    early,
+                    contacts,
+                    closing_until: None,
+                    events,
+                    close_waiters,
+                };
+                self.context.ports.insert(number, port);
+            }
+            Command::Open(number, roster, service, waker) => {
+                let Some(port) = self.context.ports.get_mut(&number) else { return };
+                port.open = Some(OpenPort { roster, waker, service });
+                self.replay_early(number, Vec::new());
+                self.context.schedule(Task::Port(number), now);
+            }
+            Command::Wake(number) => self.context.schedule(Task::Port(number), now),
+            Command::Close(number, waiter) => self.close(number, waiter),
+            Command::CloseAll(waiter) => {
+                for number in self.context.ports.keys().copied().collect::<Vec<_>>() {
+                    self.close(number, waiter.clone());
+                }
+            }
+            Command::Listen(listener) => {
+                self.listeners.retain(|_, listener| listener.strong_count() > 0);
+                let key = self.new_key();
+                self.listeners.insert(key, listener);
+            }
+            Command::Send(key, frame) => self.with_peer(key, |peer, _| peer.send(&frame)),
+            Command::Connected(key, id, outcome) => {
+                self.with_peer(key, |peer, context| peer.connected(id, outcome, context))
+            }
+        }
+    }
+
+    /// A key for a new task, which is due at once.
+    fn new_key(&mut self) -> usize {
+        self.next_key += 1;
+        self.context.schedule(Task::Sockets(self.next_key), self.context.now);
+        self.next_key
+    }
+
+    /// Changes a peer, if it is still there, and makes it due.
+    fn with_peer(&mut self, key: usize, change: impl FnOnce(&mut Peer, &mut Context)) {
+        if let Some(peer) = self.peers.get_mut(&key) {
+            change(peer, &mut self.context);
+            self.context.schedule(Task::Sockets(key), self.context.now);
+        }
+    }
+
+    /// The key of the peer with this id, which is made if there is none. One whose connection has been silent
+    /// for longer than anyone waits is replaced, since a healed network may take minutes to revive that connection.
+    fn peer_key(&mut self, interface: &Arc<Interface>, id: u128) -> usize {
+        let ids = (interface.address.id, id);
+        match self.peer_keys.get(&ids).copied() {
+            Some(key) if !self.peers[&key].is_given_up(self.context.now) => return key,
+            Some(key) => self.remove_peer(key, "the open connection (it fell silent)"),
+            None => {}
+        }
+        let key = self.new_key();
+        self.peers.insert(key, Peer::new(key, Arc::clone(interface), id, self.context.now));
+        self.peer_keys.insert(ids, key);
+        key
+    }
+
+    fn remove_peer(&mut self, key: usize, why: &str) {
+        if let Some(peer) = self.peers.remove(&key) {
+            self.peer_keys.remove(&(peer.interface.address.id, peer.id));
+            self.context.unschedule(Task::Sockets(key));
+            peer.end(why, &mut self.context);
+        }
+    }
+
+    fn replay_early(&mut self, number: u32, mut early: Vec<(usize, PortFrame)>) {
+        early.extend(self.context.ports.get_mut(&number).into_iter().flat_map(|port| port.early.drain(..)));
+        for (key, hello) in early {
+            self.with_peer(key, |peer, context| peer.receive_for_port(number, hello, context));
+        }
+    }
+
+    fn close(&mut self, number: u32, waiter: mpsc::Sender<()>) {
+        let Some(port) = self.context.ports.get_mut(&number) else { return };
+        port.close_waiters.push(waiter);
+        if port.closing_until.is_none() {
+            port.closing_until = Some(self.context.now + LINGER);
+            self.context.report(number, Event::Close);
+        }
+    }
+
+    fn serve(&mut self, task: Task) {
+        let (key, now) = match task {
+            Task::Port(number) => return self.serve_port(number),
+            Task::Sockets(key) => (key, self.context.now),
+        };
+        if let Some(peer) = self.peers.get_mut(&key) {
+            match peer.serve(&mut self.context) {
+                Some(wake) => self.context.watch(key, peer.watches(), wake),
+                None => self.remove_peer(key, ""),
+            }
+        } else if let Some((interface, _)) = self.interfaces.get(&key).cloned() {
+            let mut acceptor = lock(&interface.acceptor);
+            let own_port = |number| {
+                self.context.ports.get(&number).filter(|port| Arc::ptr_eq(&port.interface, &interface))
+            };
+            let incoming = acceptor.poll(now, |number| own_port(number).map(|port| port.key));
+            self.context.watch(key, acceptor.watches(), acceptor.next_wake());
+            drop(acceptor);
+            for incoming in incoming {
+                if incoming.hello.to != interface.address.id {
+                    incoming.deny();
+                    continue;
+                }
+                let key = self.peer_key(&interface, incoming.hello.from);
+                self.with_peer(key, |peer, context| peer.accept(incoming, context));
+            }
+        } else if let Some(listener) = self.listeners.get(&key).and_then(Weak::upgrade) {
+            match listener.socket().accept() {
+                Ok(socket) => {
+                    self.context.watch(key, [Watch::new(listener.socket(), true, false)], Duration::MAX);
+                    if let Some(socket) = socket {
+                        listener.accepted(socket);
+                    }
+                }
+                Err(_) => self.context.schedule(task, now + RETRY),
+            }
+        }
+    }
+
+    fn serve_port(&mut self, number: u32) {
+        let now = self.context.now;
+        let Some(port) = self.context.ports.get_mut(&number) else { return };
+        let Some(open) = &mut port.open else {
+            return if port.closing_until.is_some() {
+                self.remove_port(number)
+            };
+        };
+        let heard = |(&rank, key)| Event::Peer(rank, PeerEvent::Heard(self.peers[key].heard));
+        let events: Vec<_> = port.contacts.iter().map(heard).chain(port.events.drain(..)).collect();
+        let (closes, mut actions) = (events.iter().any(|event| matches!(event, Event::Close)), Vec::new());
+        let wake = open.service.advance(now, events, &mut actions);
+        let (roster, interface, closing_until) =
+            (Arc::clone(&open.roster), Arc::clone(&port.interface), port.closing_until);
+        for (rank, action) in actions.into_iter().filter(|_| closes || closing_until.is_none()) {
+            let known = self.context.ports[&number].contacts.get(&rank).copied();
+            let key = known.unwrap_or_else(|| self.peer_key(&interface, roster.members[rank].0.id));
+            self.with_peer(key, |peer, context| peer.act(number, rank, action, context));
+        }
+        let Some(until) = closing_until else { return self.context.schedule(Task::Port(number), wake) };
+        let keys: Vec<usize> = self.context.ports[&number].contacts.values().copied().collect();
+        if closes {
+            keys.iter().for_each(|&key| {
+                self.with_peer(key, |peer, _| peer.send_to_port(number, PortFrame::Close(number)))
+            });
+        }
+        if now < until && keys.iter().any(|key| !self.peers[key].is_given_up(now)) {
+            self.context.schedule(Task::Port(number), until);
+        } else {
+            self.remove_port(number);
+        }
+    }
+
+    fn remove_port(&mut self, number: u32) {
+        let Some(PortState { interface, open, early, contacts, close_waiters, .. }) =
+            self.context.ports.remove(&number)
+        else {
+            return;
+        };
+        self.context.unschedule(Task::Port(number));
+        self.replay_early(number, early);
+        for key in contacts.into_values() {
+            self.with_peer(key, |peer, _| peer.forget(number));
+        }
+        self.interfaces.retain(|_, (known, ports)| {
+            *ports -= usize::from(Arc::ptr_eq(known, &interface));
+            *ports > 0
+        });
+        let is_unused =
+            |peer: &Peer| !self.interfaces.values().any(|(known, _)| Arc::ptr_eq(known, &peer.interface));
+        if !self.interfaces.values().any(|(known, _)| Arc::ptr_eq(known, &interface)) {
+            for key in
+                self.peers.iter().filter(|(_, peer)| is_unused(peer)).map(|(&key, _)| key).collect::<Vec<_>>()
+            {
+                self.remove_peer(key, "");
+            }
+        }
+        // Whoever waits for the port to close finds its service and its listeners released.
+        drop((open, interface));
+        drop(close_waiters);
+    }
+
+    /// A bug that struck one port or peer must not leave the others unwatched.
+    fn abandon(&mut self, task: Task) {
+        match task {
+            Task::Port(number) => self.remove_port(number),
+            Task::Sockets(key) => {
+                self.remove_peer(key, "the open connection (Ignis panicked; please report this)")
+            }
+        }
+    }
+}

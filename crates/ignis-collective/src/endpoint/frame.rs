@@ -1,0 +1,32 @@
+//! What two endpoints say on their control connection.
+
+use serde::{Deserialize, Serialize};
+
+use crate::transport::Lane;
+
+#[derive(Serialize, Deserialize)]
+pub enum Frame {
+    Heartbeat,
+    /// For the port with this number.
+    Port(u32, PortFrame),
+    /// For the data connection with this id.
+    Connection(u64, Vec<u8>),
+    /// The sender has given up the data connection with this id, and may dial a new one.
+    Reset(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum PortFrame {
+    /// Each of two ports sends this first, and nothing else until it has the other's.
+    Hello {
+        port: u32,
+        rank: usize,
+    },
+    Message(Vec<u8>),
+    /// The sender has made ready for a link on the data connection with this id.
+    Open(Lane, u64),
+    /// The sender's port, which has this number, is closing. The answer is `Closed`.
+    Close(u32),
+    /// The port that the receiver has written to no longer talks to it.
+    Closed,
+}

@@ -1,0 +1,310 @@
+//! A peer's data connections, and the links that are being opened on them.
+//!
+//! Either end may ask for a link. Each end makes ready for it and sends `Open`, and a link exists once both have.
+//! A connection that has broken is replaced when the next link needs it, and its id tells the two apart.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use ignis_os::doorbell::Watch;
+
+use super::event_loop::{Command, Context};
+use super::frame::{Frame, PortFrame};
+use super::peer::{Peer, Slot};
+use super::{Event, PeerEvent};
+use crate::base::log::log;
+use crate::net::{Channel, Hello, Incoming};
+use crate::transport::{
+    Connected, Connection, Control, Lane, LinkSlot, LinkSpec, Opening, Setup, TRANSPORTS,
+};
+
+/// How soon to call an [`Opening`] again that may be waiting for room rather than for the peer.
+const RETRY: Duration = Duration::from_millis(20);
+
+/// A data connection's id, and the connection once its transport has set it up.
+type Data = (u64, Option<Arc<dyn Connection>>);
+
+pub struct Links {
+    /// For each of [`TRANSPORTS`].
+    connections: Vec<Slot<Data>>,
+    /// By their local ports and lanes.
+    pending: BTreeMap<(u32, Lane), PendingLink>,
+    /// Tells a set-up that runs on another thread that the peer is still there.
+    alive: Arc<()>,
+}
+
+#[derive(Default)]
+struct PendingLink {
+    /// The connection on which this end is ready, and how to finish the link.
+    own: Option<(u64, Opening)>,
+    /// The connection on which the peer is ready.
+    theirs: Option<u64>,
+}
+
+/// A link's id at the end that has this port, where `rank` is at the other end.
+fn link_id(port: u32, rank: usize, lane: Lane) -> u64 {
+    u64::from(port) << 17 | (rank as u64) << 1 | lane as u64
+}
+
+impl Links {
+    pub fn new(transports: usize) -> Self {
+        Self {
+            connections: (0..transports).map(|_| Slot::Idle).collect(),
+            pending: BTreeMap::new(),
+            alive: Arc::default(),
+        }
+    }
+
+    /// Notes that a link is wanted: by this end, or by the peer if it names the connection that it is ready on.
+    pub fn request(&mut self, port: u32, lane: Lane, theirs: Option<u64>) {
+        let pending = self.pending.entry((port, lane)).or_default();
+        pending.theirs = theirs.or(pending.theirs);
+    }
+
+    pub fn forget(&mut self, port: u32) {
+        for lane in [Lane::Collectives, Lane::Messages] {
+            self.pending.remove(&(port, lane));
+        }
+    }
+
+    fn index_of(&self, id: u64) -> Option<usize> {
+        self.connections.iter().position(|slot| matches!(slot, Slot::Open((known, _)) if *known == id))
+    }
+
+    pub fn receive(&self, id: u64, message: &[u8]) {
+        if let Some(Slot::Open((_, Some(connection)))) =
+            self.index_of(id).map(|index| &self.connections[index])
+        {
+            connection.receive(message);
+        }
+    }
+
+    /// Drops a connection. The links that are open on it keep it until they end.
+    pub fn reset(&mut self, id: u64) {
+        if let Some(index) = self.index_of(id) {
+            self.connections[index] = Slot::Idle;
+        }
+    }
+
+    pub fn disconnect(&mut self) {
+        self.connections.fill_with(Slot::default);
+    }
+
+    /// Lets each connection work. Returns how soon to do so again.
+    fn poll(&self) -> Duration {
+        self.open().map(|connection| connection.poll()).min().unwrap_or(Duration::MAX)
+    }
+
+    fn open(&self) -> impl Iterator<Item = &Arc<dyn Connection>> {
+        self.connections
+            .iter()
+            .filter_map(|slot| if let Slot::Open((_, open)) = slot { open.as_ref() } else { None })
+    }
+
+    pub fn watches(&self) -> Vec<Watch<'_>> {
+        let dials = self.connections.iter().filter_map(Slot::dial).flat_map(|dial| dial.watches());
+        dials.chain(self.open().filter_map(|connection| connection.watch())).collect()
+    }
+}
+
+impl Peer {
+    /// Returns when to call it again.
+    pub(super) fn advance_links(&mut self, context: &mut Context) -> Duration {
+        let mut wake = context.now.saturating_add(self.links.poll());
+        for (port, lane) in self.links.pending.keys().copied().collect::<Vec<_>>() {
+            if self.is_answered(port) && self.advance_link(port, lane, context) {
+                wake = wake.min(context.now + RETRY);
+            }
+        }
+        for index in 0..self.links.connections.len() {
+            let Slot::Dialing(dial, port) = &mut self.links.connections[index] else { continue };
+            match (dial.poll(context.now), dial.hello, *port) {
+                (Poll::Pending, ..) => wake = wake.min(dial.next_wake()),
+                (Poll::Ready(Ok((channel, _))), hello, port) => self.set_up(channel, hello, port, context),
+                // The peer may have closed only that port, so the next one dials for itself.
+                (Poll::Ready(Err(error)), _, port) => {
+                    (self.links.connections[index], wake) = (Slot::Idle, context.now);
+                    self.fail_links(port, &io::Error::other(format!("tried {}", error.tried)), context);
+                }
+            }
+        }
+        wake
+    }
+
+    /// Returns whether both ends are ready, and the link waits only for its transport.
+    fn advance_link(&mut self, port: u32, lane: Lane, context: &mut Context) -> bool {
+        let (Some(contact), Some(open)) = (self.contacts.get(&port), &context.ports[&port].open) else {
+            return false;
+        };
+        let Some(index) = open.roster.transport([open.roster.rank, contact.rank]) else {
+            self.finish_link(
+                port,
+                lane,
+                "none",
+                Err(io::Error::other("the two have no transport in common")),
+                context,
+            );
+            return false;
+        };
+        let (own, theirs) = self
+            .links
+            .pending
+            .get(&(port, lane))
+            .map_or((None, None), |it| (it.own.as_ref().map(|own| own.0), it.theirs));
+        let (id, connection) = match &self.links.connections[index] {
+            Slot::Idle => {
+                self.links.connections[index] = self.dial(port, index as u8, context);
+                return false;
+            }
+            // A link that both ends are ready for still gets what was sent before the connection ended.
+            &Slot::Open((id, Some(ref connection)))
+                if connection.is_broken() && (own, theirs) != (Some(id), Some(id)) =>
+            {
+                self.send(&Frame::Reset(id));
+                self.links.connections[index] = self.dial(port, index as u8, context);
+                return false;
+            }
+            Slot::Open((id, Some(connection))) => (*id, Arc::clone(connection)),
+            _ => return false,
+        };
+        if own != Some(id) {
+            let spec = LinkSpec {
+                id: link_id(port, contact.rank, lane),
+                peer_id: link_id(contact.port, open.roster.rank, lane),
+                topology: Arc::clone(&open.roster.topology),
+                waker: open.waker.clone(),
+            };
+            self.links.pending.entry((port, lane)).or_default().own =
+                Some((id, Arc::clone(&connection).open(spec)));
+            self.send_to_port(port, PortFrame::Open(lane, id));
+        }
+        theirs == Some(id) && !self.try_finish(port, lane, connection.transport(), context)
+    }
+
+    /// Returns whether the link has been handed to its port.
+    fn try_finish(&mut self, port: u32, lane: Lane, transport: &'static str, context: &mut Context) -> bool {
+        let own = self.links.pending.get_mut(&(port, lane)).and_then(|pending| pending.own.as_mut());
+        let Some(link) = own.and_then(|(_, opening)| opening().transpose()) else { return false };
+        self.finish_link(port, lane, transport, link, context);
+        true
+    }
+
+    fn finish_link(
+        &mut self,
+        port: u32,
+        lane: Lane,
+        transport: &'static str,
+        link: io::Result<LinkSlot>,
+        context: &mut Context,
+    ) {
+        if let Some((_, contact)) = self.links.pending.remove(&(port, lane)).zip(self.contacts.get(&port)) {
+            context.report(port, Event::Peer(contact.rank, PeerEvent::Link(lane, transport, link)));
+        }
+    }
+
+    fn fail_links(&mut self, port: u32, error: &io::Error, context: &mut Context) {
+        let open = context.ports.get(&port).and_then(|state| state.open.as_ref());
+        let Some(transport) = open
+            .zip(self.contacts.get(&port))
+            .map(|(open, contact)| open.roster.transport_name(contact.rank))
+        else {
+            return;
+        };
+        for lane in [Lane::Collectives, Lane::Messages] {
+            self.finish_link(
+                port,
+                lane,
+                transport,
+                Err(io::Error::new(error.kind(), error.to_string())),
+                context,
+            );
+        }
+    }
+
+    /// A contact is ending. The peer may have opened a link and sent on it just before, so that is finished first.
+    pub(super) fn end_links(&mut self, port: u32, context: &mut Context) {
+        for lane in [Lane::Collectives, Lane::Messages] {
+            if self
+                .links
+                .pending
+                .get(&(port, lane))
+                .is_some_and(|pending| pending.own.is_some() && pending.theirs.is_some())
+            {
+                self.links.poll();
+                self.advance_link(port, lane, context);
+            }
+        }
+        self.fail_links(
+            port,
+            &io::Error::other("it has closed its communicator, or cannot be reached"),
+            context,
+        );
+    }
+
+    pub(super) fn accept_data(&mut self, incoming: Incoming, context: &mut Context) {
+        let hello = incoming.hello;
+        match self.links.connections.get(usize::from(hello.purpose)) {
+            Some(slot) if self.contacts.contains_key(&hello.key_id) => match slot.yields_to(&hello) {
+                true => self.set_up(incoming.accept(), hello, hello.key_id, context),
+                false => incoming.defer(),
+            },
+            _ => incoming.deny(),
+        }
+    }
+
+    /// Gives an authenticated socket to its transport. `port` is the local port that it was made for.
+    fn set_up(&mut self, channel: Channel, hello: Hello, port: u32, context: &mut Context) {
+        let (index, id, key) = (usize::from(hello.purpose), hello.connection, self.key);
+        // If that port has closed since, any other contact knows the same address.
+        let address = [port].into_iter().chain(self.contacts.keys().copied()).find_map(|port| {
+            let roster = &context.ports.get(&port)?.open.as_ref()?.roster;
+            roster.members[self.contacts.get(&port)?.rank].0.transports.get(index)?.clone()
+        });
+        let (Some(transport), Some(peer_address)) = (self.interface.transports[index].clone(), address)
+        else {
+            return self.links.connections[index] = Slot::Idle;
+        };
+        self.links.connections[index] = Slot::Open((id, None));
+        channel.socket.unwatch();
+        let endpoint = Arc::downgrade(&context.endpoint);
+        let command = move |command| {
+            if let Some(endpoint) = endpoint.upgrade() {
+                endpoint.send(command);
+            }
+        };
+        let send = command.clone();
+        let control = Control {
+            send: Box::new(move |message| send(Command::Send(key, Frame::Connection(id, message)))),
+            peer: Arc::downgrade(&self.links.alive),
+        };
+        let is_listener = self.interface.address.id < self.id;
+        let setup = Setup { channel, peer_process: self.process, peer_address, is_listener, control };
+        transport.connect(setup, Box::new(move |outcome| command(Command::Connected(key, id, outcome))));
+    }
+
+    pub fn connected(&mut self, id: u64, outcome: Connected, context: &mut Context) {
+        let Some(index) = self.links.index_of(id) else { return };
+        match outcome {
+            Ok(connection) => {
+                log!(DEBUG, "connected to process {} over {}", self.process, connection.transport());
+                self.links.connections[index] = Slot::Open((id, Some(connection)));
+            }
+            Err(error) => {
+                self.links.connections[index] = Slot::Idle;
+                self.send(&Frame::Reset(id));
+                log!(
+                    DEBUG,
+                    "cannot connect to process {} over {}: {error}",
+                    self.process,
+                    TRANSPORTS[index].name()
+                );
+                for (port, _) in self.links.pending.keys().copied().collect::<Vec<_>>() {
+                    self.fail_links(port, &error, context);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The process's one endpoint: the listeners, connections, heartbeats and thread that all its communicators share.
+//!
+//! ```text
+//! endpoint     one for each process, with one thread
+//!   Interface  listeners and open transports; a process has one unless its communicators differ in settings
+//!     Peer     another process: one control connection, and one data connection for each transport in use
+//!     Port     one rank of one communicator, known to its peers by a number, as a TCP port is
+//! ```
+//!
+//! A port costs no descriptor, and making one takes no exchange with any peer. The endpoint knows nothing of
+//! calls or failures: it carries bytes between ports, opens links, and tells each port's [`Service`] what
+//! happened to the ranks that it has been in contact with.
+
+#![forbid(unsafe_code)]
+
+mod event_loop;
+mod frame;
+mod interface;
+mod links;
+mod peer;
+mod port;
+mod roster;
+mod thread;
+
+use std::io;
+use std::time::Duration;
+
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::interface::Address;
+pub(crate) use self::interface::{InterfaceOptions, SleeperPool};
+pub(crate) use self::port::{Port, PortWaker};
+pub(crate) use self::roster::Roster;
+pub use self::thread::say_goodbye;
+use crate::transport::{Lane, LinkSlot};
+
+/// What runs on an open port. The endpoint thread calls it, so it must not block. Time is that thread's own
+/// clock, which stands still while the process is stopped. It is dropped once its port has closed.
+pub(crate) trait Service: Send {
+    /// Takes the `events` that have happened since the last call, adds to `actions`, and returns when to call it
+    /// again. It is also called after a [`PortWaker::wake`].
+    fn advance(&mut self, now: Duration, events: Vec<Event>, actions: &mut Vec<(usize, Action)>) -> Duration;
+}
+
+pub(crate) enum Event {
+    /// Something has happened with this rank.
+    Peer(usize, PeerEvent),
+    /// This process was stopped for so long, just before this time.
+    Paused(Duration, Duration),
+    /// The port is closing. The actions that follow are the last that it sends.
+    Close,
+}
+
+pub(crate) enum PeerEvent {
+    /// The rank's port has answered, from the process with this id.
+    Connected(u32),
+    /// When anything last came from the rank's process. This precedes every other event of a call.
+    Heard(Duration),
+    Message(Vec<u8>),
+    /// The rank's port or its connection has closed. What it sent before has been delivered.
+    Closed,
+    /// The rank could not be reached, with what was tried. If it was `refused`, its host is there but its port is not.
+    Unreachable {
+        refused: bool,
+        tried: String,
+    },
+    /// A link that either end asked for, with the name of its transport.
+    Link(Lane, &'static str, io::Result<LinkSlot>),
+}
+
+/// What a service wants done with a rank. The first action for a rank connects to it.
+pub(crate) enum Action {
+    /// Messages to one rank arrive in order.
+    Send(Vec<u8>),
+    OpenLink(Lane),
+}
+
+/// A listener that is no port's, which the endpoint thread accepts on.
+pub(crate) trait Listener: Send + Sync {
+    fn socket(&self) -> &ignis_os::socket::Socket;
+
+    /// Takes a new connection. It must not block.
+    fn accepted(&self, socket: ignis_os::socket::Socket);
+}

@@ -1,0 +1,96 @@
+//! A rank's hold on the endpoint.
+
+use std::sync::{Arc, Weak, mpsc};
+use std::task::Waker;
+use std::time::Duration;
+
+use super::event_loop::Command;
+use super::interface::{Address, Interface, InterfaceOptions, SleeperPool};
+use super::thread::{Endpoint, Lease};
+use super::{Listener, Roster, Service};
+use crate::Result;
+use crate::base::settings::Settings;
+use crate::net::Key;
+
+/// How long a closing port waits for its peers to read its last messages. Exiting first could destroy them.
+pub const LINGER: Duration = Duration::from_millis(250);
+
+/// A port is reserved first, so that its number can be put in a roster, and then opened with that roster.
+/// Peers that write to it in between wait. Dropping it closes it, which takes at most about [`LINGER`].
+pub(crate) struct Port {
+    pub number: u32,
+    key: Key,
+    interface: Arc<Interface>,
+    lease: Lease,
+}
+
+impl Port {
+    /// Reserves a port for a job with this key, and starts the endpoint if the process has none.
+    pub fn reserve(options: InterfaceOptions, settings: &Settings, ranks: usize, key: Key) -> Result<Self> {
+        let lease = Lease::new()?;
+        Ok(Self::on(lease.endpoint.interface(options, settings, ranks)?, key, lease))
+    }
+
+    /// Reserves a port for a communicator of some of the same ranks.
+    pub fn reserve_another(&self) -> Self {
+        Self::on(Arc::clone(&self.interface), self.key, self.lease.clone())
+    }
+
+    fn on(interface: Arc<Interface>, key: Key, lease: Lease) -> Self {
+        let number = lease.endpoint.next_port();
+        // The endpoint thread must know the port before any peer can learn its number.
+        let (sender, reserved) = mpsc::channel();
+        lease.endpoint.send(Command::Reserve(number, Arc::clone(&interface), key, sender));
+        let _ = reserved.recv();
+        Self { number, key, interface, lease }
+    }
+
+    /// `waker` wakes the thread that waits on the port's links.
+    pub fn open(&self, roster: Arc<Roster>, service: Box<dyn Service>, waker: Waker) {
+        self.lease.endpoint.send(Command::Open(self.number, roster, service, waker));
+    }
+
+    /// Has the endpoint thread accept on `listener` for as long as that and the endpoint live.
+    pub fn listen(&self, listener: Weak<dyn Listener>) {
+        self.lease.endpoint.send(Command::Listen(listener));
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.interface.address
+    }
+
+    /// How many lower ranks of the job are threads of this process.
+    pub fn thread(&self) -> usize {
+        self.interface.options.thread
+    }
+
+    pub fn sleepers(&self) -> Weak<SleeperPool> {
+        Arc::downgrade(&self.interface.sleepers)
+    }
+
+    pub fn waker(&self) -> PortWaker {
+        PortWaker { endpoint: Arc::downgrade(&self.lease.endpoint), port: self.number }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        let (sender, closed) = mpsc::channel();
+        self.lease.endpoint.send(Command::Close(self.number, sender));
+        let _ = closed.recv_timeout(LINGER * 8);
+    }
+}
+
+/// Makes the endpoint thread call a port's service. It holds nothing open.
+pub(crate) struct PortWaker {
+    endpoint: Weak<Endpoint>,
+    port: u32,
+}
+
+impl PortWaker {
+    pub fn wake(&self) {
+        if let Some(endpoint) = self.endpoint.upgrade() {
+            endpoint.send(Command::Wake(self.port));
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What a rank knows of its communicator's members.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::interface::Address;
+use crate::base::hex;
+use crate::base::settings::Settings;
+use crate::model::topology::Topology;
+use crate::net::{self, Key};
+use crate::transport::TRANSPORTS;
+
+pub(crate) struct Roster {
+    pub rank: usize,
+    /// The same on all ranks, and different for each communicator.
+    pub identity: Key,
+    pub settings: Arc<Settings>,
+    pub topology: Arc<Topology>,
+    /// Each rank's interface, and the number of its port there.
+    pub members: Vec<(Arc<Address>, u32)>,
+    /// The time between heartbeats, which suits the rank with the shortest peer timeout.
+    pub heartbeat: Duration,
+}
+
+impl Roster {
+    /// A short name for the communicator, which says nothing of its key.
+    pub fn id(&self) -> String {
+        hex(&self.identity.sign(&"id")[..6])
+    }
+
+    /// The roster of a communicator of `members`, each a rank of this one with its new port. This rank is among them.
+    pub fn derive(&self, members: &[(usize, u32)]) -> Self {
+        let places = members.iter().map(|member| self.topology.places[member.0]).collect();
+        Self {
+            rank: members.iter().position(|member| member.0 == self.rank).expect("the rank is a member"),
+            identity: self.identity.derive(&members),
+            settings: Arc::clone(&self.settings),
+            topology: Arc::new(Topology::new(places, self.settings.reproducible)),
+            members: members.iter().map(|&(rank, port)| (Arc::clone(&self.members[rank].0), port)).collect(),
+            heartbeat: self.heartbeat,
+        }
+    }
+
+    /// The index in [`TRANSPORTS`] of the transport between two ranks. Both get the same answer.
+    pub(super) fn transport(&self, ranks: [usize; 2]) -> Option<usize> {
+        let has = |rank: usize, index: usize| {
+            self.members[rank].0.transports.get(index).is_some_and(Option::is_some)
+        };
+        (0..TRANSPORTS.len()).find(|&index| {
+            TRANSPORTS[index].needs_shared_memory() == self.topology.share_memory(ranks[0], ranks[1])
+                && ranks.iter().all(|&rank| has(rank, index))
+        })
+    }
+
+    pub fn transport_between(&self, ranks: [usize; 2]) -> &'static str {
+        self.transport(ranks).map_or("none", |index| TRANSPORTS[index].name())
+    }
+
+    pub fn transport_name(&self, peer: usize) -> &'static str {
+        self.transport_between([self.rank, peer])
+    }
+
+    /// Where to dial a rank, best first.
+    pub(super) fn addresses(&self, peer: usize) -> Vec<net::Address> {
+        let (own, theirs, places) =
+            (&self.members[self.rank].0, &self.members[peer].0, &self.topology.places);
+        if self.topology.share_memory(self.rank, peer) {
+            return vec![net::Address::Local(theirs.local_name())];
+        }
+        // An address that both hosts have, such as a container bridge's, leads back here.
+        let is_also_ours = |address: &SocketAddr| {
+            places[self.rank].host != places[peer].host && own.tcp.iter().any(|own| own.ip() == address.ip())
+        };
+        let mut addresses = theirs.tcp.clone();
+        addresses.sort_by_key(is_also_ours);
+        addresses.into_iter().map(net::Address::Tcp).collect()
+    }
+}

@@ -1,0 +1,211 @@
+//! A communicator's part of the endpoint thread. It feeds the failure detector, hands links to the engine, and
+//! answers for the rank's status.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::state::{State, closed};
+use crate::base::log::log;
+use crate::endpoint::{Action, Event, PeerEvent, Service};
+use crate::membership::{Absence, Input, Membership, Message, Output};
+use crate::net::encode;
+use crate::status::{RankStatus, Registration, Reply};
+use crate::transport::{Lane, LinkSlot};
+use crate::{Error, ErrorKind, lock};
+
+/// What other threads ask of the monitor.
+pub(crate) enum Command {
+    Input(Input),
+    OpenLink(usize, Lane),
+    /// Asks for a rank's status, with all its recent calls or not.
+    Status(usize, bool, Reply),
+}
+
+/// What the monitors of two ranks say to each other.
+#[derive(Serialize, Deserialize)]
+enum Control {
+    Membership(Message),
+    StatusRequest(bool),
+    Status(RankStatus),
+}
+
+pub struct Monitor {
+    state: Arc<State>,
+    membership: Membership,
+    /// The links that the engine has been given.
+    links: BTreeSet<(usize, Lane)>,
+    /// The process id of each rank that it has been in contact with.
+    processes: BTreeMap<usize, u32>,
+    status_requests: Vec<(usize, Reply)>,
+    has_left: bool,
+    _registration: Option<Registration>,
+}
+
+impl Service for Monitor {
+    fn advance(&mut self, now: Duration, events: Vec<Event>, actions: &mut Vec<(usize, Action)>) -> Duration {
+        self.membership.start(now);
+        let mut closes = false;
+        for event in events {
+            match event {
+                Event::Peer(rank, event) => self.handle(rank, event, now, actions),
+                Event::Paused(length, at) => self.input(Input::Paused(length, at), now),
+                Event::Close => closes = true,
+            }
+        }
+        let commands = std::mem::take(&mut *lock(&self.state.commands));
+        for command in commands.into_iter().chain(closes.then_some(Command::Input(Input::Close))) {
+            match command {
+                Command::Input(input) => self.input(input, now),
+                Command::OpenLink(rank, lane) if self.links.contains(&(rank, lane)) => {}
+                Command::OpenLink(rank, lane) => actions.push((rank, Action::OpenLink(lane))),
+                Command::Status(..) if !self.membership.is_in_use() => {}
+                Command::Status(rank, all_calls, reply) if rank == self.state.rank => {
+                    reply.send(self.status(all_calls))
+                }
+                Command::Status(rank, all_calls, reply) => {
+                    actions.push((rank, Action::Send(encode(&Control::StatusRequest(all_calls)))));
+                    self.status_requests.push((rank, reply));
+                }
+            }
+        }
+        let wake = self.membership.advance(now, &self.state.recorder);
+        let messages = self.membership.contacts.outbox.drain(..);
+        actions.extend(
+            messages.map(|(rank, message)| (rank, Action::Send(encode(&Control::Membership(message))))),
+        );
+        for output in self.membership.outputs.drain(..) {
+            match output {
+                Output::Ready => self.state.answer(|answers| answers.is_ready = true),
+                Output::Verified => self.state.answer(|answers| answers.is_verified = true),
+                Output::Shrunk(outcome) => self.state.answer(|answers| answers.shrunk = Some(outcome)),
+                Output::Subgroup(port, outcome) => {
+                    drop(self.state.answer(|answers| answers.subgroups.insert(port, outcome)))
+                }
+                Output::Diagnosis(error) => self.state.deliver(|inbox| inbox.diagnosis = Some(error)),
+                Output::Failed(error, last_allowed) => {
+                    let error = self.state.set_fault(error, last_allowed);
+                    log!(DEBUG, rank = self.state.rank, "failed: {error}");
+                }
+            }
+        }
+        wake
+    }
+}
+
+impl Monitor {
+    pub fn new(state: Arc<State>, registration: Option<Registration>) -> Self {
+        let roster = &state.roster;
+        let membership = Membership::new(
+            roster.rank,
+            roster.members.len(),
+            roster.settings.peer_timeout,
+            roster.heartbeat,
+        );
+        let (links, processes, status_requests) = Default::default();
+        Self {
+            state,
+            membership,
+            links,
+            processes,
+            status_requests,
+            has_left: false,
+            _registration: registration,
+        }
+    }
+
+    fn input(&mut self, input: Input, now: Duration) {
+        self.has_left |= matches!(input, Input::Leave | Input::Close);
+        self.membership.handle(input, now, &self.state.recorder);
+    }
+
+    fn handle(&mut self, rank: usize, event: PeerEvent, now: Duration, actions: &mut Vec<(usize, Action)>) {
+        let input = match event {
+            PeerEvent::Connected(process) => {
+                self.processes.insert(rank, process);
+                return;
+            }
+            PeerEvent::Link(lane, transport, link) => return self.hand_over(rank, lane, transport, link),
+            PeerEvent::Heard(time) => Input::Heard(rank, time),
+            PeerEvent::Closed => Input::Closed(rank),
+            PeerEvent::Unreachable { refused: true, tried } => {
+                Input::Unreachable(rank, Absence::Refused, tried)
+            }
+            PeerEvent::Unreachable { tried, .. } => Input::Unreachable(rank, Absence::Silent, tried),
+            PeerEvent::Message(bytes) => match postcard::from_bytes(&bytes) {
+                Ok(Control::Membership(message)) => Input::Message(rank, message),
+                Ok(Control::StatusRequest(all_calls)) => {
+                    return actions
+                        .push((rank, Action::Send(encode(&Control::Status(self.status(all_calls))))));
+                }
+                Ok(Control::Status(status)) => {
+                    let asked = self.status_requests.extract_if(.., |(asked, _)| *asked == rank);
+                    return asked.for_each(|(_, reply)| reply.send(status.clone()));
+                }
+                Err(_) => {
+                    Input::Unreachable(rank, Absence::Silent, "the open connection (it sent nonsense)".into())
+                }
+            },
+        };
+        if matches!(input, Input::Closed(_) | Input::Unreachable(..)) {
+            self.status_requests.retain(|(asked, _)| *asked != rank);
+            // A rank that was contacted only for a link or for its status is not the detector's concern yet.
+            if !self.membership.contacts.known.contains_key(&rank) {
+                return;
+            }
+        }
+        self.input(input, now);
+    }
+
+    fn hand_over(&mut self, peer: usize, lane: Lane, transport: &'static str, link: io::Result<LinkSlot>) {
+        let (state, rank) = (&self.state, self.state.rank);
+        if !self.links.insert((peer, lane)) || self.has_left {
+            return;
+        }
+        if transport != state.roster.transport_name(peer) {
+            lock(&state.fallbacks).insert(peer, transport);
+        }
+        // The engine may not be waiting for this link, but its peer is. So a local cause fails the communicator now.
+        let error = match link {
+            Ok(link) => return state.deliver(|inbox| inbox.links.push((peer, lane, link))),
+            Err(error) if matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::StorageFull) => {
+                Error::system(format_args!("set up a link to rank {peer}"), error).on_rank(rank)
+            }
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                let message =
+                    format!("rank {rank} cannot reach rank {peer} with IGNIS_TRANSPORT={transport}: {error}");
+                Error::about(ErrorKind::Connection, [rank, peer], message)
+            }
+            Err(error) => {
+                return state.deliver(|inbox| inbox.links.push((peer, lane, LinkSlot::broken(error))));
+            }
+        };
+        state.fail(error);
+    }
+
+    fn status(&self, all_calls: bool) -> RankStatus {
+        let mut status = self.state.status(all_calls);
+        if let Some(stall) = self.membership.stall() {
+            let peers = stall.peers.iter().filter(|_| stall.call > Some(status.completed));
+            status.waits_for = Vec::from_iter(peers.chain(&stall.partners).copied().collect::<BTreeSet<_>>());
+        }
+        status.processes = self.processes.iter().map(|(&peer, &process)| (peer, process)).collect();
+        status.shrinking = self.membership.is_shrinking;
+        status
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let panicked = || Error::new(ErrorKind::System, "the endpoint thread panicked; please report this");
+        self.state.set_fault(if self.has_left { closed() } else { panicked() }, 0);
+        self.state.answer(|answers| answers.is_closed = true);
+        // A status request refers to the state, so one that was left here would keep it alive.
+        lock(&self.state.commands).clear();
+    }
+}

@@ -1,0 +1,155 @@
+//! The local socket over which two processes pass handles. Only the endpoint thread reads it.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Waker;
+use std::time::Duration;
+
+use ignis_os::Handle;
+use ignis_os::doorbell::{Doorbell, Watch};
+use ignis_os::local;
+use ignis_os::process::Process;
+use ignis_os::segment::Mapping;
+use ignis_os::socket::Socket;
+
+use super::segment::Segment;
+use super::{Factory, ShmLink, ring_bytes};
+use crate::base::error::garbled;
+use crate::base::lock;
+use crate::transport::{Connection, LINK_ID_BITS, LinkSlot, LinkSpec, Opening, Sleeper, TransportFactory};
+
+// A handle comes with two words. The first has a link's id in its low bits, and one of these above them.
+/// The sender's outgoing segment for the link.
+const SEGMENT: u64 = 0;
+/// A user's shared buffer. The second word is its size, and the slot that it takes is added to this number.
+const REGION: u64 = 2;
+/// A doorbell, whose id is the second word.
+const DOORBELL: u64 = 1;
+
+pub struct ShmConnection {
+    socket: Socket,
+    pub peer: Process,
+    is_broken: AtomicBool,
+    inboxes: Mutex<BTreeMap<u64, Weak<Inbox>>>,
+    /// The peer's doorbells by their ids, and the ids of this process's that the peer has.
+    doorbells: Mutex<BTreeMap<u32, Doorbell>>,
+    given_doorbells: Mutex<BTreeSet<u32>>,
+}
+
+/// What has arrived for one link.
+pub struct Inbox {
+    waker: Waker,
+    segment: Mutex<Option<Handle>>,
+    /// The slots of shared buffers, in the order of arrival, each with its mapping unless that failed.
+    pub regions: Mutex<Vec<(usize, Option<Mapping>)>>,
+}
+
+impl ShmConnection {
+    pub fn new(socket: Socket, peer_process: u32) -> io::Result<Self> {
+        let peer = local::peer(&socket, peer_process)?;
+        let (inboxes, doorbells, given_doorbells) = Default::default();
+        Ok(Self { socket, peer, is_broken: false.into(), inboxes, doorbells, given_doorbells })
+    }
+
+    fn send(&self, link: u64, kind: u64, word: u64, handle: &Handle) -> io::Result<()> {
+        local::send_parcel(&self.socket, &self.peer, [link | kind << LINK_ID_BITS, word], &[handle])
+    }
+
+    pub fn send_region(&self, link: u64, slot: usize, bytes: usize, handle: &Handle) -> io::Result<()> {
+        self.send(link, REGION + slot as u64, bytes as u64, handle)
+    }
+
+    /// Lets the peer ring a doorbell by its id. Returns false if the socket has no room for it now.
+    pub fn give_doorbell(&self, sleeper: &Sleeper) -> bool {
+        let mut given = lock(&self.given_doorbells);
+        given.contains(&sleeper.id)
+            || self.send(0, DOORBELL, sleeper.id.into(), sleeper.doorbell.handle()).is_ok()
+                && given.insert(sleeper.id)
+    }
+
+    /// Rings one of the peer's doorbells. One that has yet to arrive is rung when it does.
+    #[cold]
+    pub fn ring(&self, id: u32) {
+        if let Some(doorbell) = lock(&self.doorbells).get(&id) {
+            doorbell.ring();
+        }
+    }
+
+    pub fn close_link(&self, id: u64) {
+        lock(&self.inboxes).retain(|&other, inbox| other != id && inbox.strong_count() > 0);
+    }
+
+    /// Returns whether a handle had arrived.
+    fn receive_handle(&self) -> io::Result<bool> {
+        let Some(mut message) = local::receive_parcel(&self.socket)? else { return Ok(false) };
+        let [first, word] = message.words;
+        let (link, kind) = (first & ((1 << LINK_ID_BITS) - 1), first >> LINK_ID_BITS);
+        let handle = message.handles.pop().ok_or_else(|| garbled("a message with no handle"))?;
+        let inbox = lock(&self.inboxes).get(&link).and_then(Weak::upgrade);
+        match (kind, inbox) {
+            (DOORBELL, _) => {
+                lock(&self.doorbells).insert(word as u32, Doorbell::from_handle(handle));
+                self.ring(word as u32);
+            }
+            (SEGMENT, Some(inbox)) => *lock(&inbox.segment) = Some(handle),
+            (REGION.., Some(inbox)) => {
+                let mapping = Mapping::read_only(&handle, word as usize).ok();
+                lock(&inbox.regions).push(((kind - REGION) as usize, mapping));
+                inbox.waker.wake_by_ref();
+            }
+            // The link has closed.
+            (_, None) => {}
+        }
+        Ok(true)
+    }
+}
+
+impl Connection for ShmConnection {
+    fn transport(&self) -> &'static str {
+        Factory.name()
+    }
+
+    fn open(self: Arc<Self>, LinkSpec { id, peer_id, topology, waker }: LinkSpec) -> Opening {
+        let inbox = Arc::new(Inbox { waker, segment: Mutex::default(), regions: Mutex::default() });
+        lock(&self.inboxes).insert(id, Arc::downgrade(&inbox));
+        let (ring_bytes, mut outgoing) = (ring_bytes(&topology), None);
+        Box::new(move || {
+            if outgoing.is_none() {
+                let (handle, segment) = Segment::create(ring_bytes)?;
+                match self.send(peer_id, SEGMENT, 0, &handle) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                    sent => outgoing = Some(sent.map(|()| segment)?),
+                }
+            }
+            let Some(handle) = lock(&inbox.segment).take() else {
+                return if self.is_broken() { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(None) };
+            };
+            let segments = [outgoing.take().expect("it was made above"), Segment::open(&handle, ring_bytes)?];
+            let link = ShmLink::new(segments, Arc::clone(&self), [id, peer_id], Arc::clone(&inbox));
+            Ok(Some(LinkSlot::Shm(Box::new(link))))
+        })
+    }
+
+    fn is_broken(&self) -> bool {
+        self.is_broken.load(Relaxed)
+    }
+
+    fn poll(&self) -> Duration {
+        while !self.is_broken() {
+            match self.receive_handle() {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(_) => self.is_broken.store(true, Relaxed),
+            }
+        }
+        Duration::MAX
+    }
+
+    fn watch(&self) -> Option<Watch<'_>> {
+        (!self.is_broken()).then(|| Watch::new(&self.socket, true, false))
+    }
+}

@@ -1,0 +1,73 @@
+//! Many links over one ordered byte stream, such as a TCP connection.
+//!
+//! Each link's bytes travel in *frames* that name it. No thread stands between the stream and the links:
+//! whichever link wants bytes reads the stream, straight into its own memory if the frame is its own, and into the
+//! other link's *inbox* if not. Three rules keep one link from holding up another:
+//!
+//! - A sender may be at most a *window* ahead of its reader, which bounds every inbox.
+//! - The rest of a frame that the stream did not take is copied to a *backlog*, which any writer flushes.
+//! - A writer that is blocked by other links' bytes asks the peer's endpoint thread to *drain* them.
+//!
+//! Credits and drain requests go over the control connection. Were they sent on the stream, they could arrive after
+//! a sender had exited, and its kernel would answer with a reset that discards the data it had yet to deliver.
+
+mod link;
+mod multiplexer;
+mod reading;
+#[cfg(test)]
+mod tests;
+mod writing;
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::task::Waker;
+
+use ignis_os::socket::Socket;
+
+pub use self::multiplexer::{DELIVERY_TIMEOUT, Multiplexer, deliver_before_exit};
+use super::Direction;
+
+/// An ordered, reliable byte stream to a peer process. No method blocks.
+pub trait Stream: Send {
+    /// Takes as many bytes as it has room for, which may be none.
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Fills the start of `into` with bytes that have arrived, which may be none. It writes nothing else there.
+    fn read(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize>;
+
+    /// Returns a socket that becomes ready when the stream can move in `direction`, or else wakes `waker` then.
+    fn arm(&mut self, direction: Direction, waker: &Waker) -> Option<Arc<Socket>>;
+
+    /// The longest write that it usually takes whole.
+    fn longest_write(&self) -> usize {
+        usize::MAX
+    }
+
+    /// How many of the bytes written so far would be lost if this process exited now.
+    fn undelivered(&mut self) -> u64 {
+        0
+    }
+}
+
+/// A frame starts with the receiving link's id and the length of what follows, both little-endian.
+const FRAME_HEADER_BYTES: usize = size_of::<u64>() + size_of::<u32>();
+/// How far a link's sender may be ahead of its reader. It is more than a kernel's socket buffers hold.
+const WINDOW: u64 = 16 << 20;
+
+/// Copies as much of `from` as fits to the start of `into`, and returns how much that was.
+pub fn copy_to_uninit(from: &[u8], into: &mut [MaybeUninit<u8>]) -> usize {
+    let bytes = from.len().min(into.len());
+    // SAFETY: both slices hold `bytes`, and `into` is borrowed exclusively, so they do not overlap.
+    unsafe { from.as_ptr().copy_to_nonoverlapping(into.as_mut_ptr().cast(), bytes) };
+    bytes
+}
+
+/// Lets a reader fill initialised memory.
+///
+/// # Safety
+/// Only initialised bytes are written through the result.
+unsafe fn as_uninit(bytes: &mut [u8]) -> &mut [MaybeUninit<u8>] {
+    // SAFETY: the layouts are equal, and the caller leaves every byte initialised.
+    unsafe { &mut *(std::ptr::from_mut(bytes) as *mut [MaybeUninit<u8>]) }
+}

@@ -1,0 +1,187 @@
+//! Reads frames from the stream, and sorts them among the links.
+
+use std::collections::VecDeque;
+use std::io;
+use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
+
+use super::multiplexer::{ControlMessage, Shared};
+use super::{FRAME_HEADER_BYTES, WINDOW, as_uninit, copy_to_uninit};
+use crate::base::error::garbled;
+
+/// Read along with a frame's header, so that a small message takes one system call.
+const READ_AHEAD: usize = 8 << 10;
+/// The most that one read moves into an inbox.
+const LONGEST_READ: usize = 64 << 10;
+/// How many reads one call makes for other links before it returns to its own work.
+const MOST_READS: usize = 64;
+/// A large frame is left this long for its own link, which saves a copy if that link is reading.
+pub const LEAVE_FOR: Duration = Duration::from_micros(500);
+
+#[derive(Default)]
+pub struct Reader {
+    /// Bytes read from the stream since it was opened.
+    pub position: u64,
+    /// The position that the peer has asked for, and when the last bytes came.
+    pub drain: Option<(u64, Instant)>,
+    /// The start of a frame header.
+    header: Vec<u8>,
+    /// The link that the current frame is for, and how many of its bytes are still in the stream.
+    owner: u64,
+    left: usize,
+    /// When another link first found the current frame in its way, since its owner last read.
+    left_since: Option<Instant>,
+    buffer: Vec<u8>,
+    is_garbled: bool,
+}
+
+/// A link's bytes that have left the stream but have not been asked for.
+#[derive(Default)]
+pub struct Inbox {
+    bytes: VecDeque<u8>,
+    /// Bytes that the link has taken since it was opened, and how many of them the sender has been told of.
+    pub consumed: u64,
+    credited: u64,
+}
+
+impl Inbox {
+    fn take(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
+        let (front, back) = self.bytes.as_slices();
+        let first = copy_to_uninit(front, into);
+        let taken = first + copy_to_uninit(back, &mut into[first..]);
+        self.bytes.drain(..taken);
+        if self.bytes.is_empty() {
+            self.bytes.shrink_to(2 * READ_AHEAD);
+        }
+        taken
+    }
+}
+
+impl Shared {
+    /// Fills the start of `into` with the next bytes of link `id`. It writes only initialised bytes.
+    pub fn read(&mut self, id: u64, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+        let mut done = self.link(id).inbox.take(into);
+        let outcome = self.read_stream(id, into, &mut done);
+        let link = self.link(id);
+        link.inbox.consumed += done as u64;
+        if link.inbox.consumed - link.inbox.credited >= WINDOW / 4 {
+            link.inbox.credited = link.inbox.consumed;
+            let credit = ControlMessage::Credit(link.peer_id, link.inbox.consumed);
+            self.tell_peer(&credit);
+        }
+        self.is_broken |= outcome.is_err();
+        // What arrived before a failure is still good, and the failure shows again at the next read.
+        if done > 0 { Ok(done) } else { outcome.map(|()| 0) }
+    }
+
+    fn read_stream(&mut self, id: u64, into: &mut [MaybeUninit<u8>], done: &mut usize) -> io::Result<()> {
+        for _ in 0..MOST_READS {
+            let rest = &mut into[*done..];
+            if self.reader.owner == id {
+                self.reader.left_since = None;
+            }
+            let own = if self.reader.owner == id { self.reader.left.min(rest.len()) } else { 0 };
+            let may_have_more = if rest.is_empty() {
+                false
+            } else if own >= READ_AHEAD / 2 {
+                let got = self.stream.read(&mut rest[..own])?;
+                self.reader.position += got as u64;
+                self.reader.left -= got;
+                *done += got;
+                got == own
+            } else {
+                let may_have_more = self.read_into_inboxes(Some(id))?;
+                *done += self.link(id).inbox.take(rest);
+                may_have_more
+            };
+            if !may_have_more {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the next bytes are a large frame of another link's, which that link may be about to read itself.
+    pub fn leaves_frame(&mut self, reader: Option<u64>) -> bool {
+        let Reader { owner, left, left_since, .. } = &mut self.reader;
+        let keeps_up = self.links.get(owner).is_some_and(|link| link.inbox.bytes.len() <= READ_AHEAD);
+        *left > READ_AHEAD
+            && reader != Some(*owner)
+            && keeps_up
+            && left_since.get_or_insert_with(Instant::now).elapsed() < LEAVE_FOR
+    }
+
+    /// Makes one read on behalf of the link `reader`. Returns whether the stream may have more.
+    fn read_into_inboxes(&mut self, reader: Option<u64>) -> io::Result<bool> {
+        if self.reader.is_garbled {
+            return Err(garbled("more than its credits allow"));
+        } else if self.leaves_frame(reader) {
+            return Ok(false);
+        }
+        let Reader { position, header, owner, left, left_since, buffer, is_garbled, .. } = &mut self.reader;
+        let wanted =
+            if reader == Some(*owner) { READ_AHEAD } else { (*left).clamp(READ_AHEAD, LONGEST_READ) };
+        buffer.resize(buffer.len().max(wanted), 0);
+        // SAFETY: a stream writes only initialised bytes.
+        let got = self.stream.read(unsafe { as_uninit(&mut buffer[..wanted]) })?;
+        *position += got as u64;
+        let mut bytes = &buffer[..got];
+        while !bytes.is_empty() {
+            let is_header = *left == 0;
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(if is_header {
+                FRAME_HEADER_BYTES - header.len()
+            } else {
+                *left
+            }));
+            if is_header {
+                header.extend(part);
+                if let Some((id, length)) =
+                    header.split_first_chunk().and_then(|(id, rest)| Some((*id, *rest.first_chunk()?)))
+                {
+                    (*owner, *left, *left_since) =
+                        (u64::from_le_bytes(id), u32::from_le_bytes(length) as usize, None);
+                    header.clear();
+                }
+                continue;
+            }
+            *left -= part.len();
+            // The frames of a link that has closed are dropped.
+            if let Some(link) = self.links.get_mut(owner) {
+                link.inbox.bytes.extend(part);
+                *is_garbled |= link.inbox.bytes.len() as u64 > WINDOW;
+                if reader != Some(*owner) {
+                    link.waker.wake_by_ref();
+                }
+            }
+        }
+        Ok(got == wanted)
+    }
+
+    /// Reads towards the position that the peer has asked for. Returns how soon to go on.
+    pub fn drain(&mut self) -> Duration {
+        let Some((target, mut moved)) = self.reader.drain.take() else { return Duration::MAX };
+        let before = self.reader.position;
+        for _ in 0..MOST_READS {
+            match (self.reader.position < target).then(|| self.read_into_inboxes(None)) {
+                Some(Ok(true)) => {}
+                Some(Ok(false)) => break,
+                None | Some(Err(_)) => return Duration::MAX,
+            }
+        }
+        if self.reader.position > before {
+            moved = Instant::now();
+        }
+        self.reader.drain = Some((target, moved));
+        (moved.elapsed() / 4).max(LEAVE_FOR)
+    }
+
+    /// Reads all that has arrived. Closing a socket that has unread input would reset the connection, and so
+    /// discard what this end had yet to deliver.
+    pub fn read_all(&mut self) {
+        let end = self.reader.position + WINDOW;
+        while self.reader.position < end
+            && matches!(self.read_into_inboxes(Some(self.reader.owner)), Ok(true))
+        {}
+    }
+}

@@ -1,0 +1,107 @@
+//! Writes the links' frames to the stream, in turn.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+
+use super::FRAME_HEADER_BYTES;
+use super::multiplexer::{ControlMessage, Shared};
+
+/// The most that a link copies to the backlog only to get its turn behind other links.
+const LONGEST_WAITING_FRAME: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Writer {
+    /// Bytes written to the stream since it was opened.
+    pub position: u64,
+    /// Frames that the stream has not taken whole: the link's id, the bytes, and how many of them are written.
+    /// A link has at most one here.
+    backlog: VecDeque<(u64, Vec<u8>, usize)>,
+    /// The link of the latest frame, and the position at which that frame will end.
+    latest: (u64, u64),
+    /// Where the latest frame of any other link ends.
+    others_end: u64,
+    drain_requested: u64,
+}
+
+impl Shared {
+    /// Takes some of `parts`, in order, as a frame of link `id`. They may still be in the backlog afterwards.
+    pub fn write(&mut self, id: u64, parts: [&[u8]; 2]) -> io::Result<usize> {
+        if !self.flush(id)? {
+            return Ok(0);
+        }
+        let must_wait = !self.writer.backlog.is_empty();
+        let longest =
+            if must_wait { LONGEST_WAITING_FRAME } else { self.stream.longest_write() - FRAME_HEADER_BYTES };
+        let link = self.link(id);
+        let length = (parts[0].len() + parts[1].len()).min(longest).min(link.credit as usize);
+        let (peer_id, length_bytes) = (link.peer_id.to_le_bytes(), (length as u32).to_le_bytes());
+        let first = parts[0].len().min(length);
+        let mut header = [0; FRAME_HEADER_BYTES];
+        header[..peer_id.len()].copy_from_slice(&peer_id);
+        header[peer_id.len()..].copy_from_slice(&length_bytes);
+        let mut frame = [&header, &parts[0][..first], &parts[1][..length - first]].map(IoSlice::new);
+        let written = if must_wait || length == 0 {
+            0
+        } else {
+            self.stream.write(&frame).inspect_err(|_| self.is_broken = true)?
+        };
+        if length == 0 || written == 0 && !must_wait {
+            return Ok(0);
+        }
+
+        let writer = &mut self.writer;
+        writer.position += written as u64;
+        if writer.latest.0 != id {
+            writer.others_end = writer.latest.1;
+        }
+        writer.latest = (id, writer.latest.1 + (FRAME_HEADER_BYTES + length) as u64);
+        let mut unwritten = &mut frame[..];
+        IoSlice::advance_slices(&mut unwritten, written);
+        let is_queued = written < FRAME_HEADER_BYTES + length;
+        if is_queued {
+            writer.backlog.push_back((
+                id,
+                unwritten.iter().map(|part| &**part).collect::<Vec<_>>().concat(),
+                0,
+            ));
+        }
+        let link = self.link(id);
+        (link.credit, link.is_queued) = (link.credit - length as u64, is_queued);
+        Ok(length)
+    }
+
+    /// Writes as much of the backlog as the stream takes. Returns whether it holds nothing of link `id` now.
+    pub fn flush(&mut self, id: u64) -> io::Result<bool> {
+        while let Some((owner, bytes, done)) = self.writer.backlog.front_mut() {
+            let written =
+                self.stream.write(&[IoSlice::new(&bytes[*done..])]).inspect_err(|_| self.is_broken = true)?;
+            self.writer.position += written as u64;
+            *done += written;
+            // Windows reports room only after a write has found none, so a short write does not end the loop.
+            if written == 0 {
+                break;
+            } else if *done == bytes.len() {
+                if let Some(link) = self.links.get_mut(owner) {
+                    link.is_queued = false;
+                    if *owner != id {
+                        link.waker.wake_by_ref();
+                    }
+                }
+                self.writer.backlog.pop_front();
+            }
+        }
+        Ok(!self.link(id).is_queued)
+    }
+
+    /// Link `id` has found the stream full. If other links' bytes may be the cause, this has the peer read them.
+    pub fn request_drain(&mut self, id: u64) {
+        let Writer { position, latest, others_end, drain_requested, .. } = &mut self.writer;
+        let target = if latest.0 == id { *others_end } else { latest.1 }.min(*position);
+        if target > *drain_requested {
+            *drain_requested = target;
+            self.tell_peer(&ControlMessage::Drain(target));
+        }
+    }
+}

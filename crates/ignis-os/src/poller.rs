@@ -1,0 +1,57 @@
+//! Waiting for many sockets at a cost that does not grow with their number.
+
+use std::io;
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use polling::{Event, Events};
+
+use crate::doorbell::Watch;
+use crate::socket::Socket;
+
+/// Reports sockets that have become ready, by the keys that they were watched under.
+#[derive(Clone, Debug)]
+pub struct Poller(Arc<polling::Poller>);
+
+impl Poller {
+    /// A poller that watches nothing.
+    pub fn new() -> io::Result<Self> {
+        crate::process::with_room_for_handles(polling::Poller::new).map(|poller| Self(Arc::new(poller)))
+    }
+
+    /// Reports `key` once, when the socket is ready. A socket is watched by only one poller.
+    pub fn watch(&self, watch: &Watch<'_>, key: usize) -> io::Result<()> {
+        let (socket, event) = (watch.socket, Event::new(key, watch.input, watch.output));
+        let mut poller = socket.poller.lock().unwrap_or_else(PoisonError::into_inner);
+        if poller.is_some() {
+            return self.0.modify(&socket.inner, event);
+        }
+        // SAFETY: the socket records this poller below, and removes itself from it before it closes.
+        unsafe { self.0.add(&socket.inner, event)? };
+        *poller = Some(self.clone());
+        Ok(())
+    }
+
+    /// Ends the current or the next [`wait`](Self::wait), from any thread.
+    pub fn notify(&self) {
+        // This fails only when a notification is already waiting.
+        let _ = self.0.notify();
+    }
+
+    /// Sleeps until a socket is ready or `limit` passes, and returns the keys. It may return early.
+    pub fn wait(&self, limit: Duration) -> Vec<usize> {
+        const LONGEST: Duration = Duration::from_secs(3600);
+        let mut events = Events::new();
+        let _ = self.0.wait(&mut events, Some(limit.min(LONGEST)));
+        events.iter().map(|event| event.key).collect()
+    }
+}
+
+impl Socket {
+    /// Removes the socket from its poller, if it has one.
+    pub fn unwatch(&self) {
+        if let Some(poller) = self.poller.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            let _ = poller.0.delete(&self.inner);
+        }
+    }
+}
