@@ -33,7 +33,7 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
         }
         2 => decode::<(Reply, Address)>(bytes).map(|(reply, _)| drop(reply.map_err(Error::from))).count(),
         3 => decode::<(Preamble, Vec<u8>, Answer)>(bytes)
-            .map(|(_, message, _)| Handshake::new(false, true).read::<()>(&message))
+            .inspect(|(_, message, _)| assert_eq!(Handshake::new(false, true).read::<u128>(message), None))
             .count(),
         4 => {
             let sealed = UniqueId::from_bytes(&UniqueId::seal(bytes));
