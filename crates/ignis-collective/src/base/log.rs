@@ -13,7 +13,7 @@ static DEFERRED_COUNT: AtomicUsize = AtomicUsize::new(0);
 /// Logs a line now: `log!(INFO, "rank {rank} joined")`.
 macro_rules! log {
     ($level:ident, $($line:tt)*) => {
-        $crate::base::run_user_code(|| tracing::event!(tracing::Level::$level, $($line)*))
+        $crate::base::run_user_code(|| tracing::event!(target: "ignis", tracing::Level::$level, $($line)*))
     };
 }
 
@@ -22,7 +22,7 @@ macro_rules! log_later {
     ($level:ident, $($line:tt)*) => {
         if tracing::Level::$level <= tracing::level_filters::LevelFilter::current() {
             let line = format!($($line)*);
-            $crate::base::log::defer(Box::new(move || tracing::event!(tracing::Level::$level, "{line}")));
+            $crate::base::log::defer(Box::new(move || tracing::event!(target: "ignis", tracing::Level::$level, "{line}")));
         }
     };
 }
