@@ -13,14 +13,14 @@ from typing import Any
 
 import ignis
 
-PATIENCE = 180
+TIME_LIMIT = 180
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def run(*command, **variables):
     """Runs a program that must succeed, with these environment variables added."""
     done = subprocess.run(
-        list(map(str, command)), env=os.environ | variables, capture_output=True, text=True, timeout=PATIENCE
+        list(map(str, command)), env=os.environ | variables, capture_output=True, text=True, timeout=TIME_LIMIT
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
@@ -65,7 +65,7 @@ def on_processes(size: int, body: Callable[[int], Any], dying: Sequence[int] = (
         answers = []
         for rank, (process, pipe) in enumerate(ranks):
             try:
-                answers.append(pipe.recv() if pipe.poll(PATIENCE) else (None, f"rank {rank} hangs"))
+                answers.append(pipe.recv() if pipe.poll(TIME_LIMIT) else (None, f"rank {rank} hangs"))
             except EOFError:
                 process.join()
                 answers.append((None, None if rank in dying else f"rank {rank} died with {process.exitcode}"))

@@ -9,7 +9,7 @@ import pytest
 
 import ignis
 from ignis.cuda import DeviceMemory
-from support import PATIENCE, on_processes
+from support import TIME_LIMIT, on_processes
 
 
 @pytest.fixture(autouse=True)
@@ -55,9 +55,9 @@ def test_another_process_maps_exported_memory() -> None:
             with DeviceMemory(8) as memory:
                 memory.write(b"ping")
                 exporter.send(memory.export())
-                assert exporter.poll(PATIENCE) and memory.read() == b"pingping"
+                assert exporter.poll(TIME_LIMIT) and memory.read() == b"pingping"
         else:
-            assert importer.poll(PATIENCE)
+            assert importer.poll(TIME_LIMIT)
             with DeviceMemory.from_ticket(importer.recv()) as memory:
                 memory.write(memory.read(4), 4)
             importer.send(None)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from support import PATIENCE, TORCHRUN, free_port
+from support import TIME_LIMIT, TORCHRUN, free_port
 
 WORKER = Path(__file__).with_name("restarted_worker.py")
 
@@ -30,14 +30,14 @@ class Agents:
         return self.all[-1]
 
     def await_file(self, name):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIME_LIMIT
         while not (self.folder / name).exists():
             assert time.monotonic() < deadline, f"no worker wrote {name}"
             time.sleep(0.05)
 
 
 def check_success(folder, *processes):
-    assert [process.wait(PATIENCE) for process in processes] == [0, 0]
+    assert [process.wait(TIME_LIMIT) for process in processes] == [0, 0]
     assert [(folder / f"sum of rank {rank}").read_text() for rank in (0, 1)] == ["3", "3"]
 
 

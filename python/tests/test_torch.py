@@ -13,7 +13,7 @@ from torch.distributed import ReduceOp
 
 import ignis
 import ignis.torch
-from support import PATIENCE, on_processes
+from support import TIME_LIMIT, on_processes
 from torch_support import RANKS, as_ranks, file_stores, new_gloo_group
 
 NUMBERS = "int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
@@ -289,9 +289,9 @@ def test_a_rank_may_exit_without_destroying_its_group():
         try:
             for rank in ranks:
                 rank.start()
-            ranks[0].join(PATIENCE)
+            ranks[0].join(TIME_LIMIT)
             store().set("rank 0 has exited", "")
-            ranks[1].join(PATIENCE)
+            ranks[1].join(TIME_LIMIT)
             assert [rank.exitcode for rank in ranks] == [0, 0]
         finally:
             for rank in ranks:

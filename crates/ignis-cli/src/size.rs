@@ -1,5 +1,7 @@
 //! Sizes as people type them.
 
+#![forbid(unsafe_code)]
+
 /// No machine holds a buffer past this, and sums of such sizes cannot overflow.
 const LARGEST: u64 = 1 << 44;
 

@@ -11,7 +11,7 @@ use std::{env, thread};
 use ignis::{Communicator, Op};
 use support::{ends_with, ignis, launch, only};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// `None` unless a test launched this process.
 fn rank() -> Option<usize> {
@@ -84,7 +84,7 @@ fn loses_rank_1() {
 
 #[test]
 fn the_first_failure_is_passed_on_after_the_others_have_reported() {
-    let ran = ends_with(7, launch("-n 3", "loses_rank_1").env("LINGER", PATIENCE.as_secs().to_string()));
+    let ran = ends_with(7, launch("-n 3", "loses_rank_1").env("LINGER", TIME_LIMIT.as_secs().to_string()));
     for start in ["[0] ", "[2] ", "ignis: "] {
         assert!(ran.errors.lines().any(|line| line.starts_with(start) && line.contains("rank 1")), "{ran:?}");
     }
@@ -122,7 +122,7 @@ fn breeds() {
     }
     let mut witness = TcpStream::connect(address).unwrap();
     witness.write_all(&[depth]).unwrap();
-    witness.set_read_timeout(Some(2 * PATIENCE)).unwrap();
+    witness.set_read_timeout(Some(2 * TIME_LIMIT)).unwrap();
     let _ = witness.read(&mut [0]);
 }
 
@@ -137,8 +137,8 @@ fn leaves_nothing(end: impl FnOnce(&mut Child, &mut [(u8, TcpStream)])) -> Optio
     let (arrived, arrivals) = std::sync::mpsc::channel();
     thread::spawn(move || listener.incoming().take(6).try_for_each(|stream| arrived.send(stream.unwrap())));
     let greet = |_| {
-        let (mut stream, mut depth) = (arrivals.recv_timeout(PATIENCE).unwrap(), [0]);
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let (mut stream, mut depth) = (arrivals.recv_timeout(TIME_LIMIT).unwrap(), [0]);
+        stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
         stream.read_exact(&mut depth).unwrap();
         (depth[0], stream)
     };

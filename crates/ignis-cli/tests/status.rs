@@ -14,10 +14,10 @@ use support::{ends_with, ignis};
 #[test]
 #[ignore = "a program that other tests launch"]
 fn stuck_rank() {
-    let Ok(seat) = std::env::var("SEAT") else { return };
-    let (rank, id) = seat.split_once(' ').unwrap();
-    let patience = Duration::from_secs(120);
-    let builder = Communicator::builder().timeout(patience).peer_timeout(patience);
+    let Ok(given) = std::env::var("RANK_AND_ID") else { return };
+    let (rank, id) = given.split_once(' ').unwrap();
+    let limit = Duration::from_secs(120);
+    let builder = Communicator::builder().timeout(limit).peer_timeout(limit);
     let mut comm = builder.join(&id.parse().unwrap(), rank.parse().unwrap(), 3).unwrap();
     comm.all_reduce(&mut [1u32; 1000], Op::Sum).unwrap();
     println!("\nready");
@@ -34,7 +34,7 @@ impl Job {
         let id: UniqueId = Communicator::builder().interface("127.0.0.1").unique_id().unwrap();
         let start = |rank| {
             let mut command = Command::new(std::env::current_exe().unwrap());
-            command.args(support::only("stuck_rank")).env("SEAT", format!("{rank} {id}"));
+            command.args(support::only("stuck_rank")).env("RANK_AND_ID", format!("{rank} {id}"));
             command.env("IGNIS_TRANSPORT", transport).env("IGNIS_INTERFACE", "127.0.0.1");
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
         };

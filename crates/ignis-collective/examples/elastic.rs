@@ -21,17 +21,17 @@ const REPLACE_AT: i64 = 200;
 /// Numbers are fixed-point, with this for 1.
 const ONE: i64 = 1 << 20;
 /// Gives a replacement its rank and the id.
-const SEAT: &str = "ELASTIC_SEAT";
+const INVITATION: &str = "ELASTIC_INVITATION";
 
 /// The steps done, the slope and the intercept.
 type State = [i64; 3];
 
 /// Trains as one rank of the launcher's job, as a replacement, or alone.
 pub fn main() -> Result<()> {
-    let seat = std::env::var(SEAT).ok();
-    let mut comm = match &seat {
-        Some(seat) => {
-            let (rank, id) = seat.split_once(' ').ok_or("a seat is a rank and an id")?;
+    let invitation = std::env::var(INVITATION).ok();
+    let mut comm = match &invitation {
+        Some(invitation) => {
+            let (rank, id) = invitation.split_once(' ').ok_or("an invitation is a rank and an id")?;
             let rank: usize = rank.parse()?;
             Communicator::join(&id.parse()?, rank, rank + 1)?
         }
@@ -78,7 +78,7 @@ fn train(
             if let Some(id) = &id {
                 // On a cluster, the scheduler would start it.
                 let mut command = Command::new(std::env::current_exe()?);
-                command.args(std::env::args_os().skip(1)).env(SEAT, format!("{} {id}", comm.size()));
+                command.args(std::env::args_os().skip(1)).env(INVITATION, format!("{} {id}", comm.size()));
                 *replacement = Some(command.spawn()?);
             }
             *comm = comm.grow(id.as_ref(), comm.size() + 1)?;

@@ -3,7 +3,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use ignis_os::shared::Region;
+use ignis_os::shared::SharedRegion;
 use ignis_reduce::Element;
 
 use crate::{Error, Result};
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 ///
 /// It starts zeroed and page-aligned, and dereferences to a slice. Peers never write to it.
 pub struct SharedMemory<T: Element = u8> {
-    region: Arc<Region>,
+    region: Arc<SharedRegion>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -21,7 +21,7 @@ impl<T: Element> SharedMemory<T> {
     /// Allocates `len` elements. Each allocation holds one descriptor or handle, so prefer few large ones.
     pub fn new(len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let region = Region::new(bytes).map_err(|source| Error::OutOfMemory { bytes, source })?;
+        let region = SharedRegion::new(bytes).map_err(|source| Error::OutOfMemory { bytes, source })?;
         Ok(Self { region, len, element: PhantomData })
     }
 }

@@ -1,5 +1,7 @@
 //! Users' buffers that live in segments, found again by address so that peers can map them.
 
+#![forbid(unsafe_code)]
+
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -9,18 +11,18 @@ use crate::Handle;
 use crate::fork::Generation;
 use crate::segment::{self, Mapping};
 
-static BY_ADDRESS: RwLock<BTreeMap<usize, Weak<Region>>> = RwLock::new(BTreeMap::new());
+static BY_ADDRESS: RwLock<BTreeMap<usize, Weak<SharedRegion>>> = RwLock::new(BTreeMap::new());
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
-/// A segment that [`Region::containing`] can find.
+/// A segment that [`SharedRegion::containing`] can find.
 #[derive(Debug)]
-pub struct Region {
+pub struct SharedRegion {
     handle: Handle,
     mapping: Mapping,
     generation: Generation,
 }
 
-impl Region {
+impl SharedRegion {
     /// Allocates `len` zeroed bytes, at least one.
     pub fn new(len: usize) -> io::Result<Arc<Self>> {
         let (handle, mapping) = segment::create(len.max(1))?;
@@ -54,7 +56,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for SharedRegion {
     fn drop(&mut self) {
         let mut regions = BY_ADDRESS.write().unwrap_or_else(PoisonError::into_inner);
         regions.remove(&self.mapping.start().addr());

@@ -98,8 +98,8 @@ impl Socket {
         self.inner.peer_addr().ok()?.as_socket().map(canonical)
     }
 
-    /// Where both ends are on this host there is no network to spare, and the pacing of a congestion
-    /// control such as BBR only lets data go cold. Linux lets anyone choose Reno, which has none.
+    /// Where both ends are on this host there is no congestion to avoid, and the pacing of a congestion
+    /// control such as BBR only lets data leave the cache. Linux lets anyone choose Reno, which has none.
     pub fn skip_pacing_within_host(&self) {
         #[cfg(target_os = "linux")]
         if let Some((own, far)) = self.local_address().zip(self.peer_address())

@@ -20,7 +20,7 @@ const WIDENING_FACTOR: f64 = 8.0;
 const CONTEXT_SWITCH: f64 = 1.0;
 
 pub(super) struct Estimate {
-    /// The most elements of a block that one segment may cover.
+    /// The most elements of a block that one fragment may cover.
     pub max_len: usize,
     pub time: f64,
 }
@@ -40,7 +40,7 @@ pub(super) struct Model<'a> {
     pub local: Capabilities,
     pub remote: Capabilities,
     pub collective: Collective,
-    /// Whether all blocks have `count` elements. If they do not, the call must be one segment.
+    /// Whether all blocks have `count` elements. If they do not, the call must be one fragment.
     pub is_even: bool,
     /// Whether there are several domains, the blocks are even, and any order of reduction is allowed.
     pub may_reorder_across_domains: bool,
@@ -88,10 +88,10 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// The elements that a rank should send to each peer in one segment.
+    /// The elements that a rank should send to each peer in one fragment.
     pub fn chunk_len(&self) -> usize {
         // Within a domain, a single chunk can be sent before the peer has read the previous one.
-        // Between domains, the sockets drain after each segment, so a long call has few segments.
+        // Between domains, the sockets drain after each fragment, so a long call has few fragments.
         let quarter = self.count / self.topology.size() / 4 * self.element_size;
         let remote = quarter.clamp(self.remote.chunk_bytes, SCRATCH_BYTES);
         (if self.topology.domains.len() == 1 { self.local.chunk_bytes } else { remote }) / self.element_size

@@ -82,7 +82,7 @@ fn exchange(view: &RankView, schedule: &mut Schedule, sends: impl Fn(usize, usiz
     let scatters = collective == Collective::Scatter;
     let gathers = matches!(collective, Collective::AllGather | Collective::Gather);
     let zero_copy = if scatters { view.zero_copy_to_idle(view.size() - 1) } else { ZeroCopy::Any };
-    let only_block = |area| Span { start: view.segment.start, ..view.block(area, rank) };
+    let only_block = |area| Span { start: view.fragment.start, ..view.block(area, rank) };
     let outgoing = |to| if gathers { only_block(Area::Input) } else { view.block(Area::Input, to) };
     let incoming = |from| if scatters { only_block(Area::Output) } else { view.block(Area::Output, from) };
     for peer in view.peers().filter(|&peer| sends(rank, peer)) {

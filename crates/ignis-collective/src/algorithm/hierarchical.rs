@@ -50,21 +50,22 @@ impl Algorithm for Hierarchical {
             _ => return None,
         };
         let whole = [model.partial_bytes, model.bytes].map(|bytes| blocks as f64 * bytes);
-        let segments = (whole[0] / (SCRATCH_BYTES * leaders) as f64).max(1.0);
-        let bytes @ [partial, result] = whole.map(|bytes| bytes / segments);
+        let fragments = (whole[0] / (SCRATCH_BYTES * leaders) as f64).max(1.0);
+        let bytes @ [partial, result] = whole.map(|bytes| bytes / fragments);
         let widening = partial * model.local.per_byte / leaders as f64;
         let local = 2.0 * model.within_domains(result / leaders as f64) + widening;
         let has_partners = self.needs_power_of_two && !model.topology.domains.len().is_power_of_two();
         let partners = if has_partners { two_phases(model, bytes, 1.0, 1.0) } else { 0.0 };
         let remote = model.oversubscription * (partners + (self.time)(model, bytes));
-        Some(Estimate { max_len, time: segments * (local + remote) })
+        Some(Estimate { max_len, time: fragments * (local + remote) })
     }
 
     fn write(&self, view: &RankView, schedule: &mut Schedule) {
         let (local_ranks, local_rank) = (view.local_ranks(), view.topology.positions[view.rank].1);
-        let leaders = leaders_per_domain(view.request.collective, view.segment.end, view.topology);
+        let leaders = leaders_per_domain(view.request.collective, view.fragment.end, view.topology);
         let scatters = view.request.collective == Collective::ReduceScatter;
-        let input = Span { len: view.segment.len() * if scatters { view.size() } else { 1 }, ..view.input() };
+        let input =
+            Span { len: view.fragment.len() * if scatters { view.size() } else { 1 }, ..view.input() };
         let output = if scatters { input.scratch(Area::Staging) } else { view.output() };
 
         let other_leaders = (0..leaders).filter(|&leader| leader != local_rank);

@@ -1,7 +1,7 @@
 //! The collective algorithms, and the planner that chooses one for each call. Nothing here does I/O.
 //!
-//! A call is cut into *segments*, so that scratch memory is bounded and data is used while it is in
-//! the cache. A segment is a list of *rounds*. All transfers of a round advance together, so a plan
+//! A call is cut into *fragments*, so that scratch memory is bounded and data is used while it is in
+//! the cache. A fragment is a list of *rounds*. All transfers of a round advance together, so a plan
 //! needs no buffering to be free of deadlock. A round has at most one message each way per pair.
 
 #![forbid(unsafe_code)]
@@ -38,8 +38,8 @@ use crate::model::request::Request;
 use crate::model::signature::Collective;
 use crate::model::topology::Topology;
 
-/// Each rank's slice of a segment is a multiple of this many elements, for the vector units.
-const SEGMENT_GRAIN: usize = 64;
+/// Each rank's slice of a fragment is a multiple of this many elements, for the vector units.
+const FRAGMENT_GRAIN: usize = 64;
 
 /// Every algorithm. Of two with the same modelled time, the planner takes the earlier.
 const ALGORITHMS: &[&dyn Algorithm] = &[
@@ -65,7 +65,7 @@ trait Algorithm: Sync {
     /// Returns `None` unless the algorithm gives the call's exact result. All ranks must get the same answer.
     fn estimate(&self, model: &Model) -> Option<Estimate>;
 
-    /// Adds one rank's rounds for one segment of a call that `estimate` accepted. The caller ends the last.
+    /// Adds one rank's rounds for one fragment of a call that `estimate` accepted. The caller ends the last.
     fn write(&self, view: &RankView, schedule: &mut Schedule);
 }
 
@@ -78,9 +78,9 @@ impl fmt::Debug for dyn Algorithm {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plan {
     algorithm: &'static dyn Algorithm,
-    /// Elements of a block in each segment.
-    pub segment_len: usize,
-    pub segments: usize,
+    /// Elements of a block in each fragment.
+    pub fragment_len: usize,
+    pub fragments: usize,
 }
 
 impl Plan {
@@ -106,11 +106,11 @@ pub(crate) fn candidates(request: &Request, topology: &Topology) -> impl Iterato
     let model = Model::new(request, topology);
     ALGORITHMS.iter().filter_map(move |&algorithm| {
         let Estimate { max_len, time } = algorithm.estimate(&model)?;
-        // Segments are of equal length. After a short one, a link would reuse memory that the peer caches.
-        let (count, grain) = (model.count, SEGMENT_GRAIN * topology.size());
+        // Fragments are of equal length. After a short one, a link would reuse memory that the peer caches.
+        let (count, grain) = (model.count, FRAGMENT_GRAIN * topology.size());
         let balanced = || count.div_ceil(count.div_ceil(max_len)).next_multiple_of(grain).min(max_len);
-        let segment_len = if count > max_len { balanced() } else { max_len };
-        Some((Plan { algorithm, segment_len, segments: count.div_ceil(segment_len).max(1) }, time))
+        let fragment_len = if count > max_len { balanced() } else { max_len };
+        Some((Plan { algorithm, fragment_len, fragments: count.div_ceil(fragment_len).max(1) }, time))
     })
 }
 
@@ -135,12 +135,12 @@ impl Planner {
         best.expect("every collective has an algorithm that always applies").0
     }
 
-    /// Replaces `into` with what `rank` does in one segment of a plan.
-    pub fn write(&self, plan: &Plan, request: &Request, rank: usize, segment: usize, into: &mut Schedule) {
-        let (start, count) = (segment * plan.segment_len, request.blocks.of(0, false).len());
-        let segment = start..count.min(start.saturating_add(plan.segment_len));
+    /// Replaces `into` with what `rank` does in one fragment of a plan.
+    pub fn write(&self, plan: &Plan, request: &Request, rank: usize, fragment: usize, into: &mut Schedule) {
+        let (start, count) = (fragment * plan.fragment_len, request.blocks.of(0, false).len());
+        let fragment = start..count.min(start.saturating_add(plan.fragment_len));
         into.clear();
-        plan.algorithm.write(&RankView { request, topology: &self.topology, rank, segment }, into);
+        plan.algorithm.write(&RankView { request, topology: &self.topology, rank, fragment }, into);
         into.end_round();
     }
 }

@@ -44,7 +44,7 @@ pub(super) fn all_reduce(view: &RankView, schedule: &mut Schedule, reduced: Span
     direct::reduce_parts(view, schedule, |rank| input.slice(rank, size), reduced);
     schedule.end_round();
     if size == 2 {
-        schedule.next_send_answers_last_receive();
+        schedule.mark_next_send_as_reply();
     }
     direct::all_gather(view, schedule, reduced, |rank| output.slice(rank, size));
 }

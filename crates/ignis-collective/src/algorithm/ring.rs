@@ -28,7 +28,7 @@ impl Algorithm for FlatRing {
         let member = view.topology.domain_starts[domain] + local_rank;
         let ring = Subgroup { size: order.len(), member, rank_of: &|member| order[member] };
         if view.request.collective == Collective::ReduceScatter {
-            let (own, len) = (|member| view.block(Area::Input, order[member]), view.segment.len());
+            let (own, len) = (|member| view.block(Area::Input, order[member]), view.fragment.len());
             let alternating = |step, _| Span { area: Area::Partial, start: step % 2 * len, len };
             return reduce_scatter(&ring, schedule, own, alternating, view.output());
         }

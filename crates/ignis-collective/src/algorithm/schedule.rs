@@ -71,7 +71,7 @@ pub(crate) struct Receive {
     pub operands: Range<usize>,
     pub reduces: bool,
     /// The index of a later send that returns this result to a peer that supplied an operand.
-    pub answers: Option<usize>,
+    pub reply: Option<usize>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -82,7 +82,7 @@ pub(crate) struct Round {
     pub overwrites: bool,
 }
 
-/// One rank's rounds for one segment. Its vectors are reused, so planning does not allocate.
+/// One rank's rounds for one fragment. Its vectors are reused, so planning does not allocate.
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
     pub rounds: Vec<Round>,
@@ -124,16 +124,16 @@ impl Schedule {
     }
 
     /// Notes that the next send returns the last reduction's result to the peer that supplied an operand.
-    pub(super) fn next_send_answers_last_receive(&mut self) {
+    pub(super) fn mark_next_send_as_reply(&mut self) {
         if let Some(receive) = self.receives.last_mut() {
-            receive.answers = Some(self.sends.len());
+            receive.reply = Some(self.sends.len());
         }
     }
 
     fn fill(&mut self, into: Span, operands: impl IntoIterator<Item = Operand>, reduces: bool) {
         let first = self.operands.len();
         self.operands.extend(operands);
-        self.receives.push(Receive { into, operands: first..self.operands.len(), reduces, answers: None });
+        self.receives.push(Receive { into, operands: first..self.operands.len(), reduces, reply: None });
     }
 
     /// Makes a round of the steps since the last one, if there are any.
@@ -161,13 +161,13 @@ impl Schedule {
     }
 }
 
-/// One rank's view of one segment of a call, from which an algorithm writes that rank's schedule.
+/// One rank's view of one fragment of a call, from which an algorithm writes that rank's schedule.
 pub(super) struct RankView<'a> {
     pub request: &'a Request,
     pub topology: &'a Topology,
     pub rank: usize,
-    /// The part of each block that this segment covers.
-    pub segment: Range<usize>,
+    /// The part of each block that this fragment covers.
+    pub fragment: Range<usize>,
 }
 
 impl RankView<'_> {
@@ -186,17 +186,17 @@ impl RankView<'_> {
     }
 
     pub fn input(&self) -> Span {
-        Span::new(Area::Input, self.segment.clone())
+        Span::new(Area::Input, self.fragment.clone())
     }
 
     pub fn output(&self) -> Span {
-        Span::new(Area::Output, self.segment.clone())
+        Span::new(Area::Output, self.fragment.clone())
     }
 
-    /// This segment of `rank`'s block, in an input or output that has a block for each rank.
+    /// This fragment of `rank`'s block, in an input or output that has a block for each rank.
     pub fn block(&self, area: Area, rank: usize) -> Span {
         let whole = Span::new(area, self.request.blocks.of(rank, area == Area::Output));
-        if matches!(self.request.blocks, Blocks::Even(_)) { whole.part(self.segment.clone()) } else { whole }
+        if matches!(self.request.blocks, Blocks::Even(_)) { whole.part(self.fragment.clone()) } else { whole }
     }
 
     /// One operand from each of `ranks`, where this rank's is `own`.

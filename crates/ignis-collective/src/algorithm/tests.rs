@@ -20,7 +20,7 @@ struct Rank {
     /// The address of each area. In place, the input and the output overlap.
     starts: [usize; 4],
     schedule: Schedule,
-    segment: usize,
+    fragment: usize,
     round: usize,
     sent: Vec<bool>,
     received: Vec<bool>,
@@ -135,10 +135,10 @@ fn run(plan: Plan, requests: &[Request], planner: &Planner) -> Vec<Rank> {
         for me in 0..ranks.len() {
             let rank = &mut ranks[me];
             match rank.current() {
-                None if rank.segment == plan.segments => continue,
+                None if rank.fragment == plan.fragments => continue,
                 None => {
-                    planner.write(&plan, &requests[me], me, rank.segment, &mut rank.schedule);
-                    (rank.segment, rank.round) = (rank.segment + 1, 0);
+                    planner.write(&plan, &requests[me], me, rank.fragment, &mut rank.schedule);
+                    (rank.fragment, rank.round) = (rank.fragment + 1, 0);
                 }
                 Some(_) if rank.sent.iter().chain(&rank.received).all(|&done| done) => rank.round += 1,
                 Some(round) => {
@@ -201,8 +201,8 @@ fn planner(topology: Topology, algorithm: &str) -> Planner {
 
 fn check_plan(mut plan: Plan, request: &Request, planner: &Planner, in_place: fn(usize) -> bool, case: &str) {
     let (count, size) = (request.blocks.of(0, false).len(), planner.topology.size());
-    if plan.segment_len != usize::MAX {
-        (plan.segment_len, plan.segments) = (7, count.div_ceil(7).max(1));
+    if plan.fragment_len != usize::MAX {
+        (plan.fragment_len, plan.fragments) = (7, count.div_ceil(7).max(1));
     }
     let requests =
         Vec::from_iter((0..size).map(|rank| Request { in_place: in_place(rank), ..request.clone() }));

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use super::{Algorithm, Collective, Estimate, Model, RankView, Schedule};
 
 thread_local! {
-    static SEGMENTS_WRITTEN: Cell<usize> = const { Cell::new(0) };
+    static FRAGMENTS_WRITTEN: Cell<usize> = const { Cell::new(0) };
 }
 
 pub(super) struct Relay;
@@ -23,7 +23,7 @@ impl Algorithm for Relay {
     }
 
     fn write(&self, view: &RankView, schedule: &mut Schedule) {
-        SEGMENTS_WRITTEN.set(SEGMENTS_WRITTEN.get() + 1);
+        FRAGMENTS_WRITTEN.set(FRAGMENTS_WRITTEN.get() + 1);
         let (rank, size, root) = (view.rank, view.size(), view.request.root);
         if rank != root {
             schedule.receive((rank + size - 1) % size, view.output());
@@ -39,7 +39,7 @@ impl Algorithm for Relay {
 
 #[test]
 fn it_runs_on_a_real_communicator_only_when_forced() {
-    for (name, segments) in [("Relay", 3), ("auto", 0)] {
+    for (name, fragments) in [("Relay", 3), ("auto", 0)] {
         std::thread::scope(|scope| {
             for mut comm in crate::Communicator::builder().algorithm(name).local(4).unwrap() {
                 scope.spawn(move || {
@@ -47,7 +47,7 @@ fn it_runs_on_a_real_communicator_only_when_forced() {
                     let mut buffer = data_of(comm.rank());
                     comm.broadcast(&mut buffer, 2).unwrap();
                     comm.barrier().unwrap();
-                    assert_eq!((buffer, SEGMENTS_WRITTEN.get()), (data_of(2), segments));
+                    assert_eq!((buffer, FRAGMENTS_WRITTEN.get()), (data_of(2), fragments));
                 });
             }
         });

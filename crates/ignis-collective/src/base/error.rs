@@ -1,5 +1,7 @@
 use std::sync::Arc;
+
 use std::{fmt, io};
+use strum::VariantArray;
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +9,8 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+// A kind's position is its code on the wire, so new ones go last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, VariantArray)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument was refused before anything was sent. The communicator stays usable if every rank's was.
@@ -30,25 +33,6 @@ pub enum ErrorKind {
     System,
     /// Too few ranks could be reached for this side to go on after a shrink.
     NoMajority,
-}
-
-impl ErrorKind {
-    /// In the order of their codes on the wire.
-    const ALL: [Self; 10] = {
-        use ErrorKind::*;
-        [
-            InvalidArgument,
-            InvalidSetting,
-            InvalidUsage,
-            Mismatch,
-            RankLost,
-            Timeout,
-            Aborted,
-            Connection,
-            System,
-            NoMajority,
-        ]
-    };
 }
 
 /// What failed, on which ranks, and what to try. A failed communicator repeats its first error.
@@ -153,7 +137,7 @@ impl From<&Error> for WireError {
 
 impl From<WireError> for Error {
     fn from(fault: WireError) -> Self {
-        let kind = ErrorKind::ALL.get(usize::from(fault.kind)).copied().unwrap_or(ErrorKind::System);
+        let kind = ErrorKind::VARIANTS.get(usize::from(fault.kind)).copied().unwrap_or(ErrorKind::System);
         Self::about(kind, fault.ranks, fault.message)
     }
 }

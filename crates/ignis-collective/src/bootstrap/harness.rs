@@ -1,5 +1,7 @@
 //! What a rank or a rendezvous may be sent while the ranks meet.
 
+#![forbid(unsafe_code)]
+
 use std::io::IoSlice;
 use std::time::Duration;
 
@@ -11,7 +13,7 @@ use super::join::{RankInfo, places};
 use super::rendezvous::{Rendezvous, Reply};
 use crate::Error;
 use crate::base::{hex, random};
-use crate::endpoint::Address;
+use crate::endpoint::InterfaceAddress;
 use crate::harness::decode;
 use crate::model::topology::Topology;
 use crate::net::{Acceptor, Answer, Channel, Handshake, Key, Listeners, Preamble};
@@ -31,7 +33,9 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
             let domains: Vec<usize> = (0..infos.len()).collect();
             Topology::new(places(&infos, &domains), false).size()
         }
-        2 => decode::<(Reply, Address)>(bytes).map(|(reply, _)| drop(reply.map_err(Error::from))).count(),
+        2 => decode::<(Reply, InterfaceAddress)>(bytes)
+            .map(|(reply, _)| drop(reply.map_err(Error::from)))
+            .count(),
         3 => decode::<(Preamble, Vec<u8>, Answer)>(bytes)
             .inspect(|(_, message, _)| assert_eq!(Handshake::new(false, true).read::<u128>(message), None))
             .count(),

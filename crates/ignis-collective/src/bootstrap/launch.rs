@@ -45,7 +45,7 @@ const LAUNCHERS: [Launcher; 4] = [
         rank: "RANK",
         size: "WORLD_SIZE",
         local_size: &["LOCAL_WORLD_SIZE"],
-        // Not TORCHELASTIC_RESTART_COUNT: each state's agent keeps a count of its own.
+        // Not TORCHELASTIC_RESTART_COUNT: each node's agent keeps a count of its own.
         job: &["IGNIS_JOB", "TORCHELASTIC_RUN_ID"],
         secret: None,
     },
@@ -112,7 +112,7 @@ impl Launch {
                 None => step("SLURM_STEP_NUM_NODES").map(|nodes| nodes == "1"),
             };
         let master =
-            get("MASTER_ADDR").or_else(|| step("SLURM_STEP_NODELIST").map(|nodes| first_state(&nodes)));
+            get("MASTER_ADDR").or_else(|| step("SLURM_STEP_NODELIST").map(|nodes| first_node(&nodes)));
         if all_here == Some(false) && master.is_none() {
             let message = format!(
                 "{} started ranks on several hosts; set MASTER_ADDR to rank 0's host for all of them",
@@ -161,7 +161,7 @@ impl Launch {
 }
 
 /// The first name of a Slurm list such as `gpu[07-09,12],cpu1`.
-fn first_state(list: &str) -> String {
+fn first_node(list: &str) -> String {
     let (mut name, mut in_brackets, mut skipping) = (String::new(), false, false);
     for letter in list.chars() {
         match letter {
@@ -223,11 +223,11 @@ mod tests {
     }
 
     #[test]
-    fn slurm_lists_give_their_first_state() {
+    fn slurm_lists_give_their_first_node() {
         for (list, first) in
             [("a", "a"), ("a1,b2", "a1"), ("n[3,5-7],m", "n3"), ("r[1-2]n[01-04]-ib", "r1n01-ib")]
         {
-            assert_eq!(first_state(list), first);
+            assert_eq!(first_node(list), first);
         }
     }
 }

@@ -37,9 +37,9 @@ pub fn offer(
     // SAFETY: the segment is longer than the nonce, and nobody else has it yet.
     unsafe { mapping.start().cast::<[u8; 32]>().write(nonce(key, rank)) };
     doorbell.sleep(&mut [Watch::new(&socket, false, true)], TIMEOUT);
-    // Parcels are taken only from those who show that they belong to the job.
+    // Handles are taken only from those who show that they belong to the job.
     socket.send(&[IoSlice::new(&key.sign(&"locality"))])?;
-    local::send_parcel(&socket, &local::peer(&socket, leader_process)?, [rank as u64, 0], &[&handle])?;
+    local::send_handles(&socket, &local::peer(&socket, leader_process)?, [rank as u64, 0], &[&handle])?;
     Ok(socket)
 }
 
@@ -61,12 +61,12 @@ pub fn examine(listener: &Listener, offers: usize, key: &Key, doorbell: &Doorbel
             if *have < pass.len() || !key.verify(&"locality", *pass) {
                 return *have < pass.len();
             }
-            let Some(parcel) = local::receive_parcel(socket).transpose() else { return true };
+            let Some(message) = local::receive_handles(socket).transpose() else { return true };
             judged += 1;
-            proven.extend(parcel.ok().and_then(|parcel| {
+            proven.extend(message.ok().and_then(|message| {
                 let (rank, view) = (
-                    parcel.words[0] as usize,
-                    Mapping::read_only(parcel.handles.first()?, SEGMENT_BYTES).ok()?,
+                    message.words[0] as usize,
+                    Mapping::read_only(message.handles.first()?, SEGMENT_BYTES).ok()?,
                 );
                 // SAFETY: the view is longer than the nonce.
                 (unsafe { view.start().cast::<[u8; 32]>().read_volatile() } == nonce(key, rank))

@@ -1,8 +1,8 @@
 //! How ranks find each other, and learn which of them share memory.
 //!
 //! They all dial one *rendezvous*, which holds a [`UniqueId`]'s address or the one that a launcher
-//! implies. It relays a few rounds in each of which every rank gets every rank's payload. Then it is gone, and no rank is special.
-//! The result is a roster, and the port that this rank has reserved for the communicator.
+//! implies. It relays a few rounds in each of which every rank gets every rank's payload. Then it is gone,
+//! and no rank is special. The result is a roster, and the port that this rank has reserved for the communicator.
 
 mod address;
 mod client;

@@ -66,7 +66,7 @@ pub struct OpenPort {
 }
 
 /// What a peer needs of the loop while it is served.
-pub struct Context {
+pub struct LoopState {
     pub endpoint: Arc<Endpoint>,
     pub now: Duration,
     pub ports: BTreeMap<u32, PortState>,
@@ -75,7 +75,7 @@ pub struct Context {
     due: BTreeMap<Task, Duration>,
 }
 
-impl Context {
+impl LoopState {
     /// Makes a task due no later than `time`.
     pub fn schedule(&mut self, task: Task, time: Duration) {
         let before = self.due.get(&task).copied().unwrap_or(Duration::MAX);
@@ -106,7 +106,7 @@ impl Context {
 }
 
 pub struct EventLoop {
-    context: Context,
+    context: LoopState,
     next_key: usize,
     /// Each interface that has ports, with how many.
     interfaces: BTreeMap<usize, (Arc<Interface>, usize)>,
@@ -119,7 +119,7 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         let (ports, agenda, due, interfaces, listeners, peers, peer_keys) = Default::default();
-        let context = Context { endpoint, now: Duration::ZERO, ports, agenda, due };
+        let context = LoopState { endpoint, now: Duration::ZERO, ports, agenda, due };
         Self { context, next_key: 0, interfaces, listeners, peers, peer_keys }
     }
 
@@ -221,7 +221,7 @@ impl EventLoop {
     }
 
     /// Changes a peer, if it is still there, and makes it due.
-    fn with_peer(&mut self, key: usize, change: impl FnOnce(&mut Peer, &mut Context)) {
+    fn with_peer(&mut self, key: usize, change: impl FnOnce(&mut Peer, &mut LoopState)) {
         if let Some(peer) = self.peers.get_mut(&key) {
             change(peer, &mut self.context);
             self.context.schedule(Task::Sockets(key), self.context.now);

@@ -26,7 +26,7 @@ pub(crate) struct InterfaceOptions {
 
 /// How peers reach an interface.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Address {
+pub(crate) struct InterfaceAddress {
     /// Random. It also names the local socket.
     pub id: u128,
     pub tcp: Vec<SocketAddr>,
@@ -34,7 +34,7 @@ pub(crate) struct Address {
     pub transports: Vec<Option<Vec<u8>>>,
 }
 
-impl Address {
+impl InterfaceAddress {
     pub fn local_name(&self) -> String {
         format!("ignis-rank-{:032x}", self.id)
     }
@@ -43,7 +43,7 @@ impl Address {
 pub struct Interface {
     pub options: InterfaceOptions,
     pub transport_settings: String,
-    pub address: Arc<Address>,
+    pub address: Arc<InterfaceAddress>,
     /// For each of `TRANSPORTS`.
     pub transports: Vec<Option<Arc<dyn Transport>>>,
     /// Only the endpoint thread uses it.
@@ -54,8 +54,10 @@ pub struct Interface {
 
 impl Interface {
     pub fn open(options: InterfaceOptions, settings: &Settings, ranks: usize) -> Result<Self> {
-        let (mut address, mut listeners) =
-            (Address { id: u128::from_le_bytes(random()), ..Address::default() }, Listeners::default());
+        let (mut address, mut listeners) = (
+            InterfaceAddress { id: u128::from_le_bytes(random()), ..InterfaceAddress::default() },
+            Listeners::default(),
+        );
         let advertised = options.binding.as_ref().map_or(&[][..], |binding| &binding.advertised);
         let transports = transport::open(settings, advertised, ranks)?;
         address.transports = transports.iter().map(|it| it.as_ref().map(|it| it.address())).collect();

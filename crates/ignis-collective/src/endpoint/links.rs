@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ignis_os::doorbell::Watch;
 
-use super::event_loop::{Command, Context};
+use super::event_loop::{Command, LoopState};
 use super::frame::{Frame, PortFrame};
 use super::peer::{Peer, Slot};
 use super::{Event, PeerEvent};
@@ -112,7 +112,7 @@ impl Links {
 
 impl Peer {
     /// Returns when to call it again.
-    pub(super) fn advance_links(&mut self, context: &mut Context) -> Duration {
+    pub(super) fn advance_links(&mut self, context: &mut LoopState) -> Duration {
         let mut wake = context.now.saturating_add(self.links.poll());
         for (port, lane) in self.links.pending.keys().copied().collect::<Vec<_>>() {
             if self.is_answered(port) && self.advance_link(port, lane, context) {
@@ -135,7 +135,7 @@ impl Peer {
     }
 
     /// Returns whether both ends are ready, and the link waits only for its transport.
-    fn advance_link(&mut self, port: u32, lane: Lane, context: &mut Context) -> bool {
+    fn advance_link(&mut self, port: u32, lane: Lane, context: &mut LoopState) -> bool {
         let (Some(contact), Some(open)) = (self.contacts.get(&port), &context.ports[&port].open) else {
             return false;
         };
@@ -185,7 +185,13 @@ impl Peer {
     }
 
     /// Returns whether the link has been handed to its port.
-    fn try_finish(&mut self, port: u32, lane: Lane, transport: &'static str, context: &mut Context) -> bool {
+    fn try_finish(
+        &mut self,
+        port: u32,
+        lane: Lane,
+        transport: &'static str,
+        context: &mut LoopState,
+    ) -> bool {
         let own = self.links.pending.get_mut(&(port, lane)).and_then(|pending| pending.own.as_mut());
         let Some(link) = own.and_then(|(_, opening)| opening().transpose()) else { return false };
         self.finish_link(port, lane, transport, link, context);
@@ -198,14 +204,14 @@ impl Peer {
         lane: Lane,
         transport: &'static str,
         link: io::Result<LinkSlot>,
-        context: &mut Context,
+        context: &mut LoopState,
     ) {
         if let Some((_, contact)) = self.links.pending.remove(&(port, lane)).zip(self.contacts.get(&port)) {
             context.report(port, Event::Peer(contact.rank, PeerEvent::Link(lane, transport, link)));
         }
     }
 
-    fn fail_links(&mut self, port: u32, error: &io::Error, context: &mut Context) {
+    fn fail_links(&mut self, port: u32, error: &io::Error, context: &mut LoopState) {
         let open = context.ports.get(&port).and_then(|state| state.open.as_ref());
         let Some(transport) = open
             .zip(self.contacts.get(&port))
@@ -225,7 +231,7 @@ impl Peer {
     }
 
     /// A contact is ending. The peer may have opened a link and sent on it just before, so that is finished first.
-    pub(super) fn end_links(&mut self, port: u32, context: &mut Context) {
+    pub(super) fn end_links(&mut self, port: u32, context: &mut LoopState) {
         for lane in [Lane::Collectives, Lane::Messages] {
             if self
                 .links
@@ -244,7 +250,7 @@ impl Peer {
         );
     }
 
-    pub(super) fn accept_data(&mut self, incoming: Incoming, context: &mut Context) {
+    pub(super) fn accept_data(&mut self, incoming: Incoming, context: &mut LoopState) {
         let hello = incoming.hello;
         match self.links.connections.get(usize::from(hello.purpose)) {
             Some(slot) if self.contacts.contains_key(&hello.key_id) => match slot.yields_to(&hello) {
@@ -256,7 +262,7 @@ impl Peer {
     }
 
     /// Gives an authenticated socket to its transport. `port` is the local port that it was made for.
-    fn set_up(&mut self, channel: Channel, hello: Hello, port: u32, context: &mut Context) {
+    fn set_up(&mut self, channel: Channel, hello: Hello, port: u32, context: &mut LoopState) {
         let (index, id, key) = (usize::from(hello.purpose), hello.connection, self.key);
         // If that port has closed since, any other contact knows the same address.
         let address = [port].into_iter().chain(self.contacts.keys().copied()).find_map(|port| {
@@ -285,7 +291,7 @@ impl Peer {
         transport.connect(setup, Box::new(move |outcome| command(Command::Connected(key, id, outcome))));
     }
 
-    pub fn connected(&mut self, id: u64, outcome: Connected, context: &mut Context) {
+    pub fn connected(&mut self, id: u64, outcome: Connected, context: &mut LoopState) {
         let Some(index) = self.links.index_of(id) else { return };
         match outcome {
             Ok(connection) => {

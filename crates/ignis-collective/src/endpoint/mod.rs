@@ -26,7 +26,7 @@ use std::io;
 use std::time::Duration;
 
 #[cfg(any(test, fuzzing))]
-pub(crate) use self::interface::Address;
+pub(crate) use self::interface::InterfaceAddress;
 pub(crate) use self::interface::{InterfaceOptions, SleeperPool};
 pub(crate) use self::port::{Port, PortWaker};
 pub(crate) use self::roster::Roster;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use ignis_os::doorbell::Watch;
 use ignis_os::liveness::LivenessEvent;
 
-use super::event_loop::Context;
+use super::event_loop::LoopState;
 use super::frame::{Frame, PortFrame};
 use super::interface::Interface;
 use super::links::Links;
@@ -126,7 +126,7 @@ impl Peer {
         }
     }
 
-    pub fn act(&mut self, port: u32, rank: usize, action: Action, context: &mut Context) {
+    pub fn act(&mut self, port: u32, rank: usize, action: Action, context: &mut LoopState) {
         self.contact(port, rank, context);
         match action {
             Action::Send(message) => self.send_to_port(port, PortFrame::Message(message)),
@@ -135,7 +135,7 @@ impl Peer {
     }
 
     /// Puts an open local port in contact with a rank of its roster, unless it is already.
-    fn contact(&mut self, port: u32, rank: usize, context: &mut Context) {
+    fn contact(&mut self, port: u32, rank: usize, context: &mut LoopState) {
         let Some(state) = context.ports.get_mut(&port).filter(|_| !self.contacts.contains_key(&port)) else {
             return;
         };
@@ -154,7 +154,7 @@ impl Peer {
         self.send_hello(port, context);
     }
 
-    fn send_hello(&mut self, port: u32, context: &Context) {
+    fn send_hello(&mut self, port: u32, context: &LoopState) {
         if let Some(open) = context.ports.get(&port).and_then(|state| state.open.as_ref()) {
             self.send(&Frame::Port(
                 self.contacts[&port].port,
@@ -172,7 +172,7 @@ impl Peer {
     }
 
     /// Ends a contact, and tells its port why.
-    fn end_contact(&mut self, port: u32, event: PeerEvent, context: &mut Context) {
+    fn end_contact(&mut self, port: u32, event: PeerEvent, context: &mut LoopState) {
         let Some(rank) = self.contacts.get(&port).map(|contact| contact.rank) else { return };
         self.end_links(port, context);
         self.forget(port);
@@ -184,14 +184,14 @@ impl Peer {
     }
 
     /// Ends all contacts. `tried` says why the peer counts as out of reach.
-    pub fn end(mut self, tried: &str, context: &mut Context) {
+    pub fn end(mut self, tried: &str, context: &mut LoopState) {
         while let Some((&port, _)) = self.contacts.first_key_value() {
             self.end_contact(port, PeerEvent::Unreachable { refused: false, tried: tried.into() }, context);
         }
     }
 
     /// A dial on behalf of a local port's contact.
-    pub(super) fn dial<T>(&self, port: u32, purpose: u8, context: &Context) -> Slot<T> {
+    pub(super) fn dial<T>(&self, port: u32, purpose: u8, context: &LoopState) -> Slot<T> {
         let (contact, state) = (&self.contacts[&port], &context.ports[&port]);
         let roster = &state.open.as_ref().expect("only an open port has contacts").roster;
         let (from, connection) = (self.interface.address.id, u64::from_le_bytes(random()));
@@ -208,7 +208,7 @@ impl Peer {
         Slot::Dialing(Box::new(Dial::new(roster.addresses(contact.rank), state.key, hello, deadline)), port)
     }
 
-    pub fn accept(&mut self, incoming: Incoming, context: &mut Context) {
+    pub fn accept(&mut self, incoming: Incoming, context: &mut LoopState) {
         let hello = incoming.hello;
         if hello.purpose != CONTROL {
             self.accept_data(incoming, context);
@@ -219,7 +219,7 @@ impl Peer {
         }
     }
 
-    fn open(&mut self, channel: Channel, process: u32, context: &mut Context) {
+    fn open(&mut self, channel: Channel, process: u32, context: &mut LoopState) {
         (self.control, self.process, self.heard) = (Slot::Open(channel), process, context.now);
         for port in self.unanswered.clone() {
             self.send_hello(port, context);
@@ -227,7 +227,7 @@ impl Peer {
     }
 
     /// Does all that can be done now. Returns when to serve it again, or `None` if it has no more use.
-    pub fn serve(&mut self, context: &mut Context) -> Option<Duration> {
+    pub fn serve(&mut self, context: &mut LoopState) -> Option<Duration> {
         let now = context.now;
         if let Err(error) = self.read(context) {
             self.lose_connection(&error, context);
@@ -250,7 +250,7 @@ impl Peer {
         Some(self.control.dial().map(Dial::next_wake).into_iter().chain(next_check).fold(wake, Duration::min))
     }
 
-    fn advance_dial(&mut self, context: &mut Context) {
+    fn advance_dial(&mut self, context: &mut LoopState) {
         loop {
             if let (Slot::Idle, Some(&port)) = (&self.control, self.unanswered.first()) {
                 self.control = self.dial(port, CONTROL, context);
@@ -269,7 +269,7 @@ impl Peer {
         }
     }
 
-    fn read(&mut self, context: &mut Context) -> io::Result<()> {
+    fn read(&mut self, context: &mut LoopState) -> io::Result<()> {
         // The check comes first, so that all that a dead peer sent is read before it counts as gone.
         let has_died = self.liveness.as_ref().is_some_and(|name| LivenessEvent::exists(name) == Some(false));
         for _ in 0..BATCH {
@@ -288,7 +288,7 @@ impl Peer {
         Ok(())
     }
 
-    pub fn receive_for_port(&mut self, port: u32, frame: PortFrame, context: &mut Context) {
+    pub fn receive_for_port(&mut self, port: u32, frame: PortFrame, context: &mut LoopState) {
         let rank = self.contacts.get(&port).map(|contact| contact.rank);
         match (frame, rank) {
             (PortFrame::Hello { port: remote, rank }, _) => self.receive_hello(port, remote, rank, context),
@@ -305,7 +305,7 @@ impl Peer {
         }
     }
 
-    fn receive_hello(&mut self, port: u32, remote: u32, rank: usize, context: &mut Context) {
+    fn receive_hello(&mut self, port: u32, remote: u32, rank: usize, context: &mut LoopState) {
         let state =
             context.ports.get_mut(&port).filter(|state| Arc::ptr_eq(&state.interface, &self.interface));
         let is_welcome = match state {
@@ -336,7 +336,7 @@ impl Peer {
         !self.unanswered.contains(&port)
     }
 
-    fn lose_connection(&mut self, error: &io::Error, context: &mut Context) {
+    fn lose_connection(&mut self, error: &io::Error, context: &mut LoopState) {
         use io::ErrorKind::{ConnectionAborted, ConnectionReset, UnexpectedEof};
         let is_closed = matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted);
         for port in self.contacts.keys().copied().collect::<Vec<_>>() {

@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::event_loop::Command;
-use super::interface::{Address, Interface, InterfaceOptions, SleeperPool};
+use super::interface::{Interface, InterfaceAddress, InterfaceOptions, SleeperPool};
 use super::thread::{Endpoint, Lease};
 use super::{Listener, Roster, Service};
 use crate::Result;
@@ -55,7 +55,7 @@ impl Port {
         self.lease.endpoint.send(Command::Listen(listener));
     }
 
-    pub fn address(&self) -> &Address {
+    pub fn address(&self) -> &InterfaceAddress {
         &self.interface.address
     }
 

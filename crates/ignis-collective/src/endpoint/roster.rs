@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::interface::Address;
+use super::interface::InterfaceAddress;
 use crate::base::hex;
 use crate::base::settings::Settings;
 use crate::model::topology::Topology;
@@ -18,7 +18,7 @@ pub(crate) struct Roster {
     pub settings: Arc<Settings>,
     pub topology: Arc<Topology>,
     /// Each rank's interface, and the number of its port there.
-    pub members: Vec<(Arc<Address>, u32)>,
+    pub members: Vec<(Arc<InterfaceAddress>, u32)>,
     /// The time between heartbeats, which suits the rank with the shortest peer timeout.
     pub heartbeat: Duration,
 }

@@ -11,7 +11,7 @@ use super::{Stall, Terms};
 use crate::harness::decode;
 use crate::model::recorder::FlightRecorder;
 use crate::model::signature::Signature;
-use crate::status::{LocalRanks, RelayRequest, Request, write_trace};
+use crate::status::{LocalRanks, RelayRequest, StatusRequest, write_trace};
 
 const SIZE: usize = 4;
 
@@ -26,7 +26,7 @@ enum Step {
     GiveUp,
     Subgroup(u8),
     Close,
-    Status(Request, RelayRequest, LocalRanks),
+    Status(StatusRequest, RelayRequest, LocalRanks),
 }
 
 /// The failure detector's messages, and those of `ignis status`.

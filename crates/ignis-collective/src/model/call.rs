@@ -17,7 +17,7 @@ pub struct Region {
 
 // SAFETY: this is only an address. Whoever submits it promises that the memory may be used from any thread.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: this is only an address, and nothing is reached through a shared reference to it.
 unsafe impl Sync for Region {}
 
 impl Region {

@@ -1,5 +1,7 @@
 //! A rank's last calls. The engine writes them with no lock, and the endpoint thread reads them meanwhile.
 
+#![forbid(unsafe_code)]
+
 use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};

@@ -1,5 +1,7 @@
 //! A checked collective, without its memory.
 
+#![forbid(unsafe_code)]
+
 use std::ops::Range;
 
 use ignis_reduce::{DataType, Op};

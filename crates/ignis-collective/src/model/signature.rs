@@ -1,5 +1,7 @@
 //! What ranks must agree on about a call.
 
+#![forbid(unsafe_code)]
+
 use std::fmt;
 
 use ignis_reduce::{DataType, Op};
@@ -7,7 +9,8 @@ use ignis_reduce::{DataType, Op};
 use crate::{Error, ErrorKind};
 
 /// Which call was made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Collective {
     AllReduce,
@@ -36,23 +39,6 @@ impl Collective {
     /// Whether it takes a root. The others end only once every rank has made the call.
     pub fn has_root(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
-    }
-}
-
-impl fmt::Display for Collective {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = [
-            "all_reduce",
-            "reduce",
-            "broadcast",
-            "all_gather",
-            "reduce_scatter",
-            "gather",
-            "scatter",
-            "all_to_all",
-            "barrier",
-        ];
-        formatter.pad(names[*self as usize])
     }
 }
 

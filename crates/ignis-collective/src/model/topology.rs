@@ -1,5 +1,7 @@
 //! Where the ranks are. Every rank of a communicator holds the same topology.
 
+#![forbid(unsafe_code)]
+
 /// One rank's place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Place {

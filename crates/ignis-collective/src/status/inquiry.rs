@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ignis_os::doorbell::Doorbell;
 use ignis_os::local;
 
-use super::{LocalRanks, NAME, RankStatus, RelayRequest, Relayed, Request};
+use super::{LocalRanks, NAME, RankStatus, RelayRequest, Relayed, StatusRequest};
 use crate::base::MOST_RANKS;
 use crate::net::{Channel, PROTOCOL};
 use crate::{Error, Result};
@@ -97,9 +97,9 @@ fn process_of(number: u32) -> u32 {
     if cfg!(unix) { number % super::SPARE_NAME_STEP } else { number }
 }
 
-fn connect(number: u32, all_calls: bool) -> Option<((u32, Option<Request>), Channel)> {
+fn connect(number: u32, all_calls: bool) -> Option<((u32, Option<StatusRequest>), Channel)> {
     let (socket, cookie) = local::connect(&format!("{NAME}{number}")).ok()?;
-    let request = Request { protocol: PROTOCOL, cookie, all_calls };
+    let request = StatusRequest { protocol: PROTOCOL, cookie, all_calls };
     (!local::is_other_user(&socket))
         .then(|| ((process_of(number), Some(request)), Channel::new(socket).trust()))
 }

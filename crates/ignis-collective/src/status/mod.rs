@@ -68,7 +68,7 @@ pub struct LinkStatus {
 
 /// A client's first message. The reply is `LocalRanks`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Request {
+pub(crate) struct StatusRequest {
     pub protocol: u16,
     pub cookie: Cookie,
     pub all_calls: bool,

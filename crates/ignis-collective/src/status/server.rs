@@ -12,7 +12,7 @@ use ignis_os::local::{self, Cookie};
 use ignis_os::socket::Socket;
 use serde::de::DeserializeOwned;
 
-use super::{LocalRank, LocalRanks, NAME, RankStatus, RelayRequest, Relayed, Request, SPARE_NAME_STEP};
+use super::{LocalRank, LocalRanks, NAME, RankStatus, RelayRequest, Relayed, SPARE_NAME_STEP, StatusRequest};
 use crate::base::lock;
 use crate::endpoint::{Listener, Port, Roster};
 use crate::net::{Channel, PROTOCOL};
@@ -110,7 +110,7 @@ struct Client {
 impl Client {
     fn serve(mut self, entries: &[Arc<Entry>], cookie: Cookie) -> io::Result<()> {
         self.channel.send(&());
-        let request: Request = self.receive()?;
+        let request: StatusRequest = self.receive()?;
         if request.protocol != PROTOCOL {
             self.channel.send(&LocalRanks::Err(PROTOCOL));
         }

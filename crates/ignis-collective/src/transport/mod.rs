@@ -49,7 +49,7 @@ pub(crate) trait TransportFactory: Sync {
     fn name(&self) -> &'static str;
 
     /// Opens it for one rank. `None` means that this rank will do without it.
-    fn open(&self, context: &Context<'_>) -> Result<Option<Arc<dyn Transport>>>;
+    fn open(&self, options: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>>;
 
     /// Whether it joins exactly the ranks of one shared-memory domain.
     fn needs_shared_memory(&self) -> bool {
@@ -75,7 +75,7 @@ pub(crate) trait TransportFactory: Sync {
 }
 
 /// What a transport is opened for.
-pub(crate) struct Context<'a> {
+pub(crate) struct OpenOptions<'a> {
     pub settings: &'a Settings,
     /// Whether `IGNIS_TRANSPORT` names it, so that it must fail rather than fall back.
     pub is_required: bool,
@@ -207,10 +207,10 @@ pub(crate) fn open(
     ranks: usize,
 ) -> Result<Vec<Option<Arc<dyn Transport>>>> {
     let required = required(settings)?.map(|factory| factory.name());
-    let context = Context { settings, is_required: required.is_some(), advertised, ranks };
+    let options = OpenOptions { settings, is_required: required.is_some(), advertised, ranks };
     let open = |factory: &&dyn TransportFactory| match required {
         Some(name) if name != factory.name() => Ok(None),
-        _ => factory.open(&context),
+        _ => factory.open(&options),
     };
     TRANSPORTS.iter().map(open).collect()
 }

@@ -10,7 +10,7 @@ use std::task::Waker;
 use ignis_os::socket::Socket;
 
 use super::stream::{Multiplexer, Stream};
-use super::{Connected, Connection, Context, Control, Direction, Setup, Transport, TransportFactory};
+use super::{Connected, Connection, Control, Direction, OpenOptions, Setup, Transport, TransportFactory};
 use crate::Result;
 
 pub struct Factory;
@@ -20,7 +20,7 @@ impl TransportFactory for Factory {
         "tcp"
     }
 
-    fn open(&self, _: &Context<'_>) -> Result<Option<Arc<dyn Transport>>> {
+    fn open(&self, _: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
         Ok(Some(Arc::new(Self)))
     }
 }

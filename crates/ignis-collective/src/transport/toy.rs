@@ -11,7 +11,7 @@ use std::task::Waker;
 use ignis_os::socket::Socket;
 
 use super::stream::{Multiplexer, Stream, copy_to_uninit};
-use super::{Connected, Context, Direction, Setup, Transport, TransportFactory};
+use super::{Connected, Direction, OpenOptions, Setup, Transport, TransportFactory};
 use crate::base::{lock, random};
 use crate::model::call::{Call, Region, Regions};
 use crate::model::signature::Collective;
@@ -29,8 +29,8 @@ impl TransportFactory for Factory {
         "toy"
     }
 
-    fn open(&self, context: &Context<'_>) -> Result<Option<Arc<dyn Transport>>> {
-        Ok(context.is_required.then(|| Arc::new(Toy(random())) as _))
+    fn open(&self, options: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
+        Ok(options.is_required.then(|| Arc::new(Toy(random())) as _))
     }
 }
 

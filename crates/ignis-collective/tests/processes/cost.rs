@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ignis::{Communicator, Op, Result};
 
-use crate::job::{Job, PATIENCE, all_say, as_rank, check_sum, transports};
+use crate::job::{Job, TIME_LIMIT, all_say, as_rank, check_sum, transports};
 
 fn count(folder: &str) -> usize {
     std::fs::read_dir(format!("/proc/self/{folder}")).unwrap().count()
@@ -111,7 +111,7 @@ fn a_closed_communicator_holds_nothing_although_its_handles_live_on() {
         comm.close()?;
         let begun = Instant::now();
         while (count("fd"), count("task"), shared_mappings()) != before {
-            assert!(begun.elapsed() < PATIENCE / 2, "something is still held");
+            assert!(begun.elapsed() < TIME_LIMIT / 2, "something is still held");
             std::thread::sleep(Duration::from_millis(10));
         }
         Ok(())

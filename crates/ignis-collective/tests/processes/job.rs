@@ -6,14 +6,14 @@ use std::time::Duration;
 use ignis::{Communicator, Op, Result};
 
 /// Long enough for a loaded or emulated machine, and short enough that a broken test ends.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIME_LIMIT: Duration = Duration::from_secs(120);
 const SPEAKS: &str = "rank says: ";
 
 /// In a rank's process, runs `work`, says "ok" or the error, and exits. In the test's own, does nothing.
 pub fn as_rank(work: impl FnOnce(usize) -> Result<()>) {
     let Ok(rank) = std::env::var("TEST_RANK") else { return };
     std::thread::spawn(|| {
-        std::thread::sleep(PATIENCE * 5);
+        std::thread::sleep(TIME_LIMIT * 5);
         std::process::abort();
     });
     match work(rank.parse().unwrap()) {
@@ -66,7 +66,7 @@ pub struct Job {
 impl Job {
     pub fn new(size: usize) -> Self {
         let job = Self { size, variables: Vec::new(), wrapper: Vec::new() };
-        let patience = PATIENCE.as_secs();
+        let patience = TIME_LIMIT.as_secs();
         job.with("IGNIS_JOB", fastrand::u64(..))
             .with("WORLD_SIZE", size)
             .with("IGNIS_TIMEOUT", patience)
@@ -135,7 +135,7 @@ pub struct Rank {
 impl Rank {
     #[track_caller]
     pub fn line(&self) -> String {
-        let Ok(line) = self.lines.recv_timeout(PATIENCE) else {
+        let Ok(line) = self.lines.recv_timeout(TIME_LIMIT) else {
             panic!("the rank said nothing; it logged {:#?}", self.log.try_iter().collect::<Vec<_>>())
         };
         line
@@ -144,7 +144,7 @@ impl Rank {
     /// Its next line, or else how it ended and all that it logged.
     #[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), allow(dead_code))]
     pub fn line_or_fate(&mut self) -> String {
-        self.lines.recv_timeout(PATIENCE).unwrap_or_else(|why| {
+        self.lines.recv_timeout(TIME_LIMIT).unwrap_or_else(|why| {
             let _ = self.child.kill();
             format!("the rank said nothing ({why}); {:?}; it logged {}", self.child.wait(), self.log())
         })

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ignis::{Communicator, ErrorKind, UniqueId};
 
-use crate::job::{Job, PATIENCE, all_say, as_rank, check_sum, links, say};
+use crate::job::{Job, TIME_LIMIT, all_say, as_rank, check_sum, links, say};
 
 fn join_and_sum() {
     as_rank(|_| check_sum(&mut Communicator::from_env()?, 100));
@@ -27,8 +27,8 @@ fn connect(address: &str) -> TcpStream {
             .inspect_err(|_| std::thread::sleep(Duration::from_millis(10)))
             .ok()
     };
-    let stream = (0..PATIENCE.as_millis() / 10).find_map(attempt).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    let stream = (0..TIME_LIMIT.as_millis() / 10).find_map(attempt).unwrap();
+    stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     stream
 }
 
@@ -52,7 +52,7 @@ fn a_process_joins_twice_and_looks_up_no_name_for_a_local_job() {
 #[test]
 fn many_jobs_start_together() {
     let job = || {
-        let builder = Communicator::builder().interface("127.0.0.1").timeout(PATIENCE);
+        let builder = Communicator::builder().interface("127.0.0.1").timeout(TIME_LIMIT);
         let id = builder.unique_id().unwrap();
         let rank = |rank| check_sum(&mut builder.join(&UniqueId::from_bytes(&id.to_bytes())?, rank, 2)?, 3);
         std::thread::scope(|scope| {
@@ -160,7 +160,7 @@ fn join_with(
     words: &[&str],
 ) {
     let builder =
-        Communicator::builder().interface("127.0.0.1").timeout(PATIENCE).transport(ignis::Transport::Tcp);
+        Communicator::builder().interface("127.0.0.1").timeout(TIME_LIMIT).transport(ignis::Transport::Tcp);
     let id = builder.unique_id().unwrap();
     std::thread::scope(|scope| {
         let others = [0, 1]

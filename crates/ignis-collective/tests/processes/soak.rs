@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use ignis::{Communicator, ErrorKind, Op, Result};
 
-use crate::job::{Job, PATIENCE, Rank, as_rank, listen, say};
+use crate::job::{Job, Rank, TIME_LIMIT, as_rank, listen, say};
 use crate::linux::signal;
 use crate::namespaces::Network;
 
@@ -176,7 +176,7 @@ fn work() -> Result<()> {
     let (ended, is_clean) =
         (Instant::now(), |now: ([usize; 3], usize)| now.0 == before.0 && now.1 < before.1 + HEAP_SLACK);
     while !is_clean(holdings()) {
-        assert!(ended.elapsed() < PATIENCE / 4, "held {before:?} before, and {:?} after", holdings());
+        assert!(ended.elapsed() < TIME_LIMIT / 4, "held {before:?} before, and {:?} after", holdings());
         sleep(Duration::from_millis(10));
     }
     say(format!("nothing left after {calls}"));

@@ -8,7 +8,7 @@ use ignis::rdma::Provider;
 use ignis::{Builder, Communicator};
 
 use crate::buffers::Pool;
-use crate::job::{Job, PATIENCE, Rank, say};
+use crate::job::{Job, Rank, TIME_LIMIT, say};
 use crate::layout::Layout;
 use crate::program::{Position, Program};
 use crate::runner::Runner;
@@ -20,12 +20,12 @@ const LINE_BREAK: &str = " \\n ";
 /// The timeout of a call. `IGNIS_TIMEOUT`, in whole seconds, shortens the wait for a hang that is being studied.
 fn timeout() -> Duration {
     let given = std::env::var("IGNIS_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
-    given.map_or(PATIENCE / 2, Duration::from_secs).min(PATIENCE / 2)
+    given.map_or(TIME_LIMIT / 2, Duration::from_secs).min(TIME_LIMIT / 2)
 }
 
 fn builder(layout: &Layout) -> Builder {
     let builder = Communicator::builder().transport(layout.transport).rdma_provider(Provider::Soft);
-    builder.timeout(timeout()).peer_timeout(PATIENCE).reproducible(false)
+    builder.timeout(timeout()).peer_timeout(TIME_LIMIT).reproducible(false)
 }
 
 /// Runs a rank on a thread of its own, so that a hang which the library's timeout misses is reported too.

@@ -8,9 +8,9 @@ pub struct Layout {
     pub transport: Transport,
     /// Whether each rank is a process, rather than a thread.
     pub processes: bool,
-    /// Ranks that may not make shared memory, so that each is an island of its own.
+    /// Ranks that may not make shared memory, so that each is a domain of its own.
     pub without_shared_memory: Vec<usize>,
-    /// Ranks that may not read another process's memory, so that they refuse such loans.
+    /// Ranks that may not read another process's memory, so that they refuse such zero-copy payloads.
     pub without_kernel_copy: Vec<usize>,
     /// Each rank's network namespace. It is empty if all are on this host.
     pub hosts: Vec<usize>,
@@ -49,7 +49,7 @@ impl Layout {
             6 => either(many, Tcp),
             7 => either(many, Rdma),
             9 => Self { without_shared_memory: some(many, many - 2), ..Self::processes(many, Auto) },
-            // With this many ranks the rings are small, so that large payloads on the heap are lent.
+            // With this many ranks the rings are small, so that large payloads on the heap are read in place.
             11 if turn % 4 == 1 => {
                 Self { without_kernel_copy: some(17, 6), ..Self::processes(17, SharedMemory) }
             }
@@ -61,7 +61,7 @@ impl Layout {
     pub fn on_hosts(seed: u64, most_hosts: usize) -> Self {
         let mut rng = fastrand::Rng::with_seed(!seed);
         let (ranks, hosts) = (rng.usize(3..=8), rng.usize(2..=most_hosts));
-        // Islands of equal size have algorithms of their own. The rendezvous is on the first host.
+        // Domains of equal size have algorithms of their own. The rendezvous is on the first host.
         let in_turn = rng.bool();
         let host = |rank| if in_turn || rank < 2 { rank % hosts } else { rng.usize(..hosts) };
         Self { hosts: (0..ranks).map(host).collect(), ..Self::processes(ranks, Transport::Auto) }

@@ -106,7 +106,7 @@ fn random_programs_across_hosts() {
     run(seeds(8), |seed| random(seed, Layout::on_hosts(seed, HOSTS)), place);
 }
 
-/// The first rank's loan is still out when it reduces its peer's slice and answers in the same tray.
+/// The first rank's zero-copy payload is unacknowledged when it reduces its peer's slice and answers in the same ping-pong buffer.
 #[test]
 fn one_rank_all_reduces_shared_memory_and_the_other_the_heap() {
     let choice = |memory| Choice {

@@ -125,7 +125,7 @@ pub enum Memory {
 pub enum Wait {
     /// Blocks, whatever else is in flight.
     Blocking,
-    /// Waits for all that is in flight and then blocks, as the express path needs.
+    /// Waits for all that is in flight and then blocks, as the fast path needs.
     Alone,
     /// Starts it, and waits for it after this many more calls.
     After(usize),

@@ -95,7 +95,7 @@ fn every_collective_is_right_on_integers() {
     let value = |rank: usize, index: usize| ((index as i64 + 1) << (8 * rank)) - 7;
     on_ranks(&[3, 4, 5], |comm| {
         let (rank, size) = (comm.rank(), comm.size());
-        // This is the largest count that the algorithms for small data take. A pipeline cuts it in segments.
+        // This is the largest count that the algorithms for small data take. A pipeline cuts it in fragments.
         let large = (size == 3).then_some((4 << 20) / 8 / size);
         for count in [0, 1, 7, 3_001].into_iter().chain(large) {
             let (root, own) = (count % size, rank * count..(rank + 1) * count);

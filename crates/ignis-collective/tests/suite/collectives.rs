@@ -7,7 +7,7 @@ use ignis_reduce::{Fold, Kernel, Operand, Store};
 
 use crate::support::{builders, on_ranks, run_each};
 
-/// Inline, one chunk, many chunks, loans, and several segments.
+/// Inline, one chunk, many chunks, zero-copy payloads, and several fragments.
 const COUNTS: [usize; 7] = [0, 1, 7, 300, 5_001, 40_003, 300_007];
 
 /// Sums of these depend on their order.

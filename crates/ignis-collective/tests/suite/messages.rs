@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use ignis::{ErrorKind, Op, Source};
 
-use crate::support::{PATIENCE, assert_error, builders, on_ranks};
+use crate::support::{TIME_LIMIT, assert_error, builders, on_ranks};
 
 const COUNTS: [usize; 6] = [0, 1, 4096, 4097, 70_001, 400_000];
 
@@ -119,7 +119,7 @@ fn a_receive_that_times_out_leaves_the_communicator_usable() {
             ErrorKind::Timeout,
             &[&format!("rank {peer} made no")],
         );
-        comm.set_timeout(PATIENCE);
+        comm.set_timeout(TIME_LIMIT);
         comm.barrier().unwrap();
         comm.group().send(&[42u8], peer, 5).receive(&mut buffer, peer, 5).run().unwrap();
         assert_eq!(buffer, [42]);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ignis::{ErrorKind, Op};
 
-use crate::support::{PATIENCE, assert_error, builders, on_ranks};
+use crate::support::{TIME_LIMIT, assert_error, builders, on_ranks};
 
 #[test]
 fn calls_advance_unwatched_and_are_waited_for_in_any_order() {
@@ -15,7 +15,7 @@ fn calls_advance_unwatched_and_are_waited_for_in_any_order() {
         let barrier = comm.start_barrier().unwrap();
         let begun = Instant::now();
         while !barrier.is_done() {
-            assert!(begun.elapsed() < PATIENCE);
+            assert!(begun.elapsed() < TIME_LIMIT);
             std::thread::sleep(Duration::from_millis(1));
         }
         let broadcast = comm.start_broadcast(vec![rank; 9], 2).unwrap();
@@ -55,9 +55,9 @@ fn a_pending_call_is_a_future() {
         loop {
             match future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 Poll::Ready(result) => break assert_eq!(result.unwrap(), [4]),
-                Poll::Pending => std::thread::park_timeout(PATIENCE),
+                Poll::Pending => std::thread::park_timeout(TIME_LIMIT),
             }
-            assert!(begun.elapsed() < PATIENCE, "the future was never woken");
+            assert!(begun.elapsed() < TIME_LIMIT, "the future was never woken");
         }
     });
 }

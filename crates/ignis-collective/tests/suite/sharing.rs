@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ignis::{Communicator, ErrorKind, Op, Pending};
 
-use crate::support::{PATIENCE, builders, on_ranks, run_each};
+use crate::support::{TIME_LIMIT, builders, on_ranks, run_each};
 
 fn duplicate(comm: &mut Communicator) -> Communicator {
     comm.split(0, 0).unwrap().unwrap()
@@ -20,7 +20,7 @@ fn check_sum(comm: &mut Communicator, count: usize) {
 fn wait_passively<B: Send, T>(pending: Pending<B, T>) -> T {
     let begun = Instant::now();
     while !pending.is_done() {
-        assert!(begun.elapsed() < PATIENCE, "the call is held up");
+        assert!(begun.elapsed() < TIME_LIMIT, "the call is held up");
         std::thread::sleep(Duration::from_millis(1));
     }
     pending.wait().unwrap()

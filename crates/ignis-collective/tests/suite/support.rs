@@ -3,10 +3,10 @@ use std::time::Duration;
 use ignis::{Builder, Communicator, Error, ErrorKind, Transport};
 
 /// Long enough for a loaded or emulated machine, and short enough that a broken test ends.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 pub fn builders() -> Vec<Builder> {
-    let builder = Communicator::builder().timeout(PATIENCE).peer_timeout(PATIENCE);
+    let builder = Communicator::builder().timeout(TIME_LIMIT).peer_timeout(TIME_LIMIT);
     match std::env::var_os("IGNIS_TRANSPORT") {
         Some(_) => vec![builder],
         None => [Transport::SharedMemory, Transport::Tcp, Transport::Rdma]

@@ -8,7 +8,7 @@ use ignis::{Communicator, ErrorKind, Op, Pending};
 use tracing::{Event, Subscriber};
 use tracing_subscriber::layer::{self, Layer, SubscriberExt};
 
-use crate::support::{PATIENCE, builders, run_each};
+use crate::support::{TIME_LIMIT, builders, run_each};
 
 /// A waker or a subscriber that calls a function.
 struct Calls<F>(F);
@@ -87,7 +87,7 @@ fn a_waker_may_drop_the_communicator() {
             dropped.send(()).unwrap();
         });
         ranks[0].send(&[7u8], 1, 0).unwrap();
-        has_dropped.recv_timeout(PATIENCE).expect("the drop hangs");
+        has_dropped.recv_timeout(TIME_LIMIT).expect("the drop hangs");
         assert_eq!(receive.wait().unwrap().0, [7]);
         assert_eq!(other.wait().unwrap_err().error.kind(), ErrorKind::Aborted);
     }
@@ -113,7 +113,7 @@ fn a_waker_that_panics_loses_no_other_wake_up_and_harms_no_communicator() {
         } else {
             (0..4).for_each(|tag| ranks[0].send(&[tag], 1, tag).unwrap());
         }
-        (0..4).for_each(|_| wake_ups.recv_timeout(PATIENCE).expect("a wake-up was lost"));
+        (0..4).for_each(|_| wake_ups.recv_timeout(TIME_LIMIT).expect("a wake-up was lost"));
         for (receive, tag) in receives.into_iter().zip(0..) {
             let outcome = receive.wait().map(|(got, _)| got[0]).map_err(|failed| failed.error.kind());
             assert_eq!(outcome, if aborts { Err(ErrorKind::Aborted) } else { Ok(tag) });

@@ -1,7 +1,7 @@
 //! Passes a [`MemoryHandle`] to another process of this user on this host.
 //!
 //! A ticket is `ignis-vmm1:NAME:SECRET`. Anyone can list local names, so the client also sends the secret,
-//! and then its process id. The answer is one parcel: the two sizes and the handle.
+//! and then its process id. The answer is one message: the two sizes and the handle.
 
 #![forbid(unsafe_code)]
 
@@ -73,14 +73,14 @@ impl MemoryHandle {
         let [VERSION, name, secret] = ticket.trim().splitn(4, ':').collect::<Vec<_>>()[..] else {
             return Err(Error::BadTicket);
         };
-        let parcel = ask(number(name)?, number(secret)?, timeout).map_err(|source| match source.kind() {
+        let message = ask(number(name)?, number(secret)?, timeout).map_err(|source| match source.kind() {
             ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof => {
                 Error::NoOffer
             }
             _ => Error::Sharing { source },
         })?;
-        let handle = parcel.handles.into_iter().next().ok_or(Error::NoOffer)?;
-        Self::from_parts(handle, parcel.words[0] as usize, parcel.words[1] as usize)
+        let handle = message.handles.into_iter().next().ok_or(Error::NoOffer)?;
+        Self::from_parts(handle, message.words[0] as usize, message.words[1] as usize)
     }
 
     fn start_server(self) -> io::Result<Offer> {
@@ -121,13 +121,13 @@ impl MemoryHandle {
         if u128::from_le_bytes(client.request.as_chunks().0[0]) == secret {
             let peer = local::peer(&client.socket, u32::from_le_bytes(client.request.as_chunks().0[4]))?;
             let sizes = [self.allocated() as u64, self.size() as u64];
-            local::send_parcel(&client.socket, &peer, sizes, &[self.os_handle()])?;
+            local::send_handles(&client.socket, &peer, sizes, &[self.os_handle()])?;
         }
         Ok(true)
     }
 }
 
-fn ask(name: u128, secret: u128, timeout: Duration) -> io::Result<local::Parcel> {
+fn ask(name: u128, secret: u128, timeout: Duration) -> io::Result<local::HandleMessage> {
     let (begun, doorbell) = (Instant::now(), Doorbell::new()?);
     let (socket, _) = local::connect(&local_name(name))?;
     if local::is_other_user(&socket) {
@@ -141,8 +141,8 @@ fn ask(name: u128, secret: u128, timeout: Duration) -> io::Result<local::Parcel>
         if !unsent.is_empty() {
             unsent = &unsent[socket.send(&[IoSlice::new(unsent)])?..];
         }
-        if let Some(parcel) = local::receive_parcel(&socket)? {
-            return Ok(parcel);
+        if let Some(message) = local::receive_handles(&socket)? {
+            return Ok(message);
         }
         if begun.elapsed() >= timeout {
             let silence = format!("the offering process did not answer within {timeout:?}");

@@ -37,7 +37,7 @@ pub fn sleep(doorbell: &Handle, watches: &mut [Watch<'_>], limit: Duration) -> b
             forget_events(watch);
             selected.push(watch.socket);
         }
-        // Selecting reports old news, such as the connection itself. So forget that, and look at what holds now.
+        // `WSAEventSelect` also signals past events, such as the connection itself. So reset the event, and poll instead.
         // SAFETY: the handle is open.
         unsafe { ResetEvent(changed.as_raw_handle()) };
     }

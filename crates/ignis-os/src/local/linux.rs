@@ -6,7 +6,7 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, Re
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, SockAddr};
 
-use super::{Cookie, Listener, MOST_HANDLES, Parcel, to_bytes, word_at};
+use super::{Cookie, HandleMessage, Listener, MOST_HANDLES, to_bytes, word_at};
 use crate::Handle;
 use crate::process::Process;
 use crate::socket::{self, Socket};
@@ -66,7 +66,12 @@ pub fn inherited_peer_id(descriptor: i32) -> Option<u32> {
     credentials(descriptor).ok().map(|peer| peer.pid as u32)
 }
 
-pub fn send_parcel(socket: &Socket, _peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
+pub fn send_handles(
+    socket: &Socket,
+    _peer: &Process,
+    words: [u64; 2],
+    handles: &[&Handle],
+) -> io::Result<()> {
     let descriptors: Vec<_> = handles.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
@@ -76,7 +81,7 @@ pub fn send_parcel(socket: &Socket, _peer: &Process, words: [u64; 2], handles: &
     Ok(())
 }
 
-pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
+pub fn receive_handles(socket: &Socket) -> io::Result<Option<HandleMessage>> {
     // The kernel drops descriptors that do not fit, so there is no second try.
     crate::process::with_room_for_handles(|| {
         [(); MOST_HANDLES].map(|()| socket.inner.try_clone()).into_iter().collect::<io::Result<Vec<_>>>()
@@ -100,7 +105,7 @@ pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
     match received.bytes {
         0 => Err(socket::closed()),
         16 if !received.flags.contains(ReturnFlags::CTRUNC) => {
-            Ok(Some(Parcel { words: [word_at(&bytes, 0), word_at(&bytes, 1)], handles }))
+            Ok(Some(HandleMessage { words: [word_at(&bytes, 0), word_at(&bytes, 1)], handles }))
         }
         _ => Err(io::Error::other("descriptors were lost on the way; raise `ulimit -n`")),
     }

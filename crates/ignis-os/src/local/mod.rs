@@ -13,7 +13,7 @@ use crate::Handle;
 use crate::process::Process;
 use crate::socket::Socket;
 
-/// The most handles in one [`Parcel`].
+/// The most handles in one [`HandleMessage`].
 pub const MOST_HANDLES: usize = 4;
 
 /// Known only to the listener's user, where the system cannot tell who connected. Otherwise zero.
@@ -71,22 +71,22 @@ pub fn inherited_peer_id(descriptor: i32) -> Option<u32> {
 
 /// Two numbers and some handles, sent as one unit.
 #[derive(Debug)]
-pub struct Parcel {
+pub struct HandleMessage {
     /// Whatever the sender says about the handles.
     pub words: [u64; 2],
     /// The receiver's own copies.
     pub handles: Vec<Handle>,
 }
 
-/// Sends a [`Parcel`] to `peer`, whole or not at all. A full socket gives `WouldBlock`.
-pub fn send_parcel(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
+/// Sends a [`HandleMessage`] to `peer`, whole or not at all. A full socket gives `WouldBlock`.
+pub fn send_handles(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
     assert!(handles.len() <= MOST_HANDLES);
-    sys::send_parcel(socket, peer, words, handles)
+    sys::send_handles(socket, peer, words, handles)
 }
 
-/// The next parcel, if it has arrived. Call it only on a connection whose peer is trusted.
-pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
-    sys::receive_parcel(socket)
+/// The next message, if it has arrived. Call it only on a connection whose peer is trusted.
+pub fn receive_handles(socket: &Socket) -> io::Result<Option<HandleMessage>> {
+    sys::receive_handles(socket)
 }
 
 fn to_bytes(words: &[u64]) -> Vec<u8> {

@@ -12,7 +12,7 @@ use windows_sys::Win32::System::Memory::{
     CreateFileMappingW, FILE_MAP_READ, OpenFileMappingW, PAGE_READWRITE,
 };
 
-use super::{Cookie, Listener, MOST_HANDLES, Parcel, to_bytes, word_at};
+use super::{Cookie, HandleMessage, Listener, MOST_HANDLES, to_bytes, word_at};
 use crate::process::Process;
 use crate::segment::Mapping;
 use crate::socket::{self, Socket};
@@ -29,7 +29,7 @@ struct Notice {
 }
 
 /// Two words, then handles as the receiver knows them, with 0 for none.
-const PARCEL_BYTES: usize = (2 + MOST_HANDLES) * 8;
+const MESSAGE_BYTES: usize = (2 + MOST_HANDLES) * 8;
 
 fn section_name(name: &str) -> Vec<u16> {
     win32::wide(&format!("Local\\{name}"))
@@ -120,7 +120,7 @@ pub fn inherited_peer_id(_descriptor: i32) -> Option<u32> {
     None
 }
 
-pub fn send_parcel(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
+pub fn send_handles(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[&Handle]) -> io::Result<()> {
     let mut all = [0; 2 + MOST_HANDLES];
     all[..2].copy_from_slice(&words);
     for (word, handle) in all[2..].iter_mut().zip(handles) {
@@ -128,21 +128,21 @@ pub fn send_parcel(socket: &Socket, peer: &Process, words: [u64; 2], handles: &[
     }
     // Winsock takes a small write whole or not at all.
     match socket.send(&[IoSlice::new(&to_bytes(&all))])? {
-        PARCEL_BYTES => Ok(()),
+        MESSAGE_BYTES => Ok(()),
         _ => Err(io::ErrorKind::WouldBlock.into()),
     }
 }
 
-pub fn receive_parcel(socket: &Socket) -> io::Result<Option<Parcel>> {
-    match socket::ready(socket.inner.peek(&mut [MaybeUninit::uninit(); PARCEL_BYTES]))? {
+pub fn receive_handles(socket: &Socket) -> io::Result<Option<HandleMessage>> {
+    match socket::ready(socket.inner.peek(&mut [MaybeUninit::uninit(); MESSAGE_BYTES]))? {
         Some(0) => return Err(socket::closed()),
-        Some(PARCEL_BYTES) => {}
+        Some(MESSAGE_BYTES) => {}
         _ => return Ok(None),
     }
-    let mut bytes = [0; PARCEL_BYTES];
+    let mut bytes = [0; MESSAGE_BYTES];
     socket.receive(&mut bytes)?;
     let given = (2..2 + MOST_HANDLES).map(|index| word_at(&bytes, index)).take_while(|&raw| raw != 0);
     // SAFETY: the trusted peer duplicated these handles into this process for us alone.
     let handles = given.map(|raw| unsafe { win32::own(raw as _) }).collect::<io::Result<_>>()?;
-    Ok(Some(Parcel { words: [word_at(&bytes, 0), word_at(&bytes, 1)], handles }))
+    Ok(Some(HandleMessage { words: [word_at(&bytes, 0), word_at(&bytes, 1)], handles }))
 }

@@ -22,8 +22,8 @@ impl Work {
         let (plan, mut schedule) = (planner.choose(request), Schedule::default());
         let for_rank = |rank| {
             let mut rounds = Vec::new();
-            for segment in 0..plan.segments {
-                planner.write(&plan, request, rank, segment, &mut schedule);
+            for fragment in 0..plan.fragments {
+                planner.write(&plan, request, rank, fragment, &mut schedule);
                 for round in &schedule.rounds {
                     let to = schedule.sends[round.sends.clone()].iter().map(|send| send.peer);
                     let from = schedule.receives[round.receives.clone()]

@@ -44,8 +44,8 @@ struct Planned {
     kernel: Kernel,
     /// Whether results bypass the cache.
     streams: bool,
-    /// The segment that the schedule holds.
-    segment: usize,
+    /// The fragment that the schedule holds.
+    fragment: usize,
 }
 
 impl Planned {
@@ -58,7 +58,7 @@ impl Planned {
         let streams = !request.in_place && footprint > ignis_os::cpu::caches().shared;
         let kernel =
             Kernel::new(request.data_type, request.op).expect("the operator was checked against the type");
-        Self { request, plan, kernel, streams, segment: usize::MAX }
+        Self { request, plan, kernel, streams, fragment: usize::MAX }
     }
 }
 
@@ -95,8 +95,8 @@ impl ScheduleRunner {
     #[inline]
     pub unsafe fn begin(&mut self, call: &Checked, entry: Entry, links: &Links) -> Result<()> {
         match &self.planned {
-            Some(planned) if planned.request == call.request && planned.segment == 0 => {}
-            Some(planned) if planned.request == call.request => self.write_segment(0, links),
+            Some(planned) if planned.request == call.request && planned.fragment == 0 => {}
+            Some(planned) if planned.request == call.request => self.write_fragment(0, links),
             _ => self.plan(call, links),
         }
         self.sequence = entry.sequence;
@@ -122,17 +122,17 @@ impl ScheduleRunner {
         self.recent.extend(last.0.map(|planned| (planned, last.1)));
         self.planned =
             Some(earlier.filter(|_| known.is_some()).unwrap_or_else(|| Planned::new(call, &links.state)));
-        self.write_segment(0, links);
+        self.write_fragment(0, links);
     }
 
-    fn write_segment(&mut self, segment: usize, links: &Links) {
+    fn write_fragment(&mut self, fragment: usize, links: &Links) {
         let Some(planned) = &mut self.planned else { return };
-        if std::mem::replace(&mut planned.segment, segment) != segment {
+        if std::mem::replace(&mut planned.fragment, fragment) != fragment {
             links.state.planner.write(
                 &planned.plan,
                 &planned.request,
                 links.state.rank,
-                segment,
+                fragment,
                 &mut self.schedule,
             );
         }
@@ -157,12 +157,12 @@ impl ScheduleRunner {
         }
     }
 
-    /// A request's schedule and kernel, if it was the last to run and had one segment. A call that another
+    /// A request's schedule and kernel, if it was the last to run and had one fragment. A call that another
     /// thread queued may have run since.
     pub fn whole_schedule(&self, request: &Request) -> Option<(&Schedule, Kernel)> {
         self.planned
             .as_ref()
-            .filter(|planned| planned.plan.segments == 1 && planned.request == *request)
+            .filter(|planned| planned.plan.fragments == 1 && planned.request == *request)
             .map(|planned| (&self.schedule, planned.kernel))
     }
 
@@ -222,7 +222,7 @@ impl ScheduleRunner {
     #[inline]
     pub fn advance(&mut self, links: &mut Links) -> Result<Progress> {
         let Some(round) = self.schedule.rounds.get(self.round).cloned() else {
-            return Ok(self.next_segment(links));
+            return Ok(self.next_fragment(links));
         };
         let (mut moved, mut finished) = (false, true);
         // The bytes of a receive that may be overwritten so far.
@@ -278,14 +278,14 @@ impl ScheduleRunner {
             return Ok(if moved { Progress::Moved } else { Progress::Idle });
         }
         self.round += 1;
-        Ok(if self.round < self.schedule.rounds.len() { Progress::Moved } else { self.next_segment(links) })
+        Ok(if self.round < self.schedule.rounds.len() { Progress::Moved } else { self.next_fragment(links) })
     }
 
     #[inline]
-    fn next_segment(&mut self, links: &Links) -> Progress {
+    fn next_fragment(&mut self, links: &Links) -> Progress {
         match &self.planned {
-            Some(planned) if planned.segment + 1 < planned.plan.segments => {
-                self.write_segment(planned.segment + 1, links);
+            Some(planned) if planned.fragment + 1 < planned.plan.fragments => {
+                self.write_fragment(planned.fragment + 1, links);
                 self.rewind();
                 Progress::Moved
             }
@@ -351,7 +351,7 @@ impl ScheduleRunner {
         Err(mismatch(sequence, [(rank, ours), (peer, theirs)]))
     }
 
-    /// Only a segment's last round writes results that are not read again.
+    /// Only a fragment's last round writes results that are not read again.
     #[inline]
     fn streams(&self, into: Span) -> bool {
         self.planned.as_ref().is_some_and(|planned| planned.streams)
@@ -413,8 +413,8 @@ impl ScheduleRunner {
         if count == 0 {
             return 0;
         }
-        let answers = receive.answers.filter(|_| count == receive.into.len);
-        let also = answers.and_then(|send| {
+        let reply = receive.reply.filter(|_| count == receive.into.len);
+        let also = reply.and_then(|send| {
             links
                 .get(LANE, self.schedule.sends[send].peer)
                 .reply_in_place(count << shift, &mut self.sent[send])
@@ -435,7 +435,7 @@ impl ScheduleRunner {
                 links.state.traffic[rank].count(Direction::Receive, count << shift_of(partial));
             }
         }
-        // A link whose bytes were not to be trusted is broken now, so this receive never ends and the call fails.
+        // A link whose sender revoked its payload is broken now, so this receive never ends and the call fails.
         if trusted { count << shift } else { 0 }
     }
 }

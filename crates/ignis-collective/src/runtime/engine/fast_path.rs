@@ -189,7 +189,7 @@ impl PlanCache {
 }
 
 impl CachedPlan {
-    /// Reyields when the call began, in ticks, or else how many sends were made before it gave up.
+    /// Returns when the call began, in ticks, or else how many sends were made before it gave up.
     ///
     /// # Safety
     /// `bases` are those of a call with this key, whose memory is valid and whose output is unshared.

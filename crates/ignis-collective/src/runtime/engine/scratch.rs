@@ -4,14 +4,14 @@
 
 use std::sync::Arc;
 
-use ignis_os::shared::Region;
+use ignis_os::shared::SharedRegion;
 
-/// It only grows, and the plans bound how far.
+/// Scratch memory only grows, and the plans bound how far.
 pub enum Scratch {
     /// It is made of words so that it is aligned for any element.
     Private(Vec<u64>),
     /// Peers read what is sent from here in place, so one copy serves them all.
-    Shared(Arc<Region>),
+    Shared(Arc<SharedRegion>),
 }
 
 impl Default for Scratch {
@@ -29,7 +29,7 @@ impl Scratch {
         };
         if held < bytes {
             let bytes = bytes.next_power_of_two().max(64 << 10);
-            let region = shared.then(|| Region::new(bytes).ok()).flatten();
+            let region = shared.then(|| SharedRegion::new(bytes).ok()).flatten();
             *self = region.map_or_else(|| Self::Private(vec![0; bytes / 8]), Self::Shared);
         }
         match self {

@@ -10,7 +10,7 @@ use crate::membership::{Input, Stall};
 use crate::transport::Lane;
 use crate::{Error, ErrorKind};
 
-/// After this, the failure detector asks the peers what they are doing.
+/// Once a call has stalled for this long, the failure detector asks the peers what they are doing.
 const STALLED_AFTER: Duration = Duration::from_millis(100);
 /// How long a call that may finish in spite of a failure can go without progress.
 const LAST_CALL: Duration = Duration::from_millis(400);

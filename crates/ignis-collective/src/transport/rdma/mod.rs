@@ -19,7 +19,7 @@ use std::io;
 use std::sync::Arc;
 
 use self::adapter::{Adapters, Options};
-use super::{Connected, Context, Setup, Transport, TransportFactory};
+use super::{Connected, OpenOptions, Setup, Transport, TransportFactory};
 use crate::base::log::log;
 use crate::base::settings::Settings;
 use crate::{Error, ErrorKind, Result};
@@ -43,10 +43,10 @@ impl TransportFactory for Factory {
         Ok(format!("{:?}", Options::read(settings)?))
     }
 
-    fn open(&self, context: &Context<'_>) -> Result<Option<Arc<dyn Transport>>> {
+    fn open(&self, options: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
         /// A rank's connections share this much, down to a smallest ring.
         const BUDGET: usize = 4 << 20;
-        let Context { settings, is_required, advertised, ranks } = *context;
+        let OpenOptions { settings, is_required, advertised, ranks } = *options;
         if advertised.iter().all(|address| address.is_loopback() && !is_required) {
             return Ok(None);
         }

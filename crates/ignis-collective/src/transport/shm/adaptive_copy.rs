@@ -14,7 +14,7 @@ const GREATEST_LEAD: f32 = 2.4;
 
 #[derive(Default)]
 pub struct AdaptiveCopy {
-    /// How many times as fast streaming has been lately.
+    /// How much faster than a cached copy streaming has been lately, as a factor.
     lead: f32,
     until_trial: usize,
 }

@@ -56,7 +56,7 @@ impl ShmConnection {
     }
 
     fn send(&self, link: u64, kind: u64, word: u64, handle: &Handle) -> io::Result<()> {
-        local::send_parcel(&self.socket, &self.peer, [link | kind << LINK_ID_BITS, word], &[handle])
+        local::send_handles(&self.socket, &self.peer, [link | kind << LINK_ID_BITS, word], &[handle])
     }
 
     pub fn send_region(&self, link: u64, slot: usize, bytes: usize, handle: &Handle) -> io::Result<()> {
@@ -84,8 +84,8 @@ impl ShmConnection {
     }
 
     /// Returns whether a handle had arrived.
-    fn receive_handle(&self) -> io::Result<bool> {
-        let Some(mut message) = local::receive_parcel(&self.socket)? else { return Ok(false) };
+    fn receive_handles(&self) -> io::Result<bool> {
+        let Some(mut message) = local::receive_handles(&self.socket)? else { return Ok(false) };
         let [first, word] = message.words;
         let (link, kind) = (first & ((1 << LINK_ID_BITS) - 1), first >> LINK_ID_BITS);
         let handle = message.handles.pop().ok_or_else(|| garbled("a message with no handle"))?;
@@ -140,7 +140,7 @@ impl Connection for ShmConnection {
 
     fn poll(&self) -> Duration {
         while !self.is_broken() {
-            match self.receive_handle() {
+            match self.receive_handles() {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(_) => self.is_broken.store(true, Relaxed),

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub use self::link::{LEAST_CHUNK, ShmLink};
 pub(super) use self::ping_pong::PingPongBuffer;
-use super::{Capabilities, Connected, Context, Setup, Transport, TransportFactory};
+use super::{Capabilities, Connected, OpenOptions, Setup, Transport, TransportFactory};
 use crate::Result;
 use crate::model::topology::Topology;
 
@@ -27,7 +27,7 @@ impl TransportFactory for Factory {
         "shm"
     }
 
-    fn open(&self, _: &Context<'_>) -> Result<Option<Arc<dyn Transport>>> {
+    fn open(&self, _: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
         Ok(Some(Arc::new(Self)))
     }
 

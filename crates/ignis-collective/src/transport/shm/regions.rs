@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use ignis_os::segment::Mapping;
-use ignis_os::shared::Region;
+use ignis_os::shared::SharedRegion;
 
 use super::connection::{Inbox, ShmConnection};
 use crate::base::error::garbled;
@@ -17,7 +17,7 @@ const SLOTS: usize = 64;
 /// The buffers that this end has passed to the peer.
 #[derive(Default)]
 pub struct Exported {
-    slots: Vec<Weak<Region>>,
+    slots: Vec<Weak<SharedRegion>>,
     sent: u64,
 }
 
@@ -25,7 +25,7 @@ impl Exported {
     /// Makes sure that the peer can map `region`. Returns its slot, and how many handles the peer must have taken.
     pub fn export(
         &mut self,
-        region: &Arc<Region>,
+        region: &Arc<SharedRegion>,
         connection: &ShmConnection,
         link: u64,
     ) -> io::Result<[u64; 2]> {

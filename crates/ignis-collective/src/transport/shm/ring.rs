@@ -3,6 +3,8 @@
 //! A frame is one cache line whose first word also says that it is ready, so a small message moves
 //! only one line between cores. This file touches only atomics, so that loom can run it.
 
+#![forbid(unsafe_code)]
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 #[cfg(not(loom))]
 use std::sync::atomic::{AtomicU32, AtomicU64};

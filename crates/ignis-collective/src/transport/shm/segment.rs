@@ -16,7 +16,7 @@ pub const FIRST_RING_BYTES: usize = 16 << 10;
 
 /// The start of a segment. All zeros is its starting state.
 #[repr(C, align(4096))]
-pub struct Header {
+pub struct ControlBlock {
     pub ring: Ring,
     /// Bytes of all zero-copy payloads that the reader has finished with.
     pub acknowledged: AtomicU64,
@@ -34,14 +34,14 @@ pub struct Owner {
     fingerprint: [AtomicU64; 2],
 }
 
-/// A [`Header`], then the ring's bytes, then a ping-pong buffer of one chunk.
+/// A [`ControlBlock`], then the ring's bytes, then a ping-pong buffer of one chunk.
 pub struct Segment {
     mapping: Mapping,
     ring_bytes: usize,
 }
 
 fn segment_bytes(ring_bytes: usize) -> usize {
-    size_of::<Header>() + ring_bytes + chunk_bytes(ring_bytes)
+    size_of::<ControlBlock>() + ring_bytes + chunk_bytes(ring_bytes)
 }
 
 impl Segment {
@@ -50,7 +50,7 @@ impl Segment {
         let this = Self { mapping, ring_bytes };
         this.commit_ring(FIRST_RING_BYTES)?;
         this.commit_ping_pong(chunk_bytes(FIRST_RING_BYTES))?;
-        let [value, address] = &this.header().owner.fingerprint;
+        let [value, address] = &this.control().owner.fingerprint;
         value.store(getrandom::u64()?, Release);
         address.store(value.as_ptr() as u64, Release);
         Ok((handle, this))
@@ -60,26 +60,26 @@ impl Segment {
         Ok(Self { mapping: Mapping::writable(handle, segment_bytes(ring_bytes))?, ring_bytes })
     }
 
-    /// Gives memory to the header and to the first `bytes` of the ring.
+    /// Gives memory to the control block and to the first `bytes` of the ring.
     pub fn commit_ring(&self, bytes: usize) -> io::Result<()> {
-        self.mapping.commit(0..size_of::<Header>() + bytes)
+        self.mapping.commit(0..size_of::<ControlBlock>() + bytes)
     }
 
     /// Gives memory to the first `bytes` of the ping-pong buffer.
     pub fn commit_ping_pong(&self, bytes: usize) -> io::Result<()> {
-        let start = size_of::<Header>() + self.ring_bytes;
+        let start = size_of::<ControlBlock>() + self.ring_bytes;
         self.mapping.commit(start..start + bytes)
     }
 
     /// Tells the writer's process from a later one with the same id.
     pub fn fingerprint(&self) -> Fingerprint {
-        let [value, address] = self.header().owner.fingerprint.each_ref().map(|word| word.load(Acquire));
+        let [value, address] = self.control().owner.fingerprint.each_ref().map(|word| word.load(Acquire));
         Fingerprint { address, value }
     }
 
     #[inline]
-    pub fn header(&self) -> &Header {
-        // SAFETY: the mapping is page-aligned and long enough, and a header holds only atomics.
+    pub fn control(&self) -> &ControlBlock {
+        // SAFETY: the mapping is page-aligned and long enough, and a control block holds only atomics.
         unsafe { &*self.mapping.start().cast() }
     }
 
@@ -93,13 +93,13 @@ impl Segment {
     #[inline]
     pub fn bytes(&self, offset: usize, len: usize) -> Option<*mut u8> {
         (offset.checked_add(len)? <= self.ring_bytes())
-            .then(|| self.mapping.start().wrapping_add(size_of::<Header>() + offset))
+            .then(|| self.mapping.start().wrapping_add(size_of::<ControlBlock>() + offset))
     }
 
     /// The address of the ping-pong buffer, if it holds `len` bytes.
     #[inline]
     pub fn ping_pong(&self, len: usize) -> Option<*mut u8> {
         (len <= chunk_bytes(self.ring_bytes))
-            .then(|| self.mapping.start().wrapping_add(size_of::<Header>() + self.ring_bytes))
+            .then(|| self.mapping.start().wrapping_add(size_of::<ControlBlock>() + self.ring_bytes))
     }
 }

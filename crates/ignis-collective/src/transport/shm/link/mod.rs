@@ -139,7 +139,7 @@ impl ShmLink {
 
     #[inline]
     fn send_inline(&mut self, header: &Header, payload: &[u8], cursor: &mut Cursor) {
-        let ring = &self.outgoing.header().ring;
+        let ring = &self.outgoing.control().ring;
         if self.writer.reserve(ring, 0).is_some() {
             let mut body = [[0; 8]; 4];
             body.as_flattened_mut()[..payload.len()].copy_from_slice(payload);
@@ -170,14 +170,14 @@ impl ShmLink {
         }
         if let Some(place) = place {
             self.writer
-                .publish(&self.outgoing.header().ring, frame(CHUNK, chunk.len(), header, [place, 0, 0, 0]));
+                .publish(&self.outgoing.control().ring, frame(CHUNK, chunk.len(), header, [place, 0, 0, 0]));
             *cursor = Cursor::at(cursor.bytes + chunk.len());
         }
         Ok(())
     }
 
     fn send_reply(&mut self, header: &Header, bytes: usize, buffer: PingPongBuffer, cursor: &mut Cursor) {
-        let ring = &self.outgoing.header().ring;
+        let ring = &self.outgoing.control().ring;
         if self.writer.reserve(ring, 0).is_some() {
             self.writer.publish(ring, frame(CHUNK, bytes, header, [buffer.mark(), 0, 0, 0]));
             *cursor = Cursor::at(bytes);
@@ -190,7 +190,7 @@ impl ShmLink {
     /// `chunk` is valid for `bytes`.
     #[inline]
     unsafe fn put_chunk(&mut self, chunk: *const u8, bytes: usize) -> Option<u64> {
-        let ring = &self.outgoing.header().ring;
+        let ring = &self.outgoing.control().ring;
         if bytes > self.longest_chunk {
             return None;
         }
@@ -242,13 +242,13 @@ impl ShmLink {
     /// Moves on to the next frame, if it has arrived.
     #[inline]
     fn next_frame(&mut self) -> bool {
-        let Some(frame) = self.reader.peek(&self.incoming.header().ring) else { return false };
+        let Some(frame) = self.reader.peek(&self.incoming.control().ring) else { return false };
         (self.frame, self.position) = (frame, 0);
         self.left =
             if self.kind() >= PULL { frame.words[3] as usize } else { (frame.label >> KIND_BITS) as usize };
         self.arriving_buffer = PingPongBuffer::marked(frame.words[3]).filter(|_| self.kind() == CHUNK);
         if self.left == 0 {
-            self.reader.consume(&self.incoming.header().ring);
+            self.reader.consume(&self.incoming.control().ring);
         }
         true
     }
@@ -315,7 +315,7 @@ impl Link for ShmLink {
             if let Some(buffer) = self.arriving_buffer.take() {
                 self.buffers.keep(buffer);
             }
-            self.reader.consume(&self.incoming.header().ring);
+            self.reader.consume(&self.incoming.control().ring);
         }
         Ok(())
     }
@@ -340,26 +340,26 @@ impl Link for ShmLink {
 
     fn arm(&mut self, _: Direction, sleeper: &Sleeper, wait: &mut WaitSet) {
         if self.connection.give_doorbell(sleeper) {
-            self.outgoing.header().ring.set_sleeper(sleeper.id);
+            self.outgoing.control().ring.set_sleeper(sleeper.id);
         } else if !self.connection.is_broken() {
             wait.at_most(Duration::from_millis(1));
         }
     }
 
     fn disarm(&mut self) {
-        self.outgoing.header().ring.set_sleeper(0);
+        self.outgoing.control().ring.set_sleeper(0);
     }
 
     #[inline]
     fn wake_peer(&mut self) {
-        if let Some(id) = self.incoming.header().ring.take_sleeper() {
+        if let Some(id) = self.incoming.control().ring.take_sleeper() {
             self.connection.ring(id);
         }
     }
 
     fn revoke(&mut self) {
         if self.offered.take().is_some() {
-            self.outgoing.header().owner.revoked.store(true, Relaxed);
+            self.outgoing.control().owner.revoked.store(true, Relaxed);
             fence(SeqCst);
         }
     }

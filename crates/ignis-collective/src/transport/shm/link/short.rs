@@ -2,7 +2,7 @@
 
 use ignis_os::cpu::{prefetch_for_read, prefetch_for_write};
 
-use ignis_os::shared::Region;
+use ignis_os::shared::SharedRegion;
 
 use super::{CHUNK, INLINE, INLINE_BYTES, KIND_BITS, LEAST_MAPPED, PingPongBuffer, ShmLink};
 use crate::transport::Header;
@@ -25,16 +25,16 @@ impl ShmLink {
     #[inline]
     pub unsafe fn send_short(&mut self, header: &Header, payload: *const u8, bytes: usize) -> bool {
         debug_assert!(bytes <= super::chunk_bytes(self.outgoing.ring_bytes()));
-        if self.is_sending || bytes >= LEAST_MAPPED && Region::containing(payload, bytes).is_some() {
+        if self.is_sending || bytes >= LEAST_MAPPED && SharedRegion::containing(payload, bytes).is_some() {
             return false;
         }
         let is_inline = bytes <= INLINE_BYTES;
         let place = match is_inline {
-            true => self.writer.reserve(&self.outgoing.header().ring, 0).map(|_| 0),
+            true => self.writer.reserve(&self.outgoing.control().ring, 0).map(|_| 0),
             // SAFETY: this function's caller keeps `payload` valid for `bytes`.
             false => unsafe { self.put_chunk(payload, bytes) },
         };
-        let (ring, Some(place)) = (&self.outgoing.header().ring, place) else { return false };
+        let (ring, Some(place)) = (&self.outgoing.control().ring, place) else { return false };
         let words = self.writer.words(ring, 0);
         // SAFETY: the slot is the writer's until it stamps the frame. It is written last and all at once,
         // because a reader that polls keeps taking the cache line back.
@@ -53,7 +53,7 @@ impl ShmLink {
     /// Prefetches for writing the cache lines that further messages of this size will be written to.
     #[inline]
     pub fn prepare_to_send(&self, bytes: usize, expects_a_buffer: bool) {
-        prefetch_for_write(self.writer.words(&self.outgoing.header().ring, AHEAD).cast());
+        prefetch_for_write(self.writer.words(&self.outgoing.control().ring, AHEAD).cast());
         if let Some(next) = self
             .outgoing
             .bytes(self.writer.next_offset(), bytes)
@@ -65,13 +65,13 @@ impl ShmLink {
 
     #[inline]
     pub fn has_frame(&self) -> bool {
-        self.reader.label(&self.incoming.header().ring).is_some()
+        self.reader.label(&self.incoming.control().ring).is_some()
     }
 
     /// The payload of the next frame, if that is the whole of the expected message. It stays until `take_short`.
     #[inline]
     pub fn peek_short(&self, header: &Header, bytes: usize) -> Option<*const u8> {
-        let ring = &self.incoming.header().ring;
+        let ring = &self.incoming.control().ring;
         let words = self.reader.words(ring, 0);
         // SAFETY: the slot is the reader's once its label shows.
         unsafe {
@@ -92,7 +92,7 @@ impl ShmLink {
     /// Returns whether the peer may need waking.
     #[inline]
     pub fn take_short(&mut self, bytes: usize, sender_runs_ahead: bool) -> bool {
-        let ring = &self.incoming.header().ring;
+        let ring = &self.incoming.control().ring;
 
         // SAFETY: `peek_short` has seen the slot's label.
         let buffer = PingPongBuffer::marked(unsafe { self.reader.words(ring, 0).add(3).read() })

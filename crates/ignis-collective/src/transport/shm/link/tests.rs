@@ -1,4 +1,4 @@
-use ignis_os::shared::Region;
+use ignis_os::shared::SharedRegion;
 
 use super::*;
 use crate::transport::LinkSlot;
@@ -28,11 +28,11 @@ fn receive_some(link: &mut ShmLink, into: &mut [MaybeUninit<u8>]) -> io::Result<
 }
 
 /// `bytes` bytes of `value`, in memory that a peer can map.
-struct Mapped(std::sync::Arc<Region>, usize);
+struct Mapped(std::sync::Arc<SharedRegion>, usize);
 
 impl Mapped {
     fn new(value: u8, bytes: usize) -> Self {
-        let region = Region::new(bytes).unwrap();
+        let region = SharedRegion::new(bytes).unwrap();
         // SAFETY: the region holds `bytes`, and nothing else has it yet.
         unsafe { region.mapping().start().write_bytes(value, bytes) };
         Self(region, bytes)
@@ -225,7 +225,7 @@ fn a_frame_that_points_outside_the_ring_is_an_error() {
         [(CHUNK, 100, (64 << 10) - 99), (CHUNK, 100, u64::MAX - 2), overfull, (INLINE, 33, 0)]
     {
         let [mut sender, mut reader] = pair();
-        sender.writer.publish(&sender.outgoing.header().ring, frame(kind, len, &[0; 3], [offset, 0, 0, 0]));
+        sender.writer.publish(&sender.outgoing.control().ring, frame(kind, len, &[0; 3], [offset, 0, 0, 0]));
         assert!(reader.header().unwrap().is_some() && reader.peek(1, len).is_err());
     }
 }

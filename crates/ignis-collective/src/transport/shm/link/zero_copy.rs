@@ -4,12 +4,14 @@
 //! acknowledges the bytes as it goes. If it cannot read them it declines, and the sender carries on through the
 //! ring and never offers that kind again. So the first such payload is also the probe.
 
+#![forbid(unsafe_code)]
+
 use std::io;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use ignis_os::shared::Region;
+use ignis_os::shared::SharedRegion;
 
 use super::{LEAST_PULLED, MAP, PULL, ShmLink, chunk_bytes, frame};
 use crate::base::log::log_later;
@@ -24,7 +26,9 @@ impl ShmLink {
     fn describe(&mut self, payload: &[u8], zero_copy: ZeroCopy) -> Option<(u32, [u64; 4])> {
         let (len, address) = (payload.len() as u64, payload.as_ptr().addr());
         let allows = |kind: u32| self.declined >> kind & 1 == 0;
-        if let Some(region) = Region::containing(payload.as_ptr(), payload.len()).filter(|_| allows(MAP)) {
+        if let Some(region) =
+            SharedRegion::containing(payload.as_ptr(), payload.len()).filter(|_| allows(MAP))
+        {
             let [slot, handles] = self.exported.export(&region, &self.connection, self.peer_id).ok()?;
             return Some((MAP, [len, (address - region.mapping().start().addr()) as u64, slot, handles]));
         }
@@ -49,7 +53,7 @@ impl ShmLink {
         cursor: &mut Cursor,
     ) -> io::Result<()> {
         if let Some((kind, before)) = self.offered {
-            let shared = self.outgoing.header();
+            let shared = self.outgoing.control();
             self.declined = shared.declined.load(Acquire);
             cursor.bytes =
                 (shared.acknowledged.load(Acquire).wrapping_sub(before) as usize).min(payload.len());
@@ -62,7 +66,7 @@ impl ShmLink {
         } else if let Some((kind, body)) =
             (!cursor.begun).then(|| self.describe(payload, zero_copy)).flatten()
         {
-            let shared = self.outgoing.header();
+            let shared = self.outgoing.control();
             if self.writer.reserve(&shared.ring, 0).is_some() {
                 self.offered = Some((kind, shared.acknowledged.load(Relaxed)));
                 self.writer.publish(&shared.ring, frame(kind, 0, header, body));
@@ -76,7 +80,7 @@ impl ShmLink {
 
     #[cold]
     pub(super) fn decline(&mut self) {
-        let shared = self.incoming.header();
+        let shared = self.incoming.control();
         shared.declined.fetch_or(1 << self.kind(), Release);
         self.left = 0;
         self.reader.consume(&shared.ring);
@@ -115,7 +119,7 @@ impl ShmLink {
     }
 
     pub(super) fn acknowledge(&mut self, bytes: usize) -> io::Result<()> {
-        let shared = self.incoming.header();
+        let shared = self.incoming.control();
         // The owner revokes the payload before it changes the memory, so any change that was read shows here.
         fence(Acquire);
         if shared.owner.revoked.load(Relaxed) {
