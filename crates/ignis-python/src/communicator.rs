@@ -164,6 +164,12 @@ impl NativeComm {
         Ok(self.wait(py, |stop| self.inner.split(color, key, stop))?.map(Self::new))
     }
 
+    /// This works even after `revoke`, and its errors say nothing about this communicator.
+    fn subgroup(&self, py: Python<'_>, members: Vec<usize>, name: &str, timeout: f64) -> PyResult<Self> {
+        let timeout = duration(timeout)?;
+        interruptibly(py, |stop| self.inner.subgroup(&members, name, timeout, stop)).map(Self::new)
+    }
+
     fn shrink(&self, py: Python<'_>, exclude: Vec<Any<'_>>, allow_minority: bool) -> PyResult<Shrunk<Self>> {
         let comm = self.ready()?;
         let exclude: PyResult<Vec<_>> = exclude.iter().map(|rank| natural("excluded rank", rank)).collect();
@@ -197,6 +203,15 @@ impl NativeComm {
     fn leave(&self, py: Python<'_>) {
         self.closed.store(true, SeqCst);
         py.detach(|| self.inner.shut_down());
+    }
+
+    /// Ends its calls as `close(False)` does, but stays in touch with the peers until it is dropped.
+    fn revoke(&self, py: Python<'_>) {
+        self.abort();
+        if !is_in_signal_handler() && !self.closed.swap(true, SeqCst) {
+            let _ = py.detach(|| self.inner.finish(None));
+            self.inner.free_finished();
+        }
     }
 
     /// With `check`, it first waits for calls in flight, and raises if the peers' did not match. Else it aborts.

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ._backend import BackendIgnis, backend_of, backends_of
+from ._backend import BackendIgnis
+from ._communicators import backend_of, backends_of
 from ._features import FORWARDS_POLLING, HAS_PYTHON_BACKENDS, uncompiled
 from ._recovery import correct_shrink_group
 from ._work import Work, inquiry

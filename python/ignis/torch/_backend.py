@@ -12,7 +12,7 @@ from .._calls import ALL_REDUCE
 from .._errors import RankLostError, TimedOutError
 from .._native import NativeComm
 from ._batch import OPS
-from ._bootstrap import join
+from ._bootstrap import join, subgroup
 from ._collectives import Tensors
 from ._communicators import Communicators
 from ._features import ENDED_WORK, uncompiled
@@ -96,12 +96,13 @@ class BackendIgnis(Operations, c10d.Backend):
         return [known[rank] for rank in ranks] if known else list(ranks)
 
     def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "BackendIgnis | None":
-        """Only the members need call it, so they meet through the store."""
+        """Only the members need call it."""
         if self._rank not in ranks:
             return None
         rank, size = ranks.index(self._rank), len(ranks)
         options = new_options(self._backend_name, opts._timeout, opts.group_name, self._global_ranks(ranks))
-        return BackendIgnis(join(store, rank, size, opts._timeout), rank, size, options)
+        comm = subgroup(self._comms.host, ranks, opts.group_name, opts._timeout)
+        return BackendIgnis(comm or join(store, rank, size, opts._timeout), rank, size, options)
 
     def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "BackendIgnis":
         comm = join(store, rank, size, opts._timeout, is_one_job=False)
@@ -143,13 +144,3 @@ class BackendIgnis(Operations, c10d.Backend):
         shrunk = BackendIgnis(comm, comm.rank, comm.size, new_options(self._backend_name, timeout, "", ranks))
         shrunk.has_lost_store = self.has_lost_store
         return shrunk
-
-
-def backend_of(group: dist.ProcessGroup, device: torch.device) -> object:
-    """The backend itself, which TORCH_DISTRIBUTED_DEBUG=DETAIL wraps."""
-    backend = group._get_backend(device)
-    return getattr(backend, "wrapped_pg", backend)
-
-
-def backends_of(group: dist.ProcessGroup) -> set[object]:
-    return {backend_of(group, device) for device in group._device_types}

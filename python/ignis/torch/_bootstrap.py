@@ -16,7 +16,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from .._errors import Error, TimedOutError, UnreachableError
+from .._errors import Error, TimedOutError, UnreachableError, UsageError
 from .._native import Builder, NativeComm
 
 _FAILED = "failed:"
@@ -24,6 +24,13 @@ _FAILED = "failed:"
 _FAILURE_SECONDS = 2.0
 #: Recent (rank, answer) pairs. Rank 0 may still publish one group's id when this rank asks for the next.
 _used: deque[tuple[int, str]] = deque(maxlen=1024)
+
+
+def subgroup(parent: NativeComm | None, ranks: list[int], name: str, timeout: timedelta) -> NativeComm | None:
+    """Joins some of `parent`'s ranks with no store, unless it was shut down or inherited by a fork."""
+    with contextlib.suppress(UsageError):
+        return parent.subgroup(ranks, name, timeout.total_seconds()) if parent else None
+    return None
 
 
 def join(

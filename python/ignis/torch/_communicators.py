@@ -4,8 +4,10 @@ import functools
 import multiprocessing
 import multiprocessing.util
 import os
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .._errors import Error, UsageError
 from .._native import NativeComm, say_goodbye
@@ -48,6 +50,23 @@ class Communicators:
         """Ends them at once, but lets the peers finish the calls that this rank has finished."""
         for comm in self.all():
             comm.leave()
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The backend itself, which TORCH_DISTRIBUTED_DEBUG=DETAIL wraps."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def backends_of(group: dist.ProcessGroup) -> set[object]:
+    return {backend_of(group, device) for device in group._device_types}
+
+
+def default_communicator() -> NativeComm | None:
+    """The default group's host communicator, if Ignis serves that group and its ranks are the global ones."""
+    world = dist.group.WORLD
+    backends = [backend_of(world, it) for it in sorted(world._device_types, key=str)] if world else []
+    return next((it._comms.host for it in backends if getattr(it, "_has_fixed_ranks", False)), None)
 
 
 @functools.cache

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from .._errors import InvalidArgumentError
 from ._adapters import adapt_pytorch
 from ._backend import BackendIgnis, new_options
-from ._bootstrap import join
+from ._bootstrap import join, subgroup
+from ._communicators import default_communicator
 from ._features import HAS_PYTHON_BACKENDS
 from ._group import ProcessGroupIgnis
 from ._reconfigure import ReconfigurableGroup
@@ -27,17 +28,23 @@ def create(name: str, description: Any) -> BackendIgnis | dist.ProcessGroup:
     reconfigures, devices = getattr(description, "enable_reconfigure", False), _requested_backends()
     _check_mixing(name, devices, reconfigures)
     adapt_pytorch()
-    if not HAS_PYTHON_BACKENDS:
-        return ProcessGroupIgnis(name, join(store, rank, size, timeout), store)
-    options = new_options(name, timeout, description.group_id, description.global_ranks_in_group)
+    # The default group lists no members.
+    members, comm = description.global_ranks_in_group, None
     if not reconfigures:
-        backend = BackendIgnis(join(store, rank, size, timeout), rank, size, options)
+        parent = default_communicator() if members else None
+        comm = subgroup(parent, members, description.group_id, timeout) or join(store, rank, size, timeout)
+    if comm and not HAS_PYTHON_BACKENDS:
+        return ProcessGroupIgnis(name, comm, store)
+    options = new_options(name, timeout, description.group_id, members)
+    if comm:
+        backend = BackendIgnis(comm, rank, size, options)
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             # That mode's wrapper may drop the Python half of a backend, so this ties it to the group.
             weakref.finalize(description.process_group, lambda _: None, backend)
         return backend
     options.enable_reconfigure = True
     backend = BackendIgnis(None, rank, size, options)
+    backend._has_fixed_ranks = False
     group = ReconfigurableGroup(description.process_group.get_group_store(), backend)
     group.bound_device_id = description.process_group.bound_device_id
     return backend.install(group, map(torch.device, devices))

@@ -12,6 +12,7 @@ from .._calls import BARRIER
 from .._errors import Error, InvalidArgumentError, MismatchError
 from ._batch import Batch
 from ._collectives import Collectives, Tensors
+from ._communicators import default_communicator
 from ._features import ENDED_WORK, uncompiled
 from ._finisher import finisher
 from ._tensors import Copies, only, raw, readable, writable
@@ -19,6 +20,9 @@ from ._work import BarrierWork, CoalescedWork, Work
 
 
 class Operations(Collectives):
+    #: This is false if the group can be reconfigured.
+    _has_fixed_ranks = True
+
     @uncompiled
     def _get_sequence_number_for_group(self) -> int:
         return self._calls
@@ -99,7 +103,11 @@ class Operations(Collectives):
 
     def abort(self) -> None:
         for comm in self._comms.all():
-            comm.close(False)
+            if comm is default_communicator():
+                # New groups are still made from it, and the other ranks cannot know that this one aborted.
+                comm.revoke()
+            else:
+                comm.close(False)
 
     def shutdown(self) -> None:
         """Waits for calls in flight. Programs call this on their way out, so only a mismatch is raised."""

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from .._communicator import Communicator
 from .._errors import Error, UsageError
-from ._backend import BackendIgnis, backends_of
-from ._communicators import Communicators
+from ._backend import BackendIgnis
+from ._communicators import Communicators, backends_of
 from ._operations import Operations
 from ._store import Connected, store_for
 

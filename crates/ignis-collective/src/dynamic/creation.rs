@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::time::Duration;
+
 use ignis_memory::cuda::Device;
 
 use super::{Communicator, DeviceTuning, Interrupted};
@@ -44,7 +46,7 @@ impl Options {
     }
 
     /// Joins at `place`, or else as the launcher says.
-    pub fn join(&self, place: Option<Place<'_>>, stop: Interrupted<'_>) -> Result<Communicator> {
+    pub fn join(&self, place: Option<Place<'_>>, stop: Interrupted) -> Result<Communicator> {
         let (settings, problem) = self.resolve();
         HostCommunicator::join(place, settings, problem, stop).map(Communicator::new)
     }
@@ -60,34 +62,35 @@ pub type Shrunk<C = Communicator> = (C, Vec<Option<usize>>, u64);
 
 /// A communicator that is made from another has no GPU side until one is attached.
 impl Communicator {
-    /// Adds the GPU side. Every rank calls this together, even one with no `device`, which takes the GPU of
+    /// Adds the GPU side. Every rank calls this together, even one with no `gpu`, which takes the GPU of
     /// its first call's stream. A failure fails the communicator.
-    pub fn attach_gpu(
-        &mut self,
-        device: Option<Device>,
-        tuning: DeviceTuning,
-        stop: Interrupted<'_>,
-    ) -> Result<()> {
-        self.gpu = Some(Box::new(DeviceExecutor::new(&self.host, device, tuning, stop)?));
-        *self.prefers_gpu.get_mut() = device.is_some();
+    pub fn attach_gpu(&mut self, gpu: Option<Device>, tuning: DeviceTuning, stop: Interrupted) -> Result<()> {
+        self.gpu = Some(Box::new(DeviceExecutor::new(&self.host, gpu, tuning, stop)?));
+        *self.prefers_gpu.get_mut() = gpu.is_some();
         Ok(())
     }
 
     /// Makes a communicator of the same ranks, with a GPU side.
-    pub fn for_device(&self, device: Device, tuning: DeviceTuning, stop: Interrupted<'_>) -> Result<Self> {
+    pub fn for_device(&self, device: Device, tuning: DeviceTuning, stop: Interrupted) -> Result<Self> {
         let mut copy = self.split(Some(0), 0, stop)?.expect("this rank gave a color");
         copy.attach_gpu(Some(device), tuning, stop)?;
         Ok(copy)
     }
 
     /// Makes a communicator of the ranks that give the same `color`, in the order of `key`.
-    pub fn split(&self, color: Option<u64>, key: i64, stop: Interrupted<'_>) -> Result<Option<Self>> {
+    pub fn split(&self, color: Option<u64>, key: i64, stop: Interrupted) -> Result<Option<Self>> {
         self.drain_gpu();
         Ok(self.host.split(color, key, stop)?.map(Self::new))
     }
 
+    /// Makes a communicator of `ranks`, in that order, with `limit` as its timeout. Only they call it, with
+    /// one name. It is no collective, waits for no call, and works on a failed communicator while they live.
+    pub fn subgroup(&self, ranks: &[usize], name: &str, limit: Duration, stop: Interrupted) -> Result<Self> {
+        self.host.subgroup(ranks, name, Some(limit), stop).map(Self::new)
+    }
+
     /// Makes a communicator of the ranks that are left. The user then knows of this one's failure.
-    pub fn shrink(&self, options: &ShrinkOptions, stop: Interrupted<'_>) -> Result<Shrunk> {
+    pub fn shrink(&self, options: &ShrinkOptions, stop: Interrupted) -> Result<Shrunk> {
         self.drain_gpu();
         let Survivors { communicator, new_ranks, completed_calls } = self.host.shrink(options, stop)?;
         self.mark_reported();
@@ -95,7 +98,7 @@ impl Communicator {
     }
 
     /// Makes a communicator of these ranks and of newcomers, `size` in all.
-    pub fn grow(&self, id: Option<&UniqueId>, size: usize, stop: Interrupted<'_>) -> Result<Self> {
+    pub fn grow(&self, id: Option<&UniqueId>, size: usize, stop: Interrupted) -> Result<Self> {
         self.drain_gpu();
         self.host.grow(id, size, stop).map(Self::new)
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ignis_memory::cuda::{self, Device, Stream};
+use smallvec::SmallVec;
 
 use super::{Communicator, Pending, Region, Regions, Work};
 use crate::Result;
@@ -87,7 +88,7 @@ pub unsafe fn run_group(calls: Vec<GroupCall>) -> Result<()> {
     // This thread advances the first communicator, whose calls may depend on the others'.
     let first = on_host.first().map(|call| Arc::as_ptr(&call.communicator));
     let is_other = |communicator: &Arc<Communicator>| Some(Arc::as_ptr(communicator)) != first;
-    let mut started = Vec::with_capacity(on_host.len());
+    let mut started = SmallVec::<[_; 4]>::new();
     for GroupCall { communicator, work, .. } in on_host {
         // SAFETY: the caller leaves the memory to the call until this returns, and every call is waited for.
         let pending = unsafe { communicator.queue(work) };
@@ -97,10 +98,8 @@ pub unsafe fn run_group(calls: Vec<GroupCall>) -> Result<()> {
         started.push((communicator, pending));
     }
     started.sort_by_key(|(communicator, _)| is_other(communicator));
-    started
-        .into_iter()
-        .map(|(communicator, pending)| communicator.wait_for(pending))
-        .fold(queued, Result::and)
+    let outcomes = started.into_iter().map(|(communicator, pending)| communicator.wait_for(pending));
+    outcomes.fold(queued, Result::and)
 }
 
 /// Separates the calls on GPUs, each with its rank's GPU, from those on the host.
@@ -159,11 +158,8 @@ unsafe fn queue_on_gpus(calls: Vec<(GroupCall, Device)>) -> Result<()> {
     }
     merged.sort_by_key(|(_, work, _)| !work.is_collective());
     let calls = merged.iter().map(|(communicator, work, streams)| {
-        Ok(DeviceCall {
-            executor: communicator.gpu()?,
-            work: work.clone(),
-            streams: streams.iter().collect(),
-        })
+        let (executor, streams) = (communicator.gpu()?, streams.iter().collect());
+        Ok(DeviceCall { executor, work: work.clone(), streams })
     });
     // SAFETY: the caller keeps each call's memory allocated until its stream has passed it.
     let queued = unsafe { DeviceExecutor::queue_together(calls.collect::<Result<_>>()?) };

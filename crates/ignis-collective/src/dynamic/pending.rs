@@ -84,6 +84,8 @@ impl Communicator {
         let calls = match work {
             // SAFETY: the caller leaves the memory to the collective until it has ended.
             Work::Collective(call) => [unsafe { executor.queue(call)? }].into(),
+            // SAFETY: the caller leaves the memory to the message until it has ended.
+            Work::Messages(one) if one.len() == 1 => [unsafe { executor.queue_message(one[0])? }].into(),
             Work::Messages(ref messages) => {
                 self.check(&work)?;
                 // SAFETY: the caller leaves the memory to the messages until they have ended. If one is
