@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use ignis::dynamic::{self, Call, Counts, Message, Region, Regions, Route, Work};
+use ignis::dynamic::{self, Call, Communicator, Counts, Message, Region, Regions, Route, Work};
 use ignis::{Op, Source};
 use pyo3::prelude::*;
 
@@ -27,24 +27,19 @@ impl Collective {
     }
 }
 
+type Named<'py> = Bound<'py, Collective>;
 type Maybe<'py> = Option<Any<'py>>;
 /// `_native.pyi` names the fields.
-type Arguments<'py> = (
-    Bound<'py, Collective>,
-    Maybe<'py>,
-    Maybe<'py>,
-    bool,
-    Any<'py>,
-    Any<'py>,
-    Maybe<'py>,
-    Option<f64>,
-    Option<f64>,
-);
+type Arguments<'py> =
+    (Named<'py>, Maybe<'py>, Maybe<'py>, bool, Any<'py>, Any<'py>, Maybe<'py>, Option<f64>, Option<f64>);
 
 /// Whether it is a send, the buffer, the peer, and the tag.
 pub type MessageArguments<'py> = (bool, Any<'py>, Maybe<'py>, Any<'py>);
+pub type Messages<'py> = Vec<MessageArguments<'py>>;
+/// A call, and the views that keep its memory in place.
+pub type Held = (Work, Vec<View>);
 
-fn view(comm: &dynamic::Communicator, object: &Any<'_>, is_written: bool, stream: usize) -> PyResult<View> {
+fn view(comm: &Communicator, object: &Any<'_>, is_written: bool, stream: usize) -> PyResult<View> {
     let view = View::of(object, stream)?;
     match (view.on_gpu, comm.has_gpu()) {
         (true, false) => Err(invalid("the buffer is on a GPU; use a communicator from `for_device`")),
@@ -55,11 +50,7 @@ fn view(comm: &dynamic::Communicator, object: &Any<'_>, is_written: bool, stream
 }
 
 /// Returns a collective, and the views that keep its memory in place.
-pub fn collective(
-    comm: &dynamic::Communicator,
-    arguments: &Any<'_>,
-    stream: usize,
-) -> PyResult<(Call, Vec<View>)> {
+pub fn collective(comm: &Communicator, arguments: &Any<'_>, stream: usize) -> PyResult<(Call, Vec<View>)> {
     let (collective, input, output, in_place, op, root, counts, factor, timeout): Arguments<'_> =
         arguments.extract()?;
     let (collective, root) = (collective.get().0, natural("root", &root)?);
@@ -102,13 +93,7 @@ fn uneven(lists: &Any<'_>, element: Element) -> PyResult<Box<Counts>> {
     Ok(Box::new(Counts { counts: read(0)?, receive_counts: read(1)? }))
 }
 
-/// Returns sends and receives, and the views that keep their memory in place.
-pub fn messages(
-    comm: &dynamic::Communicator,
-    messages: Vec<MessageArguments<'_>>,
-    timeout: Option<f64>,
-    stream: usize,
-) -> PyResult<(Work, Vec<View>)> {
+pub fn messages(comm: &Communicator, all: Messages, timeout: Option<f64>, stream: usize) -> PyResult<Held> {
     let timeout = timeout.map(duration).transpose()?;
     let describe = |(sends, buffer, peer, tag): MessageArguments<'_>| {
         let view = view(comm, &buffer, !sends, stream)?;
@@ -122,6 +107,6 @@ pub fn messages(
         let (data_type, region) = (view.element.wire_type().0, view.region());
         Ok((Message { route, tag, data_type, region, timeout }, view))
     };
-    let (messages, views) = messages.into_iter().map(describe).collect::<PyResult<_>>()?;
+    let (messages, views) = all.into_iter().map(describe).collect::<PyResult<_>>()?;
     Ok((Work::Messages(messages), views))
 }

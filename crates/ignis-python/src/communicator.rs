@@ -7,14 +7,14 @@ use ignis::dynamic::{self, Collective, DeviceTuning, Interrupted, Shrunk, Work};
 use ignis::{ShrinkOptions, UniqueId};
 use pyo3::prelude::*;
 
-use crate::calls::{self, MessageArguments};
+use crate::calls::{self, Held, MessageArguments, Messages};
 use crate::error::{Raise, misuse};
 use crate::pending::Pending;
-use crate::view::View;
 use crate::waiting::{duration, interruptibly, is_in_signal_handler};
 use crate::{lock, natural};
 
 type Any<'py> = Bound<'py, PyAny>;
+type This<'py> = Bound<'py, NativeComm>;
 /// A call in flight on the host, or `None` for one that has ended or is on a stream.
 type Queued = PyResult<Option<Pending>>;
 
@@ -61,7 +61,7 @@ impl NativeComm {
 
     /// Queues a call on `stream` if the communicator is for a GPU. Otherwise it returns the call in flight,
     /// which advances only once it is waited for, unless `start`.
-    fn queue(slf: &Bound<'_, Self>, (work, views): (Work, Vec<View>), start: bool, stream: usize) -> Queued {
+    fn queue(slf: &This, (work, views): Held, start: bool, stream: usize) -> Queued {
         let (py, comm) = (slf.py(), &slf.get().inner);
         if comm.has_gpu() {
             // SAFETY: the views keep the call's memory. The user vouches for the stream, as in any CUDA library.
@@ -110,7 +110,7 @@ impl NativeComm {
     }
 
     /// Runs a collective, starts it, or queues it on `stream`. It reads the arguments itself, to count a bad call.
-    fn collective(slf: &Bound<'_, Self>, arguments: &Any<'_>, wait: bool, stream: usize) -> Queued {
+    fn collective(slf: &This, arguments: &Any<'_>, wait: bool, stream: usize) -> Queued {
         let (py, this, comm) = (slf.py(), slf.get(), &slf.get().inner);
         let (call, views) = this.checked(py, calls::collective(comm, arguments, stream))?;
         if comm.has_gpu() && call.collective == Collective::Barrier {
@@ -123,18 +123,12 @@ impl NativeComm {
     }
 
     /// Queues sends and receives together. Unless `start`, the host's advance only once they are waited for.
-    fn messages(
-        slf: &Bound<'_, Self>,
-        all: Vec<MessageArguments<'_>>,
-        timeout: Option<f64>,
-        start: bool,
-        stream: usize,
-    ) -> Queued {
+    fn messages(slf: &This, all: Messages, timeout: Option<f64>, start: bool, stream: usize) -> Queued {
         Self::queue(slf, calls::messages(slf.get().ready()?, all, timeout, stream)?, start, stream)
     }
 
     /// Starts a send or a receive on the host, whose timeout runs only once it is waited for.
-    fn post(slf: &Bound<'_, Self>, message: MessageArguments<'_>) -> PyResult<Pending> {
+    fn post(slf: &This, message: MessageArguments<'_>) -> PyResult<Pending> {
         let sends = message.0;
         let pending = Self::messages(slf, vec![message], Some(f64::INFINITY), true, 0)?;
         let mut pending = pending.ok_or_else(|| misuse("only a host communicator posts messages"))?;

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::LazyLock;
+
 use ignis::{DataType, Op, bf16, f16};
 use pyo3::PyResult;
 
@@ -17,19 +19,8 @@ pub enum Element {
     Opaque(usize),
 }
 
-const OPERATORS: [(&str, Op); 8] = {
-    use Op::*;
-    [
-        ("sum", Sum),
-        ("product", Product),
-        ("min", Min),
-        ("max", Max),
-        ("avg", Avg),
-        ("and", And),
-        ("or", Or),
-        ("xor", Xor),
-    ]
-};
+/// Each operator with its name, which is made once so that no call allocates.
+static OPERATORS: LazyLock<[(String, Op); 8]> = LazyLock::new(|| Op::ALL.map(|op| (op.to_string(), op)));
 
 /// DLPack's type codes.
 const SIGNED: u8 = 0;
@@ -94,9 +85,9 @@ impl Element {
 
     /// The operator on the wire type that has the named effect on this type.
     pub fn op(self, name: &str) -> PyResult<Op> {
-        let names = || OPERATORS.map(|(name, _)| name).join(", ");
-        let found = OPERATORS.into_iter().find(|(known, _)| name.trim().eq_ignore_ascii_case(known));
-        let (_, op) = found.ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))?;
+        let names = || OPERATORS.each_ref().map(|(name, _)| name.as_str()).join(", ");
+        let found = OPERATORS.iter().find(|(known, _)| name.trim().eq_ignore_ascii_case(known));
+        let &(_, op) = found.ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))?;
         match (self, op) {
             (Self::Number(_), _) | (Self::Complex(_), Op::Sum | Op::Avg) | (Self::Bool, Op::Xor) => Ok(op),
             (Self::Bool, Op::Sum | Op::Max | Op::Or) => Ok(Op::Max),

@@ -15,7 +15,7 @@ from ._backend import BackendIgnis
 from ._communicators import backend_of, backends_of
 from ._features import FORWARDS_POLLING, HAS_PYTHON_BACKENDS, uncompiled
 from ._recovery import correct_shrink_group
-from ._work import Work, inquiry
+from ._work import Work, lookup
 
 #: PyTorch's `OpType.UNKNOWN`.
 _UNKNOWN_OPERATION = 100
@@ -28,13 +28,13 @@ def _unwrap(wrapper: Any) -> Work | None:
     if wrapper._get_op_type() != _UNKNOWN_OPERATION or type(wrapper) is not dist.Work:
         return None
     found: list[Work] = []
-    inquiry.found = found
+    lookup.found = found
     try:
         # Another backend's Work may have no future.
         with contextlib.suppress(RuntimeError):
             wrapper.get_future()
     finally:
-        inquiry.found = None
+        lookup.found = None
     return found[0] if found else None
 
 
@@ -68,7 +68,7 @@ def _forward_name(name: str) -> None:
     setattr(dist.ProcessGroup, name, method)
 
 
-def _keep_outsiders_from_splitting() -> None:
+def _keep_non_members_from_splitting() -> None:
     """A backend's `split` returns None to a rank that is in no new group, and that crashes some releases."""
     group_class: Any = dist.ProcessGroup
     split_group = group_class.split_group
@@ -84,26 +84,26 @@ def _keep_outsiders_from_splitting() -> None:
     group_class.split_group = method
 
 
-def _notice_builtin_hooks() -> None:
+def _track_builtin_hooks() -> None:
     register = dist._register_builtin_comm_hook
 
     @functools.wraps(register)
-    def register_and_notice(reducer: Any, comm_hook_type: dist.BuiltinCommHookType) -> None:
+    def register_and_track(reducer: Any, comm_hook_type: dist.BuiltinCommHookType) -> None:
         Work.serves_cpp_fp16_hook |= comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
         register(reducer, comm_hook_type)
 
-    dist._register_builtin_comm_hook = register_and_notice
+    dist._register_builtin_comm_hook = register_and_track
 
 
 @functools.cache
 def adapt_pytorch() -> None:
-    _notice_builtin_hooks()
+    _track_builtin_hooks()
     if not HAS_PYTHON_BACKENDS:
         return
     correct_shrink_group()
     if not FORWARDS_POLLING:
-        # The crash cannot be tried out. The releases that have it are those that forward so little.
-        _keep_outsiders_from_splitting()
+        # No probe can test for the crash. The releases that have it are those that do not forward polling.
+        _keep_non_members_from_splitting()
     for name in _NEVER_FORWARDED + ([] if FORWARDS_POLLING else _POLLING):
         _forward_to_work(name)
     for name in ("name", "_get_backend_name"):

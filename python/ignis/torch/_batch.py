@@ -23,7 +23,7 @@ _PREMUL_SUM = dist.ReduceOp.RedOpType.PREMUL_SUM.value  # type: ignore[attr-defi
 
 
 def read_op(options: Any) -> tuple[str, float | None]:
-    """The operator, and its factor. A group's own methods take one in place of the options."""
+    """Returns the operator and its factor. A group's own methods take one in place of the options."""
     op = getattr(options, "reduceOp", options)
     if op is None:
         return "sum", None
@@ -62,7 +62,7 @@ class Batch:
         root: int = 0,
         counts: tuple[list[int], list[int]] | None = None,
     ) -> None:
-        """It is in place if `source is target`."""
+        """Makes one call, which is in place if `source is target`."""
         in_place = source is target
         output = None if in_place else raw(target)
         arguments = (which, raw(source), output, in_place, op[0], root, counts, op[1], self._timeout)

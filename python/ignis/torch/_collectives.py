@@ -48,7 +48,7 @@ def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[
             except Exception:
                 if span:
                     span.end()
-                # Or this rank's next call would meet its peers' present one.
+                # Otherwise this rank's next call would be matched with its peers' present one.
                 if not batch.is_counted:
                     self._comms.host.refuse()
                 raise
@@ -117,10 +117,9 @@ class Collectives:
             )
         counts = [other[0] for other in headers]
         indices, values = gathered(own.indices().T, counts).T, gathered(own.values(), counts)
+        total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
         with torch.no_grad():
-            tensor.copy_(
-                torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
-            )
+            tensor.copy_(total)
 
     @_collective("all_reduce")
     def allreduce_coalesced(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
@@ -187,9 +186,8 @@ class Collectives:
 
     def _scatter_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> Tensor:
         source, target = readable(tensor), writable(output, batch.copies)
-        batch.add(
-            calls.REDUCE_SCATTER, apart(source, target, -self._rank * target.nbytes), target, read_op(opts)
-        )
+        source = apart(source, target, -self._rank * target.nbytes)
+        batch.add(calls.REDUCE_SCATTER, source, target, read_op(opts))
         return output
 
     @_collective("reduce_scatter")

@@ -41,13 +41,13 @@ class Communicators:
         return next(filter(None, (comm.error() for comm in self.all())), None)
 
     def limit_messages(self, *, gives_up_sends: bool, gives_up_receives: bool) -> None:
-        """Comes before any wait for all calls, since a message that nobody waits for has no timeout."""
+        """Starts the timeouts of messages that nobody waits for. Any wait for all calls needs that first."""
         if self._host:
             full, brief = self._host.timeout, min(self._host.timeout, _GRACE_SECONDS)
             self._host.start_timeouts(brief if gives_up_sends else full, brief if gives_up_receives else full)
 
     def leave(self) -> None:
-        """Ends them at once, but lets the peers finish the calls that this rank has finished."""
+        """Ends the communicators at once, but lets the peers finish the calls that this rank has finished."""
         for comm in self.all():
             comm.leave()
 

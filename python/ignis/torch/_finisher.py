@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from ._work import Work
 
 # Other tokens are the ids of Works.
-_STOP, _SWEEP = 0, 1
-_SWEEP_SECONDS = 0.02
+_STOP, _WAKE = 0, 1
+_DEFER_SECONDS = 0.02
 
 
 class Finisher:
@@ -31,7 +31,7 @@ class Finisher:
         self._completions = Completions()
         self._watched: dict[int, Work] = {}
         self._deferred: dict[int, Work] = {}
-        self._sweep_at = math.inf
+        self._deferred_until = math.inf
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
@@ -47,10 +47,10 @@ class Finisher:
         """Watches a Work after a moment, unless `forget` comes first. A wake-up would slow a short call."""
         with self._lock:
             self._deferred[id(work)] = work
-            if self._sweep_at == math.inf:
-                self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+            if self._deferred_until == math.inf:
+                self._deferred_until = time.monotonic() + _DEFER_SECONDS
                 self._ensure_running()
-                self._completions.put(_SWEEP)
+                self._completions.put(_WAKE)
 
     def forget(self, work: "Work") -> None:
         with self._lock:
@@ -75,19 +75,19 @@ class Finisher:
             work.is_completed()
 
     def _run(self) -> None:
-        while (token := self._completions.take(max(self._sweep_at - time.monotonic(), 0))) != _STOP:
+        while (token := self._completions.take(max(self._deferred_until - time.monotonic(), 0))) != _STOP:
             if token:
-                self._attend(token)
-            if time.monotonic() >= self._sweep_at:
-                self._sweep()
+                self._finish_or_watch(token)
+            if time.monotonic() >= self._deferred_until:
+                self._watch_deferred()
 
-    def _sweep(self) -> None:
+    def _watch_deferred(self) -> None:
         with self._lock:
-            deferred, self._deferred, self._sweep_at = self._deferred, {}, math.inf
+            deferred, self._deferred, self._deferred_until = self._deferred, {}, math.inf
         for work in deferred.values():
             self.watch(work)
 
-    def _attend(self, token: int) -> None:
+    def _finish_or_watch(self, token: int) -> None:
         work = self._watched.get(token)
         if work and not work._has_ended():
             self.watch(work)

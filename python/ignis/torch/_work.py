@@ -30,13 +30,13 @@ _succeeded: Future[int] = Future()
 _succeeded.set_result(_SUCCESS)
 
 
-class _Inquiry(threading.local):
+class _Lookup(threading.local):
     """While `found` is a list, `get_future` puts its Work there. That finds the Work inside a wrapper."""
 
     found: list["Work"] | None = None
 
 
-inquiry = _Inquiry()
+lookup = _Lookup()
 
 
 def seconds(timeout: timedelta | None) -> float | None:
@@ -148,8 +148,8 @@ class Work(dist.Work):
 
     @uncompiled
     def get_future(self) -> Future[Any]:
-        if inquiry.found is not None:
-            inquiry.found.append(self)
+        if lookup.found is not None:
+            lookup.found.append(self)
             return _succeeded
         self._claim()
         if self.serves_cpp_fp16_hook and self._outputs and self._outputs[0].dtype is torch.float16:

@@ -1,5 +1,7 @@
 //! The buffers under test.
 
+#![forbid(unsafe_code)]
+
 use std::ops::DerefMut;
 
 use ignis::memory::SharedMemory;

@@ -65,7 +65,7 @@ fn as_rank(comm: Communicator, options: &Options) -> Result<i32> {
             }
         }
     }
-    let status = report.end()?;
+    let status = report.end(options.json && bench.comm.rank() == 0)?;
     if let Some(gpu) = bench.gpu {
         gpu.comm.close()?;
     }

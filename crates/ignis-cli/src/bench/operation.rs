@@ -1,5 +1,7 @@
 //! What each operation reads, what it must write, and how much of it crosses a link.
 
+#![forbid(unsafe_code)]
+
 use std::fmt;
 
 use ignis::dynamic::Collective::{self, *};

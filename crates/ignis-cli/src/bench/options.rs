@@ -1,5 +1,7 @@
 //! What to measure.
 
+#![forbid(unsafe_code)]
+
 use std::fmt::Display;
 
 use ignis::{DataType, Op, Transport};

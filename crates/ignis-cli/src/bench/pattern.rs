@@ -3,6 +3,8 @@
 //! Each rank's input repeats with a prime period, so filling and checking are copies and comparisons.
 //! The floats are small whole numbers, whose sums and products are exact in any order.
 
+#![forbid(unsafe_code)]
+
 use ignis::{DataType, Op, bf16, f16};
 
 const PERIOD: usize = 1021;

@@ -1,5 +1,7 @@
 //! Rank 0's table, or its JSON.
 
+#![forbid(unsafe_code)]
+
 use std::collections::BTreeSet;
 use std::io::{Write, stdout};
 
@@ -12,17 +14,10 @@ use super::measure::{Case, Measurement};
 use super::memory::Kind;
 use crate::Result;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Format {
-    Silent,
-    Table,
-    Json,
-}
-
 #[derive(Serialize)]
 pub struct Report {
     #[serde(skip)]
-    format: Format,
+    is_table: bool,
     ranks: usize,
     /// The kinds of link that rank 0 has to its peers.
     links: BTreeSet<String>,
@@ -48,15 +43,11 @@ struct Row {
 
 impl Report {
     pub fn begin(comm: &Communicator, gpu: Option<Description>, options: &Options) -> Result<Self> {
-        let format = match (comm.rank(), options.json) {
-            (0, true) => Format::Json,
-            (0, false) => Format::Table,
-            _ => Format::Silent,
-        };
+        let is_table = comm.rank() == 0 && !options.json;
         let (ranks, memory, in_place) = (comm.size(), options.memory, options.in_place);
         let links: BTreeSet<_> =
             (0..ranks).filter_map(|peer| Some(comm.link_kind(peer)?.to_string())).collect();
-        if format == Format::Table {
+        if is_table {
             let links = links.iter().cloned().reduce(|one, other| format!("{one} and {other}"));
             let who = links.map_or("1 rank".into(), |links| format!("{ranks} ranks over {links}"));
             let place = if in_place { "in place" } else { "out of place" };
@@ -70,7 +61,7 @@ impl Report {
             let [algbw, busbw] = ["algbw (GB/s)", "busbw (GB/s)"];
             print_row(["# collective", "bytes", "count", "type", "op", "time (us)", algbw, busbw, "errors"])?;
         }
-        Ok(Self { format, ranks, links, memory, gpu, in_place, errors: 0, results: Vec::new() })
+        Ok(Self { is_table, ranks, links, memory, gpu, in_place, errors: 0, results: Vec::new() })
     }
 
     pub fn add(&mut self, case: &Case, Measurement { microseconds, errors }: Measurement) -> Result<()> {
@@ -87,7 +78,7 @@ impl Report {
             bus_gb_per_s: bandwidth * case.operation.bus_factor(self.ranks),
             errors,
         };
-        if self.format == Format::Table {
+        if self.is_table {
             let [time, algorithm, bus] =
                 [microseconds, bandwidth, row.bus_gb_per_s].map(|figure| format!("{figure:.2}"));
             let [bytes, count, errors] =
@@ -100,12 +91,12 @@ impl Report {
         Ok(())
     }
 
-    /// Returns the exit status.
-    pub fn end(self) -> Result<i32> {
-        match self.format {
-            Format::Json => writeln!(stdout(), "{}", serde_json::to_string_pretty(&self)?)?,
-            Format::Table => writeln!(stdout(), "# {} wrong elements", self.errors)?,
-            Format::Silent => {}
+    /// Prints the table's last line, or else the JSON if `prints_json`. Returns the exit status.
+    pub fn end(self, prints_json: bool) -> Result<i32> {
+        if self.is_table {
+            writeln!(stdout(), "# {} wrong elements", self.errors)?;
+        } else if prints_json {
+            writeln!(stdout(), "{}", serde_json::to_string_pretty(&self)?)?;
         }
         Ok(i32::from(self.errors > 0))
     }

@@ -50,12 +50,15 @@ impl Pending {
     }
 }
 
+/// Whatever keeps a call's memory in place.
+type Buffers = Box<dyn Send>;
+
 /// Buffers that wait for [`Communicator::free_finished`], because not every thread may drop them.
 pub(super) struct Kept {
     on_host: Pending,
     /// An event that follows a call on a stream.
     on_stream: Option<Event>,
-    buffers: Option<Box<dyn Send>>,
+    buffers: Option<Buffers>,
 }
 
 impl Kept {
@@ -108,7 +111,7 @@ impl Communicator {
     }
 
     /// Holds `buffers` until `pending` has ended and `free_finished` is called.
-    pub fn keep(&self, pending: &Pending, buffers: Box<dyn Send>) {
+    pub fn keep(&self, pending: &Pending, buffers: Buffers) {
         lock(&self.kept).push(Kept { on_host: pending.clone(), on_stream: None, buffers: Some(buffers) });
     }
 
@@ -116,12 +119,7 @@ impl Communicator {
     ///
     /// # Safety
     /// `stream` is a live `CUstream`, and `buffers` keeps the call's memory allocated.
-    pub unsafe fn queue_and_keep(
-        &self,
-        work: Work,
-        stream: *mut c_void,
-        buffers: Box<dyn Send>,
-    ) -> Result<()> {
+    pub unsafe fn queue_and_keep(&self, work: Work, stream: *mut c_void, buffers: Buffers) -> Result<()> {
         let device = self.gpu()?.device().expect("a communicator from `for_device` has its GPU");
         // SAFETY: the caller keeps the stream alive until this returns.
         let stream = unsafe { Stream::from_raw(device, stream) }.inspect_err(|_| self.discard(&work))?;

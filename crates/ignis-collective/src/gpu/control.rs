@@ -18,10 +18,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ignis_cuda::step::{self, Step as KernelStep};
 use ignis_cuda::sys::{CU_STREAM_WAIT_VALUE_GEQ, CU_STREAM_WRITE_VALUE_DEFAULT};
+use ignis_memory::Result;
 use ignis_memory::cuda::{Device, HostBlock, Stream};
 
 use super::cache::MemoryCache;
-use crate::Result;
 
 /// How many kernel steps the proxy may be ahead of the GPU.
 pub(super) const RING: u64 = 64;
@@ -122,18 +122,16 @@ impl ControlBlock {
     pub fn queue_mark(&self, stream: &Stream, number: u64) -> Result<()> {
         let (done, flags) = (self.start.at(offset_of!(Header, done)).device, CU_STREAM_WRITE_VALUE_DEFAULT);
         // SAFETY: `done` lies in the block, which `Enqueuer::stop` keeps until the stream has passed it.
-        let queued =
-            unsafe { self.device.enter()?.cuStreamWriteValue32(stream.as_raw(), done, number as u32, flags) };
-        Ok(queued.map_err(ignis_memory::Error::from)?)
+        unsafe { self.device.enter()?.cuStreamWriteValue32(stream.as_raw(), done, number as u32, flags)? };
+        Ok(())
     }
 
     /// Queues a wait for this stage's release.
     pub fn queue_wait(&self, stream: &Stream, number: u64) -> Result<()> {
         let (go, flags) = (self.start.at(offset_of!(Header, go)).device, CU_STREAM_WAIT_VALUE_GEQ);
         // SAFETY: `go` lies in the block, which `Enqueuer::stop` keeps until the stream has passed it.
-        let queued =
-            unsafe { self.device.enter()?.cuStreamWaitValue32(stream.as_raw(), go, number as u32, flags) };
-        Ok(queued.map_err(ignis_memory::Error::from)?)
+        unsafe { self.device.enter()?.cuStreamWaitValue32(stream.as_raw(), go, number as u32, flags)? };
+        Ok(())
     }
 
     /// Queues one kernel step, with enough threads for `bytes` bytes.
@@ -145,8 +143,7 @@ impl ControlBlock {
         let (kernel, arguments, extra) = (self.kernel as _, arguments.as_mut_ptr(), ptr::null_mut());
         let (threads, raw) = (step::THREADS, stream.as_raw());
         // SAFETY: these are the kernel's two arguments, and the kernel touches only what `fill` tells it to.
-        unsafe { driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, raw, arguments, extra) }
-            .map_err(ignis_memory::Error::from)?;
+        unsafe { driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, raw, arguments, extra)? };
         self.queue_mark(stream, number)
     }
 }

@@ -72,7 +72,7 @@ impl Enqueuer {
     }
 
     /// Puts one more stage on the call's stream.
-    fn advance(&self, stages: &mut Stages<'_>) -> Result<()> {
+    fn advance(&self, stages: &mut Stages<'_>) -> ignis_memory::Result<()> {
         let (stream, others) = stages.streams.split_first().expect("a call has a stream");
         let (control, number) = (&self.proxy.control, stages.next);
         stages.next += 1;
@@ -92,7 +92,7 @@ impl Enqueuer {
                 // WDDM holds queued work back until the stream is queried, and the peers are waiting.
                 stream.is_idle()?;
             }
-            Ok(others.iter().try_for_each(|other| other.wait_for(&self.last_call))?)
+            others.iter().try_for_each(|other| other.wait_for(&self.last_call))
         }
     }
 
@@ -149,7 +149,7 @@ pub(super) fn enqueue_together(calls: Vec<Admitted<'_>>) -> Result<()> {
         let stages = &mut waiting[index];
         let enqueuer = enqueuers[stages.owner];
         if let Err(error) = enqueuer.advance(stages) {
-            let _ = enqueuer.proxy.enqueue_error.set(error);
+            let _ = enqueuer.proxy.enqueue_error.set(error.into());
             // No more of the call is queued. The event marks how far its stream may still get.
             stages.next = stages.end + 1;
             let _ = enqueuer.last_call.record(stages.streams[0]);

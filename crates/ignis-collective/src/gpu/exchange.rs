@@ -56,7 +56,7 @@ enum Chunk {
     /// The GPU is copying the chunk, in this stage.
     Copying { slot: usize, step: u64 },
     /// The chunk's `DATA` is under way, or its `ACK` is awaited.
-    OnHost { slot: usize, index: usize, on_host: HostMessage },
+    OnHost { slot: usize, index: usize, host_call: HostMessage },
 }
 
 /// The messages with one peer in one direction, which run in order.
@@ -133,10 +133,8 @@ impl<'r, 'p> Exchange<'r, 'p> {
     fn advance(&mut self, flow: &mut Flow) -> Result<()> {
         let message = flow.messages[0];
         let count = message.bytes.div_ceil(self.sizes().chunk).max(1);
-        match message.sends {
-            true => self.send(flow, &message, count)?,
-            false => self.receive(flow, &message, count)?,
-        }
+        let advance = if message.sends { Self::send } else { Self::receive };
+        advance(self, flow, &message, count)?;
         if flow.started == count && flow.chunks.is_empty() {
             flow.messages.pop_front();
             (flow.has_begun, flow.started, self.moved) = (false, 0, true);
@@ -176,14 +174,14 @@ impl<'r, 'p> Exchange<'r, 'p> {
                 break;
             }
             self.signal(peer, CHUNK, [slot as u64, 0])?;
-            let on_host = match window {
+            let host_call = match window {
                 Some(_) => self.control_message(Route::From(peer.into()), ACK, [0; 2])?,
                 None => self.data_message(Route::To(peer), self.staged(slot), self.part(message, index).1)?,
             };
-            *chunk = Chunk::OnHost { slot, index, on_host };
+            *chunk = Chunk::OnHost { slot, index, host_call };
         }
-        while let Some(Chunk::OnHost { slot, on_host, .. }) = flow.chunks.front()
-            && on_host.has_ended()?
+        while let Some(Chunk::OnHost { slot, host_call, .. }) = flow.chunks.front()
+            && host_call.has_ended()?
         {
             self.free_outgoing.push(*slot);
             flow.chunks.pop_front();
@@ -216,8 +214,8 @@ impl<'r, 'p> Exchange<'r, 'p> {
                 }
                 None => {
                     let slot = self.free_incoming.pop().expect("one is free");
-                    let on_host = self.data_message(from_peer, self.staged(Sizes::CHUNKS + slot), len)?;
-                    flow.chunks.push_back(Chunk::OnHost { slot, index: flow.started, on_host });
+                    let host_call = self.data_message(from_peer, self.staged(Sizes::CHUNKS + slot), len)?;
+                    flow.chunks.push_back(Chunk::OnHost { slot, index: flow.started, host_call });
                 }
             }
             flow.started += 1;
@@ -225,8 +223,8 @@ impl<'r, 'p> Exchange<'r, 'p> {
             flow.awaited = if is_last { None } else { Some(self.control_message(from_peer, CHUNK, [0; 2])?) };
         }
         for chunk in &mut flow.chunks {
-            if let Chunk::OnHost { slot, index, ref on_host } = *chunk
-                && on_host.has_ended()?
+            if let Chunk::OnHost { slot, index, ref host_call } = *chunk
+                && host_call.has_ended()?
             {
                 let (to, len) = self.part(message, index);
                 *chunk = self.copy(slot, Span { from: self.staged(Sizes::CHUNKS + slot).device, to, len })?;
@@ -270,8 +268,8 @@ impl<'r, 'p> Exchange<'r, 'p> {
     }
 
     fn signal(&mut self, peer: usize, tag: u32, words: [u64; 2]) -> Result<()> {
-        let on_host = self.control_message(Route::To(peer), tag, words)?;
-        self.signals.push_back(on_host);
+        let host_call = self.control_message(Route::To(peer), tag, words)?;
+        self.signals.push_back(host_call);
         Ok(())
     }
 

@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, atomic::Ordering::Relaxed};
 
 use ignis_cuda::step::MAX_SPANS;
 use ignis_memory::cuda::Device;
@@ -56,10 +56,8 @@ impl DeviceTopology {
     ) -> Result<Self> {
         let (rank, size, forced) = (host.rank(), host.size(), DevicePath::forced(host.settings())?);
         let (places, sizes) = (&host.topology().places, Sizes { chunk: tuning.chunk });
-        let on_host: Vec<usize> =
-            (0..size).filter(|&other| places[other].host == places[rank].host).collect();
-        let neighbours =
-            on_host.chunks(MOST_NEIGHBOURS).find(|chunk| chunk.contains(&rank)).unwrap_or_default();
+        let on_host = Vec::from_iter((0..size).filter(|&other| places[other].host == places[rank].host));
+        let neighbours = on_host.chunks(MOST_NEIGHBOURS).find(|it| it.contains(&rank)).unwrap_or_default();
         let gpu = device.map(Device::info).transpose()?.map(|info| info.uuid);
         let sharing = device.filter(|_| neighbours.len() > 1 && forced != Some(DevicePath::Staging));
         let made = sharing.map(|device| Window::new(device, sizes.window(), forced)).transpose();
@@ -161,7 +159,7 @@ impl DeviceTopology {
     /// Keeps the window from being reused while a peer might still read it.
     pub fn leak_legacy_window(&self) {
         if let Some(window) = self.window.as_ref().filter(|_| self.has_legacy) {
-            window.leak_on_drop();
+            window.must_leak.store(true, Relaxed);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A rank's window: device memory that only it writes, and that the ranks of its peer group read.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub(super) struct Window {
     /// Whether this process allocated the memory as a plain block, which goes to the cache when dropped.
     is_plain: bool,
     /// Set after a failure, when another process may still be reading a plain allocation.
-    must_leak: AtomicBool,
+    pub must_leak: AtomicBool,
 }
 
 /// How other ranks of the host reach a window.
@@ -87,10 +87,6 @@ impl Window {
 
     fn memory(&self) -> &DeviceMemory {
         self.memory.as_ref().expect("it has not been dropped")
-    }
-
-    pub fn leak_on_drop(&self) {
-        self.must_leak.store(true, Relaxed);
     }
 }
 
