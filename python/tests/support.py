@@ -20,7 +20,11 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 def run(*command, **variables):
     """Runs a program that must succeed, with these environment variables added."""
     done = subprocess.run(
-        list(map(str, command)), env=os.environ | variables, capture_output=True, text=True, timeout=TIME_LIMIT
+        list(map(str, command)),
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=TIME_LIMIT,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done

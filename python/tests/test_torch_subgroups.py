@@ -40,6 +40,11 @@ def check_no_rendezvous(members, **options):
 def test_no_id_is_published(rank):
     for members in ([0, 1, 2], [1, 2], [1, 2], [1]):
         check_no_rendezvous(members)
+
+
+@as_ranks
+def test_only_the_members_need_call(rank):
+    # This is the ranks' first group, since older releases name it by how many groups each rank is in.
     if rank != 1:
         check_no_rendezvous([0, 2], use_local_synchronization=True)
 
@@ -54,19 +59,24 @@ def test_the_store_serves_if_the_default_group_is_another_backends(rank):
 @as_ranks
 def test_descriptors_and_threads_do_not_grow_with_the_groups(rank):
     def counts():
-        return [len(os.listdir(f"/proc/self/{it}")) for it in ("fd", "task")]
+        """Returns the numbers of doorbells, of other descriptors, and of threads."""
+        kinds = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
+        doorbells = sum("eventfd" in kind for kind in kinds)
+        return doorbells, len(kinds) - doorbells, len(os.listdir("/proc/self/task"))
 
     # The first groups open the connections that the rest share.
     shapes = [[0, 1, 2], [0, 1], [1, 2]]
     groups = [check_no_rendezvous(members) for members in shapes]
     dist.barrier()
-    before = counts()
+    doorbells, descriptors, threads = counts()
+    # Each rank makes one doorbell, whenever it first sleeps in a call, and gives it to its peers.
+    limits = (doorbells + RANKS, descriptors, threads)
     groups += [check_no_rendezvous(members) for members in shapes * 10]
     dist.barrier()
     # A descriptor is open for a moment while it is passed to a peer.
     deadline = time.monotonic() + 10
-    while any(now > then for now, then in zip(counts(), before, strict=True)):
-        assert time.monotonic() < deadline, (before, counts())
+    while any(count > limit for count, limit in zip(counts(), limits, strict=True)):
+        assert time.monotonic() < deadline, (limits, counts())
         time.sleep(0.05)
     dist.barrier()
 
