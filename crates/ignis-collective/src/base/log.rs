@@ -42,10 +42,14 @@ pub fn has_deferred() -> bool {
 /// Logs this thread's deferred lines. The thread must hold none of our locks.
 #[inline]
 pub fn flush() {
-    if DEFERRED_COUNT.load(Relaxed) > 0 {
+    #[cold]
+    fn emit() {
         let lines = DEFERRED.try_with(RefCell::take).unwrap_or_default();
         DEFERRED_COUNT.fetch_sub(lines.len(), Relaxed);
         lines.into_iter().for_each(super::run_user_code);
+    }
+    if DEFERRED_COUNT.load(Relaxed) > 0 {
+        emit();
     }
 }
 

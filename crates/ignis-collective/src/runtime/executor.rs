@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::completion::Completion;
-use super::engine::{Blocking, Engine, INTERRUPT_EVERY, Submission};
+use super::engine::{Begun, Blocking, Engine, INTERRUPT_EVERY, Submission};
 use super::progress::ProgressThread;
 use super::state::{State, closed};
 use crate::base::{Interrupted, is_interrupted, log};
@@ -73,7 +73,7 @@ impl DerefMut for EngineGuard<'_> {
 }
 
 impl Drop for EngineGuard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let executor = self.executor;
         let callbacks = (!self.callbacks.is_empty()).then(|| {
@@ -166,29 +166,33 @@ impl Executor {
     #[inline]
     pub unsafe fn run(self: &Arc<Self>, call: &Call, interrupted: Interrupted<'_>) -> Result<()> {
         self.state.check_process()?;
+        let mut engine = self.try_engine();
         // SAFETY: the call's memory stays valid until this returns, which is after the call has ended either way.
         unsafe {
-            match self.try_engine().map(|mut engine| engine.run(call, self.timeout(), interrupted.is_some()))
-            {
-                Some(Blocking::Ended(outcome)) => outcome,
-                unfinished => self.finish_running(call, unfinished, interrupted),
+            match engine.as_mut().map_or(Err(None), |engine| engine.repeat(call)) {
+                Ok(()) => Ok(()),
+                Err(begun) => self.run_in_full(engine, call, begun, interrupted),
             }
         }
     }
 
     /// # Safety
     /// As for `run`.
-    #[cold]
-    unsafe fn finish_running(
+    #[inline(never)]
+    unsafe fn run_in_full(
         self: &Arc<Self>,
+        engine: Option<EngineGuard<'_>>,
         call: &Call,
-        begun: Option<Blocking>,
+        begun: Option<Begun>,
         interrupted: Interrupted<'_>,
     ) -> Result<()> {
-        let handle = match begun {
-            Some(Blocking::Paused(completion)) => CallHandle { executor: Arc::clone(self), completion },
-            // SAFETY: the call's memory stays valid until the wait below has ended.
-            _ => unsafe { self.queue(call.clone())? },
+        // SAFETY: the call's memory stays valid until it has ended, here or in the wait below.
+        let handle = unsafe {
+            match engine.map(|mut engine| engine.run(call, begun, self.timeout(), interrupted.is_some())) {
+                Some(Blocking::Ended(outcome)) => return outcome,
+                Some(Blocking::Paused(completion)) => CallHandle { executor: Arc::clone(self), completion },
+                Some(Blocking::Busy) | None => self.queue(call.clone())?,
+            }
         };
         handle.wait(interrupted).map(drop)
     }

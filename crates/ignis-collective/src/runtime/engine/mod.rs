@@ -44,6 +44,9 @@ pub(crate) enum Submission {
     Message(Message, Arc<Completion>),
 }
 
+/// A call that the fast path began: its entry in the recorder, and how many of its sends were made.
+pub(super) type Begun = (Entry, usize);
+
 /// How far [`Engine::run`] got.
 pub(super) enum Blocking {
     Ended(Result<()>),
@@ -122,52 +125,53 @@ impl Engine {
         outcome
     }
 
-    /// Runs a collective on the calling thread, by a cached plan if it has one.
+    /// Runs a collective by its cached plan. If it has none, or does not end at once, `run` must go on from the error.
     ///
     /// # Safety
     /// The call's memory is valid, and its output unshared, until the call has ended.
     #[inline]
+    pub(super) unsafe fn repeat(&mut self, call: &Call) -> Result<(), Option<Begun>> {
+        let work = |engine: &mut Self| {
+            engine.attend();
+            let is_ready = engine.links.state.outstanding() == 0 && engine.failure.is_none();
+            let (key, bases) = CacheKey::of(call).filter(|_| is_ready).ok_or(None)?;
+            let plan = engine.plan_cache.find(&key).ok_or(None)?;
+            let entry = engine.links.state.recorder.collectives.enter(plan.signature);
+            // SAFETY: `key` and `bases` describe the call, whose memory is valid and whose output is unshared.
+            let began = unsafe { plan.run(bases, entry, &mut engine.links) }.map_err(|sent| (entry, sent))?;
+            engine.mark_ended(entry.sequence, began, false);
+            Ok(())
+        };
+        self.catching_panics(work).unwrap_or(Err(None))
+    }
+
+    /// Runs a collective that `repeat` has not ended, on the calling thread.
+    ///
+    /// # Safety
+    /// As for `repeat`.
     pub(super) unsafe fn run(
         &mut self,
         call: &Call,
+        begun: Option<Begun>,
         timeout: Option<Duration>,
         is_interruptible: bool,
     ) -> Blocking {
-        let work = |engine: &mut Self| {
-            engine.attend();
-            if engine.links.state.outstanding() > 0 {
-                return Blocking::Busy;
-            }
-            let mut begun = None;
-            if let Some((key, bases)) = CacheKey::of(call).filter(|_| engine.failure.is_none())
-                && let Some(plan) = engine.plan_cache.find(&key)
-            {
-                let entry = engine.links.state.recorder.collectives.enter(plan.signature);
-                // SAFETY: `key` and `bases` describe the call, whose memory is valid and whose output is unshared.
-                match unsafe { plan.run(bases, entry, &mut engine.links) } {
-                    Ok(began) => {
-                        engine.mark_ended(entry.sequence, began, false);
-                        return Blocking::Ended(Ok(()));
-                    }
-                    Err(sent) => begun = Some((entry, sent)),
-                }
-            }
-            // SAFETY: `run`'s caller keeps the memory valid until the call has ended.
-            unsafe { engine.run_in_full(call, begun, timeout, is_interruptible) }
-        };
-        self.catching_panics(work)
+        if begun.is_none() && self.links.state.outstanding() > 0 {
+            return Blocking::Busy;
+        }
+        // SAFETY: `run`'s caller keeps the memory valid until the call has ended.
+        self.catching_panics(|engine| unsafe { engine.run_in_full(call, begun, timeout, is_interruptible) })
             .unwrap_or_else(|| Blocking::Ended(self.failure.clone().map_or(Ok(()), Err)))
     }
 
-    /// Checks, plans and runs a call. If the fast path has `begun` it, that gives its entry and its sends so far.
+    /// Checks, plans and runs a call.
     ///
     /// # Safety
     /// As for `run`. No other call is in flight.
-    #[inline(never)]
     unsafe fn run_in_full(
         &mut self,
         call: &Call,
-        begun: Option<(Entry, usize)>,
+        begun: Option<Begun>,
         timeout: Option<Duration>,
         is_interruptible: bool,
     ) -> Blocking {
