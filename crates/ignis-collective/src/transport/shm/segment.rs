@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use ignis_os::Handle;
 use ignis_os::process::Fingerprint;
@@ -30,6 +30,8 @@ pub struct ControlBlock {
 pub struct Owner {
     /// The writer's call has failed, so its zero-copy payload may have changed.
     pub revoked: AtomicBool,
+    /// How much of the ring has memory.
+    pub capacity: AtomicUsize,
     /// A random number, and its address in the writer's process.
     fingerprint: [AtomicU64; 2],
 }

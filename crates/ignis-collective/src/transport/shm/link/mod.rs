@@ -46,6 +46,8 @@ pub const LEAST_PULLED: usize = 32 << 10;
 /// A pipeline is cut no finer than this.
 pub const LEAST_CHUNK: usize = 8 << 10;
 
+const LARGEST_DOUBLED: usize = 64 << 10;
+
 pub struct ShmLink {
     outgoing: Segment,
     writer: Writer,
@@ -62,6 +64,9 @@ pub struct ShmLink {
 
     incoming: Segment,
     reader: Reader,
+    /// The size of the incoming ring, when this end last looked.
+    incoming_capacity: usize,
+
     /// The frame being read, the bytes of it that are left, and how many came before them.
     frame: Frame,
     left: usize,
@@ -101,6 +106,7 @@ impl ShmLink {
             exported: Exported::default(),
             incoming,
             reader: Reader::default(),
+            incoming_capacity: FIRST_RING_BYTES,
             frame: Frame::default(),
             left: 0,
             position: 0,
@@ -115,7 +121,7 @@ impl ShmLink {
     }
 
     /// Takes more memory for a chunk of `bytes` that has found no room, if the lack of memory was the reason.
-    /// A large chunk gets the whole ring at once, and small ones double it each time that they fill it.
+    /// Small chunks double the ring when they fill it. Heavier traffic gets the whole ring, which is faster.
     #[cold]
     fn grow(&mut self, bytes: usize) -> io::Result<bool> {
         let (most, is_large) = (self.outgoing.ring_bytes(), bytes > self.longest_chunk);
@@ -125,10 +131,12 @@ impl ShmLink {
         } else if !self.writer.has_free_frame() {
             return Ok(false);
         }
-        let capacity = if is_large { most } else { most.min(2 * self.writer.capacity()) };
+        let doubled = 2 * self.writer.capacity();
+        let capacity = if is_large || doubled > LARGEST_DOUBLED { most } else { most.min(doubled) };
         let grows = capacity > self.writer.capacity();
         if grows {
             self.outgoing.commit_ring(capacity)?;
+            self.outgoing.control().owner.capacity.store(capacity, Relaxed);
             self.writer.grow(capacity);
         }
         if is_large {

@@ -1,7 +1,8 @@
 //! Messages of one frame, sent and taken in one step each. They are the same frames as any others.
 
-use ignis_os::cpu::{prefetch_for_read, prefetch_for_write};
+use std::sync::atomic::Ordering::Relaxed;
 
+use ignis_os::cpu::{prefetch_for_read, prefetch_for_write};
 use ignis_os::shared::SharedRegion;
 
 use super::{CHUNK, INLINE, INLINE_BYTES, KIND_BITS, LEAST_MAPPED, PingPongBuffer, ShmLink};
@@ -103,11 +104,21 @@ impl ShmLink {
         if sender_runs_ahead {
             prefetch_for_read(self.reader.words(ring, AHEAD).cast());
         }
-        self.reader.consume_quietly(
-            ring,
-            if buffer.is_some() { 0 } else { bytes },
-            self.incoming.ring_bytes(),
-        )
+        let in_ring = if buffer.is_some() { 0 } else { bytes };
+        let tells = self.reader.consume_quietly(ring, in_ring, self.incoming.ring_bytes());
+        if tells && self.incoming.control().owner.capacity.load(Relaxed) > self.incoming_capacity {
+            self.map_grown_ring();
+        }
+        tells
+    }
+
+    /// Maps the new pages of the incoming ring in one step, since a page fault takes as long as dozens of short messages.
+    #[cold]
+    fn map_grown_ring(&mut self) {
+        let capacity = self.incoming.control().owner.capacity.load(Relaxed);
+        self.incoming_capacity = capacity.min(self.incoming.ring_bytes());
+        // The writer has given these pages their memory, so a failure only leaves them to be mapped on first use.
+        let _ = self.incoming.commit_ring(self.incoming_capacity);
     }
 }
 
