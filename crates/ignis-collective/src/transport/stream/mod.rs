@@ -8,8 +8,9 @@
 //! - The rest of a frame that the stream did not take is copied to a *backlog*, which any writer flushes.
 //! - A writer that is blocked by other links' bytes asks the peer's endpoint thread to *drain* them.
 //!
-//! Credits and drain requests go over the control connection. Were they sent on the stream, they could arrive after
-//! a sender had exited, and its kernel would answer with a reset that discards the data it had yet to deliver.
+//! Every frame carries credit for the opposite direction. Where that is not enough, credits go over the control
+//! connection, as drain requests do. Were they sent on the stream by themselves, they could arrive after a sender had
+//! exited, and its kernel would answer with a reset that discards the data it had yet to deliver.
 
 mod link;
 mod multiplexer;
@@ -50,9 +51,10 @@ pub trait Stream: Send {
     }
 }
 
-/// A frame starts with the receiving link's id and the length of what follows, both little-endian.
-const FRAME_HEADER_BYTES: usize = size_of::<u64>() + size_of::<u32>();
-/// How far a link's sender may be ahead of its reader. It is more than a kernel's socket buffers hold.
+/// A frame starts with four little-endian words: the receiving link's id, the length of what follows, the bytes that
+/// the sending link has consumed, and the bytes that it knows the receiving link to have consumed.
+const FRAME_HEADER_BYTES: usize = size_of::<[u64; 4]>();
+/// How far a link's sender may be ahead of its reader. Half of it is more than a kernel's socket buffers hold.
 const WINDOW: u64 = 16 << 20;
 
 /// Copies as much of `from` as fits to the start of `into`, and returns how much that was.

@@ -54,10 +54,23 @@ pub struct LinkState {
     pub inbox: Inbox,
     /// How many more bytes the link may send.
     pub credit: u64,
-    /// The count in the peer's last credit message.
-    acknowledged: u64,
+    /// How many of this link's bytes the peer is known to have consumed.
+    pub acknowledged: u64,
     /// Whether the backlog holds a frame of this link's.
     pub is_queued: bool,
+}
+
+impl LinkState {
+    /// Takes note that the peer has `consumed` so many bytes since the link was opened.
+    pub fn acknowledge(&mut self, consumed: u64) {
+        if consumed > self.acknowledged {
+            if self.credit == 0 {
+                self.waker.wake_by_ref();
+            }
+            self.credit = self.credit.saturating_add(consumed - self.acknowledged);
+            self.acknowledged = consumed;
+        }
+    }
 }
 
 /// The links that sleep on a stream that has no socket, by their ids. The stream wakes them all.
@@ -137,10 +150,8 @@ impl Connection for Multiplexer {
         let mut shared = lock(&self.shared);
         match postcard::from_bytes(message) {
             Ok(ControlMessage::Credit(id, consumed)) => {
-                if let Some(link) = shared.links.get_mut(&id).filter(|link| consumed > link.acknowledged) {
-                    link.credit = link.credit.saturating_add(consumed - link.acknowledged);
-                    link.acknowledged = consumed;
-                    link.waker.wake_by_ref();
+                if let Some(link) = shared.links.get_mut(&id) {
+                    link.acknowledge(consumed);
                 }
             }
             Ok(ControlMessage::Drain(position)) => shared.reader.drain = Some((position, Instant::now())),
@@ -159,8 +170,8 @@ impl Drop for Shared {
     }
 }
 
-/// Keeps an exit from losing sent data. A kernel delivers what an exiting process has given to TCP, unless the socket has unread input. Nothing
-/// delivers what it has given to RDMA.
+/// Keeps an exit from losing sent data. A kernel delivers what an exiting process has given to TCP, unless the
+/// socket has unread input. Nothing delivers what it has given to RDMA.
 pub fn deliver_before_exit() {
     // Other threads may have been ended while they held these locks.
     let Ok(all) = ALL.try_lock() else { return };

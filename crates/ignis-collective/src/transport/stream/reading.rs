@@ -39,7 +39,7 @@ pub struct Reader {
 #[derive(Default)]
 pub struct Inbox {
     bytes: VecDeque<u8>,
-    /// Bytes that the link has taken since it was opened, and how many of them the sender has been told of.
+    /// Bytes that the link has taken since it was opened, and how many of them the sender is sure to learn of.
     pub consumed: u64,
     credited: u64,
 }
@@ -64,7 +64,7 @@ impl Shared {
         let outcome = self.read_stream(id, into, &mut done);
         let link = self.link(id);
         link.inbox.consumed += done as u64;
-        if link.inbox.consumed - link.inbox.credited >= WINDOW / 4 {
+        if link.inbox.consumed - link.inbox.credited >= WINDOW / 2 {
             link.inbox.credited = link.inbox.consumed;
             let credit = ControlMessage::Credit(link.peer_id, link.inbox.consumed);
             self.tell_peer(&credit);
@@ -136,12 +136,14 @@ impl Shared {
             }));
             if is_header {
                 header.extend(part);
-                if let Some((id, length)) =
-                    header.split_first_chunk().and_then(|(id, rest)| Some((*id, *rest.first_chunk()?)))
-                {
-                    (*owner, *left, *left_since) =
-                        (u64::from_le_bytes(id), u32::from_le_bytes(length) as usize, None);
+                if let Ok(words) = <[_; 4]>::try_from(header.as_chunks().0) {
+                    let [id, length, consumed, acknowledged] = words.map(u64::from_le_bytes);
+                    (*owner, *left, *left_since) = (id, length as usize, None);
                     header.clear();
+                    if let Some(link) = self.links.get_mut(&id) {
+                        link.acknowledge(consumed);
+                        link.inbox.credited = link.inbox.credited.max(acknowledged.min(link.inbox.consumed));
+                    }
                 }
                 continue;
             }

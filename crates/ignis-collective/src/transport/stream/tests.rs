@@ -81,3 +81,17 @@ fn a_link_that_is_dropped_halfway_through_a_frame_leaves_the_stream_usable() {
         assert!(receive(&mut reader) == [2; 700_000]);
     });
 }
+
+#[test]
+fn a_sender_gets_credit_even_if_it_never_reads_the_frames_that_carry_it() {
+    let pair = connect();
+    let [mut sender, mut reader] = pair.open(1, 2);
+    let (messages, payload) = ((2 * WINDOW) >> 20, vec![3; 1 << 20]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..messages).for_each(|_| pair.send(&mut sender, &payload)));
+        for _ in 0..messages {
+            assert!(receive(&mut reader) == payload);
+            pair.send(&mut reader, b"unread");
+        }
+    });
+}

@@ -36,12 +36,11 @@ impl Shared {
             if must_wait { LONGEST_WAITING_FRAME } else { self.stream.longest_write() - FRAME_HEADER_BYTES };
         let link = self.link(id);
         let length = (parts[0].len() + parts[1].len()).min(longest).min(link.credit as usize);
-        let (peer_id, length_bytes) = (link.peer_id.to_le_bytes(), (length as u32).to_le_bytes());
+        let header =
+            [link.peer_id, length as u64, link.inbox.consumed, link.acknowledged].map(u64::to_le_bytes);
         let first = parts[0].len().min(length);
-        let mut header = [0; FRAME_HEADER_BYTES];
-        header[..peer_id.len()].copy_from_slice(&peer_id);
-        header[peer_id.len()..].copy_from_slice(&length_bytes);
-        let mut frame = [&header, &parts[0][..first], &parts[1][..length - first]].map(IoSlice::new);
+        let mut frame =
+            [header.as_flattened(), &parts[0][..first], &parts[1][..length - first]].map(IoSlice::new);
         let written = if must_wait || length == 0 {
             0
         } else {
