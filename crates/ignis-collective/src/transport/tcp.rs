@@ -38,7 +38,12 @@ pub fn connection(socket: Socket, control: Control) -> Arc<dyn Connection> {
 
 impl Stream for Arc<Socket> {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.send(parts)
+        // Joining short parts here costs less than having the kernel gather them.
+        let mut joined = [0; 1280];
+        match io::Write::write_vectored(&mut &mut joined[..], parts)? {
+            bytes if bytes < joined.len() => self.send(&[IoSlice::new(&joined[..bytes])]),
+            _ => self.send(parts),
+        }
     }
 
     fn read(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {

@@ -51,9 +51,10 @@ pub trait Stream: Send {
     }
 }
 
-/// A frame starts with four little-endian words: the receiving link's id, the length of what follows, the bytes that
-/// the sending link has consumed, and the bytes that it knows the receiving link to have consumed.
-const FRAME_HEADER_BYTES: usize = size_of::<[u64; 4]>();
+/// A frame starts with five little-endian words: the receiving link's id, the length of what follows, the bytes that
+/// the sending link has consumed, the bytes that it knows the receiving link to have consumed, and padding. With a
+/// message's header they fill a cache line, which keeps the kernel's copies of the payload aligned.
+const FRAME_HEADER_BYTES: usize = size_of::<[u64; 5]>();
 /// How far a link's sender may be ahead of its reader. Half of it is more than a kernel's socket buffers hold.
 const WINDOW: u64 = 16 << 20;
 

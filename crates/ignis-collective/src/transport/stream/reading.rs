@@ -136,8 +136,8 @@ impl Shared {
             }));
             if is_header {
                 header.extend(part);
-                if let Ok(words) = <[_; 4]>::try_from(header.as_chunks().0) {
-                    let [id, length, consumed, acknowledged] = words.map(u64::from_le_bytes);
+                if let Ok(words) = <[_; 5]>::try_from(header.as_chunks().0) {
+                    let [id, length, consumed, acknowledged, _] = words.map(u64::from_le_bytes);
                     (*owner, *left, *left_since) = (id, length as usize, None);
                     header.clear();
                     if let Some(link) = self.links.get_mut(&id) {

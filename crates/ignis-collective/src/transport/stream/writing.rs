@@ -37,7 +37,7 @@ impl Shared {
         let link = self.link(id);
         let length = (parts[0].len() + parts[1].len()).min(longest).min(link.credit as usize);
         let header =
-            [link.peer_id, length as u64, link.inbox.consumed, link.acknowledged].map(u64::to_le_bytes);
+            [link.peer_id, length as u64, link.inbox.consumed, link.acknowledged, 0].map(u64::to_le_bytes);
         let first = parts[0].len().min(length);
         let mut frame =
             [header.as_flattened(), &parts[0][..first], &parts[1][..length - first]].map(IoSlice::new);
