@@ -112,11 +112,9 @@ def lose_rank_1(rank):
 @as_ranks(dying=[1])
 def test_the_survivors_of_a_failed_default_group_make_one(rank):
     lose_rank_1(rank)
-    survivors = check_no_rendezvous([0, 2])
+    check_no_rendezvous([0, 2])
     with pytest.raises(ignis.RankLostError, match="rank 1"):
         dist.new_group()
-    # If rank 0 exited first, rank 2's error would name rank 0.
-    dist.barrier(survivors)
 
 
 @as_ranks

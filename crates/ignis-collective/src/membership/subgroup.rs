@@ -25,6 +25,14 @@ impl Subgroup {
         let distinct: BTreeSet<_> = self.members.iter().filter(|&&member| member < size).collect();
         distinct.len() == self.members.len() && distinct.contains(&rank)
     }
+
+    /// The error if any members are gone. It names them all, since one may have left only because another died.
+    fn loss(&self, contacts: &Contacts) -> Option<Error> {
+        let gone = Vec::from_iter(self.members.iter().copied().filter(|&member| contacts.is_gone(member)));
+        let message = (!gone.is_empty())
+            .then(|| format!("the subgroup cannot form, because it has lost {}", name_ranks(&gone)))?;
+        Some(Error::about(ErrorKind::RankLost, gone, message))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,14 +48,14 @@ pub enum SubgroupStep {
 pub struct Subgroups {
     /// As a leader: the ports of the members that have joined.
     forming: BTreeMap<Subgroup, BTreeMap<usize, u32>>,
-    /// As a member: the leader that each of this rank's ports waits for.
-    waiting: BTreeMap<u32, usize>,
+    /// As a member: the subgroup that each of this rank's ports waits for.
+    waiting: BTreeMap<u32, Subgroup>,
     formed: Vec<Output>,
 }
 
 impl Subgroups {
     pub fn join(&mut self, subgroup: Subgroup, port: u32, contacts: &mut Contacts) {
-        self.waiting.insert(port, subgroup.members[0]);
+        self.waiting.insert(port, subgroup.clone());
         self.send(subgroup.members[0], subgroup, SubgroupStep::Join(port), contacts);
     }
 
@@ -105,26 +113,39 @@ impl Subgroups {
     }
 
     pub fn advance(&mut self, contacts: &mut Contacts, outputs: &mut Vec<Output>) {
-        let lost = |rank| {
-            Error::about(
-                ErrorKind::RankLost,
-                [rank],
-                format!("rank {rank} is gone, so the subgroup cannot form"),
-            )
-        };
         for subgroup in self.forming.keys().cloned().collect::<Vec<_>>() {
             let missing = self.missing(&subgroup);
             missing.iter().for_each(|&member| contacts.watch(member));
-            let gone = subgroup.members.iter().copied().find(|&member| contacts.is_gone(member));
-            if missing.is_empty() || gone.is_some() {
-                self.end(&subgroup, gone.map(lost), contacts);
+            let loss = subgroup.loss(contacts);
+            if missing.is_empty() || loss.is_some() {
+                self.end(&subgroup, loss, contacts);
             }
         }
-        self.waiting.retain(|&port, &mut leader| {
-            let is_gone = contacts.is_gone(leader);
-            outputs.extend(is_gone.then(|| Output::Subgroup(port, Err(lost(leader)))));
-            !is_gone
+        self.waiting.retain(|&port, subgroup| {
+            let Some(loss) = subgroup.loss(contacts).filter(|_| contacts.is_gone(subgroup.members[0])) else {
+                return true;
+            };
+            outputs.push(Output::Subgroup(port, Err(loss)));
+            false
         });
         outputs.append(&mut self.formed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::contacts::Absence;
+
+    #[test]
+    fn a_leader_that_left_does_not_hide_the_member_that_died() {
+        let (mut subgroups, mut contacts, mut outputs) =
+            (Subgroups::default(), Contacts::new(2, 3), Vec::new());
+        contacts.mark(1, Absence::Exited);
+        subgroups.join(Subgroup { name: "all".into(), members: vec![0, 1, 2] }, 7, &mut contacts);
+        contacts.mark(0, Absence::Exited);
+        subgroups.advance(&mut contacts, &mut outputs);
+        let [Output::Subgroup(7, Err(error))] = &outputs[..] else { panic!("the subgroup did not fail") };
+        assert_eq!(error.ranks(), [0, 1]);
     }
 }
