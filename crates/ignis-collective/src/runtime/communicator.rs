@@ -22,6 +22,8 @@ use crate::{Error, ErrorKind, Result};
 /// Owns a rank's place in a communicator. Dropping it aborts calls in flight, and waits for no peer.
 pub struct HostCommunicator {
     pub(super) executor: Arc<Executor>,
+    /// A copy of the topology's, which a binding needs for every call.
+    size: usize,
 }
 
 impl HostCommunicator {
@@ -44,7 +46,7 @@ impl HostCommunicator {
         if state.rank == 0 {
             log!(INFO, "{}", summary(&state));
         }
-        Self { executor: Executor::new(state, port, predecessor, timeout) }
+        Self { size: state.topology.size(), executor: Executor::new(state, port, predecessor, timeout) }
     }
 
     /// Waits until this rank has heard from its neighbours. After that, they would hear its goodbye.
@@ -136,7 +138,7 @@ impl HostCommunicator {
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.topology().size()
+        self.size
     }
 
     #[inline]

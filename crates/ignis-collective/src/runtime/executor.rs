@@ -72,19 +72,28 @@ impl DerefMut for EngineGuard<'_> {
     }
 }
 
-impl Drop for EngineGuard<'_> {
+impl EngineGuard<'_> {
+    /// # Safety
+    /// Nothing uses the engine through this guard afterwards, nor unlocks it again.
     #[inline(always)]
+    unsafe fn unlock(&mut self) {
+        // SAFETY: this is the field's only drop, and nothing uses the field after it.
+        unsafe { ManuallyDrop::drop(&mut self.engine) };
+        if self.executor.state.outstanding() > 0 && !self.is_progress_thread {
+            self.executor.hand_back();
+        }
+    }
+}
+
+impl Drop for EngineGuard<'_> {
     fn drop(&mut self) {
         let executor = self.executor;
         let callbacks = (!self.callbacks.is_empty()).then(|| {
             executor.releasing.fetch_add(1, SeqCst);
             std::mem::take(&mut self.callbacks)
         });
-        // SAFETY: this is the guard's only drop, and nothing uses the field after it.
-        unsafe { ManuallyDrop::drop(&mut self.engine) };
-        if executor.state.outstanding() > 0 && !self.is_progress_thread {
-            executor.hand_back();
-        }
+        // SAFETY: this is the guard's only drop, and the rest of it does not use the engine.
+        unsafe { self.unlock() };
         if let Some(callbacks) = callbacks {
             callbacks.run(|| _ = executor.releasing.fetch_sub(1, SeqCst));
         }
@@ -166,12 +175,21 @@ impl Executor {
     #[inline]
     pub unsafe fn run(self: &Arc<Self>, call: &Call, interrupted: Interrupted<'_>) -> Result<()> {
         self.state.check_process()?;
-        let mut engine = self.try_engine();
         // SAFETY: the call's memory stays valid until this returns, which is after the call has ended either way.
+        // A guard that is unlocked here is never used or dropped.
         unsafe {
-            match engine.as_mut().map_or(Err(None), |engine| engine.repeat(call)) {
+            let Some(mut engine) = self.try_engine() else {
+                return self.run_in_full(None, call, None, interrupted);
+            };
+            match engine.repeat(call) {
+                Ok(()) if engine.callbacks.is_empty() => {
+                    // This is what dropping the guard would do, less what would keep it from being inlined.
+                    ManuallyDrop::new(engine).unlock();
+                    log::flush();
+                    Ok(())
+                }
                 Ok(()) => Ok(()),
-                Err(begun) => self.run_in_full(engine, call, begun, interrupted),
+                Err(begun) => self.run_in_full(Some(engine), call, begun, interrupted),
             }
         }
     }
