@@ -54,6 +54,12 @@ impl Report {
             let build = if cfg!(debug_assertions) { ", debug build" } else { "" };
             let kind = if gpu.is_some() { "GPU".into() } else { format!("{memory:?}").to_lowercase() };
             writeln!(stdout(), "# {who}, {kind} memory, {place}{build}")?;
+            if let Some(algorithm) = &options.algorithm {
+                writeln!(
+                    stdout(),
+                    "# algorithm: {algorithm}, only where it applies; IGNIS_LOG=trace names each call's"
+                )?;
+            }
             if let Some(Description { name, paths }) = &gpu {
                 let paths = paths.iter().cloned().reduce(|one, other| format!("{one} and {other}"));
                 writeln!(stdout(), "# device: {name}; paths: {}", paths.as_deref().unwrap_or("none"))?;

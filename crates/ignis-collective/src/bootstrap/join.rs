@@ -41,7 +41,7 @@ pub(super) struct RankInfo {
     /// Its own address and the rendezvous's, if it came over a network.
     route: Option<(IpAddr, IpAddr)>,
     /// Settings that all ranks must have alike.
-    shared_settings: String,
+    shared_settings: [String; 3],
     peer_timeout: Duration,
 }
 
@@ -90,12 +90,14 @@ impl Client<'_> {
         let listener = locality::probe().and_then(|()| local::Listener::bind(&proof_name(name)));
         let info = self.info(&settings, listener.as_ref().map(|_| name).map_err(ToString::to_string));
         let infos = self.round(&info)?;
-        if let Some(odd) = infos.iter().position(|info| info.shared_settings != infos[0].shared_settings) {
-            let message = format!(
-                "rank 0 has {}, but rank {odd} has {}",
-                infos[0].shared_settings, infos[odd].shared_settings
-            );
-            return Err(self.tell(Error::about(ErrorKind::Mismatch, [0, odd], message)));
+        for (rank, info) in infos.iter().enumerate() {
+            if let Some((first, its)) =
+                infos[0].shared_settings.iter().zip(&info.shared_settings).find(|(first, its)| first != its)
+            {
+                let message =
+                    format!("rank 0 has {first}, but rank {rank} has {its}; give all ranks the same");
+                return Err(self.tell(Error::about(ErrorKind::Mismatch, [0, rank], message)));
+            }
         }
         let key = key.derive(&infos.iter().map(|info| info.nonce).collect::<Vec<_>>());
         let domains = self.find_domains(&infos, listener.ok(), &key, transport::required(&settings)?)?;
@@ -142,12 +144,14 @@ impl Client<'_> {
             sharing,
             processors,
             route: route.map(|(own, far)| (own.ip(), far.ip())).filter(|(_, far)| !far.is_loopback()),
-            shared_settings: format!(
-                "IGNIS_TRANSPORT={}, IGNIS_ALGORITHM={} and IGNIS_REPRODUCIBLE={}",
-                transport::required(settings).ok().flatten().map_or("auto", |it| it.name()),
-                algorithm::check(settings).unwrap_or("auto"),
-                u8::from(settings.reproducible)
-            ),
+            shared_settings: [
+                format!(
+                    "IGNIS_TRANSPORT={}",
+                    transport::required(settings).ok().flatten().map_or("auto", |it| it.name())
+                ),
+                format!("IGNIS_ALGORITHM={}", algorithm::check(settings).unwrap_or("auto")),
+                format!("IGNIS_REPRODUCIBLE={}", u8::from(settings.reproducible)),
+            ],
             peer_timeout: settings.peer_timeout,
         }
     }

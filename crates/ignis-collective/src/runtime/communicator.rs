@@ -50,12 +50,25 @@ impl HostCommunicator {
     }
 
     /// Waits until this rank has heard from its neighbours. After that, they would hear its goodbye.
+    ///
+    /// A faster rank may have the communicator already, and may have failed it. That is no error here: this rank
+    /// needs the communicator too, to shrink it with the others, and its first call reports the failure.
     pub(super) fn wait_until_ready(&self) -> Result<()> {
         let state = &self.executor.state;
         let outcome = state.await_answer(Duration::MAX, |answers| {
             if answers.is_ready { Some(Ok(())) } else { state.fault().map(Err) }
         });
-        outcome.unwrap_or(Ok(()))
+        match outcome {
+            Some(Err(error))
+                if matches!(
+                    error.kind(),
+                    ErrorKind::RankLost | ErrorKind::Connection | ErrorKind::System
+                ) =>
+            {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn open((roster, port): (Roster, Port)) -> Result<Self> {

@@ -67,7 +67,7 @@ impl HostCommunicator {
         members.sort_unstable();
         let members: Vec<_> = members.into_iter().map(|(_, rank, port)| (rank, port)).collect();
         let child = self.derive(&members, port, None);
-        child.wait_until_ready().map(|()| Some(child))
+        child.once_ready().map(Some)
     }
 
     /// Makes a communicator of `members`, which are ranks of this one in their new order. Only they call it, all
@@ -99,7 +99,15 @@ impl HostCommunicator {
         )?;
         let child = self.derive(&members.iter().copied().zip(ports).collect::<Vec<_>>(), port, None);
         child.executor.set_timeout(timeout);
-        child.wait_until_ready().map(|()| child)
+        child.once_ready()
+    }
+
+    /// Every member has agreed to a subgroup, so each gets it even if one has died since. The rest can then shrink it.
+    fn once_ready(self) -> Result<Self> {
+        match self.wait_until_ready() {
+            Err(error) if error.kind() != ErrorKind::RankLost => Err(error),
+            _ => Ok(self),
+        }
     }
 
     fn derive(&self, members: &[(usize, u32)], port: Port, predecessor: Option<Arc<Port>>) -> Self {
@@ -152,7 +160,7 @@ impl HostCommunicator {
         let mut shrunk = self.shrink_once(options, interrupted)?;
         // A rank may die just after it was agreed on. The others then meet again without it.
         while let Err(error) = shrunk.communicator.wait_until_ready() {
-            if !matches!(error.kind(), ErrorKind::RankLost | ErrorKind::Connection | ErrorKind::Aborted) {
+            if error.kind() == ErrorKind::System {
                 return Err(error);
             }
             let again = ShrinkOptions { exclude: Vec::new(), allow_minority: options.allow_minority };

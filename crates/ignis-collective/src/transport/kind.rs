@@ -2,12 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-use strum::Display;
+use strum::{Display, VariantArray};
 
 use crate::{Error, ErrorKind};
 
 /// How ranks move data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Transport {
@@ -27,14 +27,14 @@ impl std::str::FromStr for Transport {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let all = [Self::Auto, Self::SharedMemory, Self::Tcp, Self::Rdma];
-        let found = all.into_iter().find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
+        let found =
+            Self::VARIANTS.iter().copied().find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
         found.ok_or_else(|| Error::new(ErrorKind::InvalidSetting, "use auto, shm, tcp or rdma"))
     }
 }
 
 /// What carries the data between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum LinkKind {
@@ -49,6 +49,6 @@ pub enum LinkKind {
 
 impl LinkKind {
     pub(crate) fn named(name: &str) -> Option<Self> {
-        [Self::SharedMemory, Self::Tcp, Self::Rdma].into_iter().find(|kind| kind.to_string() == name)
+        Self::VARIANTS.iter().copied().find(|kind| kind.to_string() == name)
     }
 }

@@ -112,3 +112,30 @@ fn a_connection_that_closes_as_a_new_communicator_needs_it_is_no_death() {
         }
     });
 }
+
+#[test]
+fn every_rank_gets_a_new_communicator_even_if_a_faster_rank_has_already_shrunk_it() {
+    on_ranks(&[4], |comm| {
+        for _ in 0..20 {
+            let mut child = duplicate(comm);
+            let mut once = child.shrink().unwrap().communicator;
+            let twice = once.shrink().unwrap().communicator;
+            assert_eq!((once.size(), twice.size()), (4, 4));
+            comm.barrier().unwrap();
+        }
+    });
+}
+
+#[test]
+fn every_rank_joins_even_if_a_faster_rank_has_already_aborted() {
+    for _ in 0..20 {
+        let (id, all_joined) =
+            (Communicator::builder().interface("127.0.0.1").unique_id().unwrap(), std::sync::Barrier::new(4));
+        let join = |rank| {
+            let joined = builders()[0].join(&id, rank, 4).inspect(|comm| comm.abort_handle().abort());
+            all_joined.wait();
+            joined.unwrap();
+        };
+        std::thread::scope(|scope| (0..4).for_each(|rank| drop(scope.spawn(move || join(rank)))));
+    }
+}
