@@ -29,7 +29,8 @@ def test_the_example_has_the_same_loss_curve_as_on_gloo() -> None:
     """The example does not import Ignis, so this tests the entry point too."""
     curves = []
     for backend in ("ignis", "gloo"):
-        output = run(*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", EXAMPLE, backend)
+        command = [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", EXAMPLE, backend]
+        output = run(*command, PYTHONPATH=str(Path(__file__).with_name("gloo_exit")))
         curves.append([float(loss) for loss in re.findall(r"loss (\S+)", output.stdout)])
     assert curves[0][-1] < curves[0][0] / 4
     assert curves[0] == pytest.approx(curves[1], rel=1e-4)
