@@ -1,7 +1,7 @@
 """Ends the ranks of the DDP example's reference run on Gloo before Python shuts down.
 
-A Gloo worker thread needs the GIL to free the last call's tensor. If Python has begun to shut down by then, the
-process aborts. Runs on Ignis are left to exit normally. Put this folder on PYTHONPATH to use it.
+A Gloo worker thread needs the GIL to free the last call's tensor. If Python has begun to shut down by then,
+the process aborts. Runs on Ignis are left to exit normally. Put this folder on PYTHONPATH to use it.
 """
 
 import atexit
