@@ -7,7 +7,7 @@ use ignis::cuda::{DeviceBuffer, DeviceCommunicator, Stream};
 use ignis::dynamic::{Call, Collective, Region, Regions, Work};
 use ignis::raw::{DeviceCall, DeviceExecutor};
 use ignis::{Communicator, DataType, ErrorKind, Op};
-use ignis_cuda_stand_in::harness::{eventually, isolated};
+use ignis_cuda_stand_in::harness::isolated;
 
 use crate::job::{CHUNK, Job, SMALL, free_caches, gpu, hold_up};
 
@@ -138,10 +138,10 @@ mod stand_in {
                 ranks.iter_mut().for_each(|(comm, stream)| comm.barrier(stream).unwrap());
                 // This is longer than an idle proxy lingers.
                 thread::sleep(Duration::from_millis(600));
-                eventually("a proxy for each rank", || proxy_threads() == 4);
+                ignis_cuda_stand_in::harness::eventually("a proxy for each rank", || proxy_threads() == 4);
                 gate.open();
                 ranks.iter().for_each(|(comm, _)| comm.synchronize().unwrap());
-                eventually("the end of the proxies", || proxy_threads() == 0);
+                ignis_cuda_stand_in::harness::eventually("the end of the proxies", || proxy_threads() == 0);
             }
         });
     }
