@@ -1,10 +1,11 @@
 #![forbid(unsafe_code)]
 
 use half::{bf16, f16};
-use strum::{Display, VariantArray};
+use strum::Display;
 
 /// The type of a buffer's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
+#[cfg_attr(test, derive(strum::VariantArray))]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -26,7 +27,10 @@ pub enum DataType {
 impl DataType {
     /// Every type, in the order of its code on the wire.
     #[doc(hidden)]
-    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
+    pub const ALL: [Self; 12] = {
+        use DataType::*;
+        [I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64]
+    };
 
     /// The size of one element in bytes.
     #[inline]
@@ -54,7 +58,8 @@ impl DataType {
 }
 
 /// How a reduction combines elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
+#[cfg_attr(test, derive(strum::VariantArray))]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Op {
@@ -79,7 +84,8 @@ pub enum Op {
 impl Op {
     /// Every operator, in the order of its code on the wire.
     #[doc(hidden)]
-    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
+    pub const ALL: [Self; 8] =
+        [Self::Sum, Self::Product, Self::Min, Self::Max, Self::Avg, Self::And, Self::Or, Self::Xor];
 
     /// Whether the operator is defined for a type.
     #[inline]
@@ -115,3 +121,17 @@ macro_rules! elements {
 
 elements!(i8: I8, u8: U8, i16: I16, u16: U16, i32: I32, u32: U32, i64: I64, u64: U64);
 elements!(f16: F16, bf16: Bf16, f32: F32, f64: F64);
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantArray;
+
+    use super::*;
+
+    /// Only tests derive the trait, because on a public enum it would make strum part of the API.
+    #[test]
+    fn the_lists_hold_every_variant_in_order() {
+        assert_eq!(DataType::ALL, DataType::VARIANTS);
+        assert_eq!(Op::ALL, Op::VARIANTS);
+    }
+}

@@ -1,7 +1,5 @@
 use std::sync::Arc;
-
 use std::{fmt, io};
-use strum::VariantArray;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +8,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
 // A kind's position is its code on the wire, so new ones go last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(test, derive(strum::VariantArray))]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument was refused before anything was sent. The communicator stays usable if every rank's was.
@@ -33,6 +32,24 @@ pub enum ErrorKind {
     System,
     /// Too few ranks could be reached for this side to go on after a shrink.
     NoMajority,
+}
+
+impl ErrorKind {
+    const ALL: [Self; 10] = {
+        use ErrorKind::*;
+        [
+            InvalidArgument,
+            InvalidSetting,
+            InvalidUsage,
+            Mismatch,
+            RankLost,
+            Timeout,
+            Aborted,
+            Connection,
+            System,
+            NoMajority,
+        ]
+    };
 }
 
 /// What failed, on which ranks, and what to try. A failed communicator repeats its first error.
@@ -137,7 +154,7 @@ impl From<&Error> for WireError {
 
 impl From<WireError> for Error {
     fn from(fault: WireError) -> Self {
-        let kind = ErrorKind::VARIANTS.get(usize::from(fault.kind)).copied().unwrap_or(ErrorKind::System);
+        let kind = ErrorKind::ALL.get(usize::from(fault.kind)).copied().unwrap_or(ErrorKind::System);
         Self::about(kind, fault.ranks, fault.message)
     }
 }
@@ -162,4 +179,17 @@ pub(crate) fn name_ranks(ranks: &[usize]) -> String {
 #[cold]
 pub(crate) fn garbled(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("it sent {what}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantArray;
+
+    use super::*;
+
+    /// Only tests derive the trait, because on a public enum it would make strum part of the API.
+    #[test]
+    fn the_lists_hold_every_variant_in_order() {
+        assert_eq!(ErrorKind::ALL, ErrorKind::VARIANTS);
+    }
 }

@@ -2,12 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use strum::{Display, VariantArray};
+use strum::Display;
 
 use crate::{Error, ErrorKind};
 
 /// How ranks move data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, VariantArray)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display)]
+#[cfg_attr(test, derive(strum::VariantArray))]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Transport {
@@ -23,18 +24,22 @@ pub enum Transport {
     Rdma,
 }
 
+impl Transport {
+    const ALL: [Self; 4] = [Self::Auto, Self::SharedMemory, Self::Tcp, Self::Rdma];
+}
+
 impl std::str::FromStr for Transport {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let found =
-            Self::VARIANTS.iter().copied().find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
+        let found = Self::ALL.into_iter().find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
         found.ok_or_else(|| Error::new(ErrorKind::InvalidSetting, "use auto, shm, tcp or rdma"))
     }
 }
 
 /// What carries the data between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[cfg_attr(test, derive(strum::VariantArray))]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum LinkKind {
@@ -48,7 +53,23 @@ pub enum LinkKind {
 }
 
 impl LinkKind {
+    const ALL: [Self; 3] = [Self::SharedMemory, Self::Tcp, Self::Rdma];
+
     pub(crate) fn named(name: &str) -> Option<Self> {
-        Self::VARIANTS.iter().copied().find(|kind| kind.to_string() == name)
+        Self::ALL.into_iter().find(|kind| kind.to_string() == name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantArray;
+
+    use super::*;
+
+    /// Only tests derive the trait, because on a public enum it would make strum part of the API.
+    #[test]
+    fn the_lists_hold_every_variant_in_order() {
+        assert_eq!(Transport::ALL, Transport::VARIANTS);
+        assert_eq!(LinkKind::ALL, LinkKind::VARIANTS);
     }
 }
