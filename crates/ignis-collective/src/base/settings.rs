@@ -28,6 +28,7 @@ pub(crate) struct Choices {
     pub pause_timeout: Option<Duration>,
     pub token: Option<Token>,
     pub reproducible: Option<bool>,
+    pub encrypt: Option<bool>,
     pub log: Option<String>,
     /// Settings that a higher layer reads with [`Settings::parse`], by the names of their variables.
     pub named: BTreeMap<&'static str, OsString>,
@@ -43,6 +44,7 @@ pub(crate) struct Settings {
     pub pause_timeout: Option<Duration>,
     pub token: Option<Token>,
     pub reproducible: bool,
+    pub encrypt: bool,
     chosen: BTreeMap<&'static str, OsString>,
     /// The `IGNIS_` variables, as they were when the settings were resolved.
     variables: BTreeMap<String, String>,
@@ -94,6 +96,7 @@ impl Choices {
                 .map(|it| it.min(LONGEST_WAIT)),
             token: choose(self.token.clone(), "IGNIS_TOKEN", |text| Ok(Token(text.into())), p),
             reproducible: choose(self.reproducible, "IGNIS_REPRODUCIBLE", parse_switch, p).unwrap_or(false),
+            encrypt: choose(self.encrypt, "IGNIS_ENCRYPT", parse_switch, p).unwrap_or(false),
             chosen: self.named.clone(),
             variables: std::env::vars_os()
                 .map(|(name, _)| name.to_string_lossy().to_uppercase())

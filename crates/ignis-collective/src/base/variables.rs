@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ignis_os::descriptors::StandardError;
 
 /// What users set. Some are read by other crates, or by the Python package.
-const SETTINGS: [&str; 15] = [
+const SETTINGS: [&str; 16] = [
     "IGNIS_ALGORITHM",
     "IGNIS_CUDA_DRIVER",
     "IGNIS_CUDA_PATH",
+    "IGNIS_ENCRYPT",
     "IGNIS_INTERFACE",
     "IGNIS_JOB",
     "IGNIS_LOG",

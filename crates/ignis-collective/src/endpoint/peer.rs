@@ -243,6 +243,7 @@ impl Peer {
             purpose,
             connection,
             process: std::process::id(),
+            is_encrypted: roster.settings.encrypt,
         };
         let dial =
             Dial::new(roster.addresses(contact.rank), state.key, hello, context.now, *lock(&roster.limits));

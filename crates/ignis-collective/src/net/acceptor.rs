@@ -63,13 +63,17 @@ pub(crate) struct Incoming {
 
 impl Incoming {
     pub fn accept(mut self) -> Channel {
-        self.channel.send(&self.handshake.write_reply(&Reply::Accepted { process: std::process::id() }));
+        self.handshake.write_reply(
+            &Reply::Accepted { process: std::process::id() },
+            &self.hello,
+            &mut self.channel,
+        );
         self.channel.trust()
     }
 
     /// Makes the dialer try again shortly.
     pub fn defer(mut self) {
-        self.channel.send(&self.handshake.write_reply(&Reply::Busy));
+        self.handshake.write_reply(&Reply::Busy, &self.hello, &mut self.channel);
     }
 
     pub fn deny(self) {

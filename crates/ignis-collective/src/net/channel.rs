@@ -20,6 +20,8 @@ const STEP: usize = 64 << 10;
 /// A socket that carries messages. It never reads past a message, so its socket can be put to other use after any of them.
 pub(crate) struct Channel {
     pub socket: Socket,
+    /// The same at both ends once the handshake is over, and different for each connection.
+    pub id: u64,
     inbound: Vec<u8>,
     outbound: Vec<u8>,
     limit: usize,
@@ -29,7 +31,14 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, inbound: Vec::new(), outbound: Vec::new(), limit: UNTRUSTED_LIMIT, liveness: None }
+        Self {
+            socket,
+            id: 0,
+            inbound: Vec::new(),
+            outbound: Vec::new(),
+            limit: UNTRUSTED_LIMIT,
+            liveness: None,
+        }
     }
 
     pub fn trust(mut self) -> Self {

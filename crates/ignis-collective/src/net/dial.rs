@@ -203,7 +203,10 @@ impl Dial {
         }
         let Some(message) = channel.receive::<Vec<u8>>().map_err(explain)? else { return Ok(None) };
         if let Stage::Reply(handshake) = stage {
-            return match handshake.take().and_then(|handshake| handshake.read_reply(&message)) {
+            return match handshake
+                .take()
+                .and_then(|handshake| handshake.read_reply(&message, &self.hello, channel))
+            {
                 Some(Reply::Accepted { process }) => Ok(Some(process)),
                 Some(Reply::Busy) => Err((Reason::Busy, "it is busy".into())),
                 None => Err((Reason::Denied, "it holds a different secret".into())),
@@ -301,7 +304,7 @@ mod tests {
     fn a_listener_that_is_stopped_in_mid_handshake_ends_up_with_the_same_connection_as_the_dialer() {
         let (tcp, addresses) = Binding::loopback().listen(0).unwrap();
         let (mut acceptor, key) = (Acceptor::new(Listeners { local: None, tcp }, false), Key::new(b"secret"));
-        let hello = Hello { from: 1, to: 2, key_id: 0, purpose: 0, connection: 3, process: 4 };
+        let hello = Hello { from: 1, to: 2, ..Hello::default() };
         let second = Duration::from_secs(1);
         let limits = SilenceLimits { peer_timeout: 30 * second, pause_timeout: Some(600 * second) };
         let mut dial = Dial::new(vec![Address::Tcp(addresses[0])], key, hello, Duration::ZERO, limits);

@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 use snow::resolvers::{DefaultResolver, FallbackResolver};
 use snow::{Builder, HandshakeState};
 
+use super::Channel;
 use super::key_exchange::NoKeyExchange;
 
 /// Covers every wire and shared-memory format, and the plans. Raise it when any differs from the last release's.
-pub(crate) const PROTOCOL: u16 = 3;
+pub(crate) const PROTOCOL: u16 = 4;
 pub const MAGIC: [u8; 5] = *b"IGNIS";
 const PATTERN: &str = "Noise_NNpsk2_25519_ChaChaPoly_BLAKE2s";
 /// The message of the pattern that the key is mixed into.
@@ -79,6 +80,8 @@ pub(crate) struct Hello {
     /// Names the connection at both ends.
     pub connection: u64,
     pub process: u32,
+    /// Whether all that follows the handshake is encrypted, on a connection that is not local.
+    pub is_encrypted: bool,
 }
 
 /// The dialer's only message.
@@ -133,11 +136,20 @@ impl Handshake {
         read(|into| self.0.read_message(message, into))
     }
 
-    pub fn write_reply(self, reply: &Reply) -> Vec<u8> {
-        written(|into| self.0.into_transport_mode()?.write_message(&encode(reply), into))
+    /// A number for the connection, which both ends work out alike once the dialer has answered.
+    fn id(&self) -> u64 {
+        u64::from_le_bytes(blake3::hash(self.0.get_handshake_hash()).as_bytes().as_chunks().0[0])
     }
 
-    pub fn read_reply(self, message: &[u8]) -> Option<Reply> {
+    /// Sends the listener's reply, which ends the handshake on `channel`.
+    pub(super) fn write_reply(self, reply: &Reply, _hello: &Hello, channel: &mut Channel) {
+        channel.id = self.id();
+        channel.send(&written(|into| self.0.into_transport_mode()?.write_message(&encode(reply), into)));
+    }
+
+    /// Reads the listener's reply, which ends the handshake on `channel`.
+    pub(super) fn read_reply(self, message: &[u8], _hello: &Hello, channel: &mut Channel) -> Option<Reply> {
+        channel.id = self.id();
         read(|into| self.0.into_transport_mode()?.read_message(message, into))
     }
 }

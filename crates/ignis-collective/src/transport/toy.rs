@@ -8,10 +8,8 @@ use std::mem::MaybeUninit;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use ignis_os::socket::Socket;
-
 use super::stream::{Multiplexer, Stream, copy_to_uninit};
-use super::{Connected, Direction, OpenOptions, Setup, Transport, TransportFactory};
+use super::{Connected, Direction, OpenOptions, Setup, Transport, TransportFactory, WaitSet};
 use crate::base::{lock, random};
 use crate::model::call::{Call, Region, Regions};
 use crate::model::signature::Collective;
@@ -48,7 +46,7 @@ impl Transport for Toy {
             outgoing: queue(&self.0, &setup.peer_address),
             incoming: queue(&setup.peer_address, &self.0),
         };
-        done(Ok(Multiplexer::start(Factory.name(), stream, setup.control)));
+        done(Ok(Multiplexer::start(Factory.name(), Box::new(stream), setup.control)));
     }
 }
 
@@ -73,14 +71,9 @@ impl Stream for ToyStream {
         Ok(copied)
     }
 
-    fn arm(&mut self, _: Direction, waker: &Waker) -> Option<Arc<Socket>> {
+    fn arm(&mut self, _: Direction, waker: &Waker, _: &mut WaitSet) {
         let (bytes, reader) = &mut *lock(&self.incoming);
-        if bytes.is_empty() {
-            *reader = Some(waker.clone())
-        } else {
-            waker.wake_by_ref()
-        }
-        None
+        if bytes.is_empty() { *reader = Some(waker.clone()) } else { waker.wake_by_ref() }
     }
 }
 

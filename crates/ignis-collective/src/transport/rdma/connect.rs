@@ -67,7 +67,7 @@ impl Rdma {
         let (start, mut attempts) = (Instant::now(), 0);
         let error = loop {
             let failure = match self.attempt(&mut setup)? {
-                Ok(stream) => return Ok(Multiplexer::start(Factory.name(), stream, setup.control)),
+                Ok(stream) => return Ok(Multiplexer::start(Factory.name(), Box::new(stream), setup.control)),
                 Err(failure) => failure,
             };
             attempts += 1;
@@ -88,7 +88,7 @@ impl Rdma {
         }
         let (peer, problem) = (setup.peer_process, limits::describe(&error));
         log!(WARN, "using TCP to process {peer}, because RDMA failed: {problem}");
-        Ok(tcp::connection(setup.channel.socket, setup.control))
+        Ok(tcp::connection(setup.channel, setup.control))
     }
 
     fn judge(&self, error: &ignis_rdma::Error, attempts: u32, elapsed: Duration) -> Verdict {

@@ -4,11 +4,9 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use ignis_os::socket::Socket;
 use ignis_rdma::{
     Access, Adapter, Buffer, Completion, CompletionQueue, MemoryRegion, Operation, QueuePair,
     QueuePairOptions, RemoteRegion, Request, UnforkedMemory,
@@ -16,8 +14,8 @@ use ignis_rdma::{
 
 use super::prefix::{Credits, Prefix};
 use crate::base::error::garbled;
-use crate::transport::Direction;
 use crate::transport::stream::{DELIVERY_TIMEOUT, Stream, copy_to_uninit};
+use crate::transport::{Direction, WaitSet};
 
 /// The largest write that travels in a send: 8 KiB of payload, with room for its headers.
 const SMALL: usize = BUFFER_BYTES - Prefix::BYTES;
@@ -276,7 +274,7 @@ impl Stream for RdmaStream {
         Ok(done)
     }
 
-    fn arm(&mut self, direction: Direction, waker: &Waker) -> Option<Arc<Socket>> {
+    fn arm(&mut self, direction: Direction, waker: &Waker, _: &mut WaitSet) {
         while let Poll::Ready(completion) = self.cq.poll_next(&mut Context::from_waker(waker)) {
             if !self.take(completion) {
                 break;
@@ -286,7 +284,6 @@ impl Stream for RdmaStream {
             waker.wake_by_ref();
         }
         self.waker = Some(waker.clone());
-        None
     }
 
     fn longest_write(&self) -> usize {

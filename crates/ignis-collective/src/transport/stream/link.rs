@@ -141,8 +141,7 @@ impl Link for StreamLink {
             }
         }
         lock(&self.multiplexer.armed.0).insert(self.id, waker);
-        let socket = shared.stream.arm(direction, &Waker::from(Arc::clone(&self.multiplexer.armed)));
-        wait.sockets.extend(socket.map(|socket| (socket, direction)));
+        shared.stream.arm(direction, &Waker::from(Arc::clone(&self.multiplexer.armed)), wait);
     }
 
     fn disarm(&mut self) {

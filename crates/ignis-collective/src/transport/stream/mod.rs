@@ -17,6 +17,7 @@
 mod link;
 mod multiplexer;
 mod reading;
+pub mod socket;
 #[cfg(test)]
 mod tests;
 mod tracking;
@@ -24,13 +25,10 @@ mod writing;
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 use std::task::Waker;
 
-use ignis_os::socket::Socket;
-
 pub use self::multiplexer::{DELIVERY_TIMEOUT, Multiplexer, deliver_before_exit, is_usable_at_exit};
-use super::Direction;
+use super::{Direction, WaitSet};
 
 /// An ordered, reliable byte stream to a peer process. No method blocks.
 pub trait Stream: Send {
@@ -40,8 +38,14 @@ pub trait Stream: Send {
     /// Fills the start of `into` with bytes that have arrived, which may be none. It writes nothing else there.
     fn read(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize>;
 
-    /// Returns a socket that becomes ready when the stream can move in `direction`, or else wakes `waker` then.
-    fn arm(&mut self, direction: Direction, waker: &Waker) -> Option<Arc<Socket>>;
+    /// Passes on what `write` has taken but had no room for. Returns how many of the last bytes taken may still wait
+    /// for another call of this method.
+    fn flush(&mut self) -> io::Result<u64> {
+        Ok(0)
+    }
+
+    /// Adds to `wait` what becomes ready when the stream can move in `direction`, or else wakes `waker` then.
+    fn arm(&mut self, direction: Direction, waker: &Waker, wait: &mut WaitSet);
 
     /// The longest write that it usually takes whole.
     fn longest_write(&self) -> usize {

@@ -115,13 +115,8 @@ impl Shared {
 }
 
 impl Multiplexer {
-    pub fn start(
-        transport: &'static str,
-        stream: impl Stream + 'static,
-        control: Control,
-    ) -> Arc<dyn Connection> {
-        let (stream, links, reader, writer) =
-            (Box::new(stream), BTreeMap::new(), Reader::default(), Writer::default());
+    pub fn start(transport: &'static str, stream: Box<dyn Stream>, control: Control) -> Arc<dyn Connection> {
+        let (stream, links, reader, writer) = (stream, BTreeMap::new(), Reader::default(), Writer::default());
         let shared = Mutex::new(Shared { stream, links, reader, writer, is_broken: false, control });
         let this = Arc::new(Self { transport, shared, armed: Arc::default() });
         let mut all = lock(&ALL);

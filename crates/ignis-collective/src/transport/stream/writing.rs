@@ -105,7 +105,9 @@ impl Shared {
                 self.writer.backlog.pop_front();
             }
         }
-        Ok(!self.link(id).is_queued)
+        let passed_on = self.writer.position - self.stream.flush().inspect_err(|_| self.is_broken = true)?;
+        let link = self.link(id);
+        Ok(!link.is_queued && link.marks.queued_until <= passed_on)
     }
 
     /// Link `id` has found the stream full. If other links' bytes may be the cause, this has the peer read them.

@@ -1,0 +1,45 @@
+//! The byte stream of a TCP connection.
+
+#![forbid(unsafe_code)]
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::task::Waker;
+
+use ignis_os::socket::Socket;
+
+use super::Stream;
+use crate::net::Channel;
+use crate::transport::{Direction, WaitSet};
+
+/// Turns a channel that has no more messages to carry into a stream. The socket is for asking about its state.
+pub fn over(channel: Channel) -> (Box<dyn Stream>, Arc<Socket>) {
+    channel.socket.skip_pacing_within_host();
+    let socket = Arc::new(channel.socket);
+    (Box::new(Arc::clone(&socket)), socket)
+}
+
+impl Stream for Arc<Socket> {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        // Joining short parts here costs less than having the kernel gather them.
+        let mut joined = [0; 1280];
+        match io::Write::write_vectored(&mut &mut joined[..], parts)? {
+            bytes if bytes < joined.len() => self.send(&[IoSlice::new(&joined[..bytes])]),
+            _ => self.send(parts),
+        }
+    }
+
+    fn read(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+        self.receive_uninit(into)
+    }
+
+    fn arm(&mut self, direction: Direction, _: &Waker, wait: &mut WaitSet) {
+        wait.sockets.push((Arc::clone(self), direction));
+    }
+
+    fn unacknowledged(&mut self) -> Option<u64> {
+        // Windows does not count what it has yet to send, and discards that when the process exits.
+        Socket::unacknowledged(self).filter(|_| !cfg!(windows)).map(|bytes| bytes as u64)
+    }
+}
