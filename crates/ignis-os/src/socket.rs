@@ -4,6 +4,7 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use socket2::{Domain, Type};
 
@@ -100,6 +101,20 @@ impl Socket {
         socket.start_connecting(address).map(|()| socket)
     }
 
+    /// As `connect`, for a caller that tries again by itself. Windows then reports a refusal at once, and not
+    /// after two seconds of its own tries.
+    pub fn connect_once(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::open(Domain::for_address(address))?;
+        socket.inner.set_tcp_nodelay(true)?;
+        raw_socket::report_refusal_at_once(&socket.inner);
+        socket.start_connecting(address).map(|()| socket)
+    }
+
+    /// Closes the connection with a reset, so that the other end does not take it for an orderly end.
+    pub fn abort(self) {
+        let _ = self.inner.set_linger(Some(Duration::ZERO));
+    }
+
     pub(crate) fn start_connecting(&self, address: SocketAddr) -> io::Result<()> {
         if address.ip().to_canonical().is_loopback() {
             raw_socket::report_refusal_at_once(&self.inner);
@@ -132,13 +147,17 @@ impl Socket {
         self.inner.peer_addr().ok()?.as_socket().map(canonical)
     }
 
+    /// Whether both ends of the TCP connection are on this host.
+    pub fn is_within_host(&self) -> bool {
+        let ends = self.local_address().zip(self.peer_address());
+        ends.is_some_and(|(own, far)| own.ip() == far.ip() || far.ip().is_loopback())
+    }
+
     /// Where both ends are on this host there is no congestion to avoid, and the pacing of a congestion
     /// control such as BBR only lets data leave the cache. Linux lets anyone choose Reno, which has none.
     pub fn skip_pacing_within_host(&self) {
         #[cfg(target_os = "linux")]
-        if let Some((own, far)) = self.local_address().zip(self.peer_address())
-            && (own.ip() == far.ip() || far.ip().is_loopback())
-        {
+        if self.is_within_host() {
             let _ = self.inner.set_tcp_congestion(b"reno");
         }
     }
@@ -187,7 +206,9 @@ impl Drop for Socket {
         }
         // A child that starts during `accept` may inherit the socket, and so keep the connection open.
         #[cfg(windows)]
-        let _ = self.inner.shutdown(std::net::Shutdown::Write);
+        if !self.inner.linger().is_ok_and(|linger| linger == Some(Duration::ZERO)) {
+            let _ = self.inner.shutdown(std::net::Shutdown::Write);
+        }
     }
 }
 

@@ -23,6 +23,15 @@ pub fn unacknowledged(socket: &socket2::Socket) -> Option<usize> {
         .then_some(bytes as usize)
 }
 
+pub fn is_window_closed(socket: &socket2::Socket) -> bool {
+    // With bytes waiting, nothing else leaves a connection with no packet in flight.
+    tcp_info(socket).is_some_and(|info| info.tcpi_unacked == 0)
+}
+
+pub fn round_trip(socket: &socket2::Socket) -> Duration {
+    Duration::from_micros(tcp_info(socket).map_or(0, |info| info.tcpi_rtt.into()))
+}
+
 pub fn host_silence(socket: &socket2::Socket) -> Duration {
     // A receiver with no room is probed ever more rarely. It is not silent while it has answered every probe.
     let answers_probes =

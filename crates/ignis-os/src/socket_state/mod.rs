@@ -29,6 +29,16 @@ impl Socket {
         sys::unacknowledged(&self.inner)
     }
 
+    /// Whether bytes that wait to be sent are held back because the receiver has no room for them.
+    pub fn is_window_closed(&self) -> bool {
+        sys::is_window_closed(&self.inner)
+    }
+
+    /// The connection's smoothed round-trip time, or zero if the system does not say.
+    pub fn round_trip(&self) -> Duration {
+        sys::round_trip(&self.inner)
+    }
+
     /// How long ago the other end's host last acknowledged anything. That grows on an idle connection too.
     ///
     /// It is zero for a local socket, and on Windows, which tells of a silent host only by ending the connection.
