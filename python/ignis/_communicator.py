@@ -14,6 +14,9 @@ class Settings(TypedDict, total=False):
 
     transport: str
     interface: str
+    ports: int | str
+    advertise: str
+    encrypt: bool
     timeout: float
     peer_timeout: float
     token: str

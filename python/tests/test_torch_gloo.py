@@ -1,6 +1,7 @@
 """IGNIS_REPLACE_GLOO, and that Ignis changes nothing without it. Each test starts Python anew."""
 
 import json
+import socket
 import sys
 import textwrap
 
@@ -78,6 +79,18 @@ if rank == 0:
 return server()
 """
     assert on_two_ranks(body, IGNIS_REPLACE_GLOO="1")[0] == "ignis"
+
+
+def test_gloos_variable_may_exclude_interfaces():
+    body = """
+init(rank, "ignis")
+total = torch.ones(1)
+dist.all_reduce(total)
+return total.item()
+"""
+    # Every interface of a usual host is excluded, which leaves loopback.
+    excluded = ",".join(["^lo", "docker", *(name for _, name in socket.if_nameindex())])
+    assert on_two_ranks(body, GLOO_SOCKET_IFNAME=excluded, IGNIS_INTERFACE="")[0] == 2
 
 
 def test_an_unknown_interface_is_blamed_on_the_variable_that_named_it():

@@ -6,16 +6,20 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use ignis::cuda::{self, Device};
 use ignis::dynamic::{Communicator, Interrupted, Options};
-use ignis::{ErrorKind, Result, ShrinkOptions, UniqueId};
+use ignis::{ErrorKind, Result, ShrinkOptions};
 
 use crate::abi::{self, Id, natural};
 use crate::comm::{Comm, Handle};
 use crate::creation::{Constructor, Creation, run_together};
 use crate::status::{self, Status, invalid, misuse};
 
+fn options() -> Options {
+    Options::default().or_interface_from("NCCL_SOCKET_IFNAME")
+}
+
 pub fn unique_id() -> Result<Id> {
     ignis_os::library::keep_loaded();
-    Ok(Id(UniqueId::new()?.to_bytes()))
+    Ok(Id(options().unique_id()?.to_bytes()))
 }
 
 pub fn join(id: &Id, rank: c_int, size: c_int) -> Result<Constructor> {
@@ -24,7 +28,7 @@ pub fn join(id: &Id, rank: c_int, size: c_int) -> Result<Constructor> {
         return Err(invalid(format!("the rank is {rank}, but must be below the number of ranks, {size}")));
     }
     let id = id.parse()?;
-    let make = move |stop: Interrupted<'_>| Options::default().join(Some((&id, rank, size)), stop).map(Some);
+    let make = move |stop: Interrupted<'_>| options().join(Some((&id, rank, size)), stop).map(Some);
     Ok(Constructor { parent: None, has_child: true, make: Box::new(make) })
 }
 
@@ -44,7 +48,7 @@ pub unsafe fn init_all(new: *mut Handle, size: c_int, devices: *const c_int) -> 
         return Err(invalid("the pointer for the new communicators is null"));
     }
     ignis_os::library::keep_loaded();
-    let communicators = Options::default().local(natural("number of ranks", size)?)?;
+    let communicators = options().local(natural("number of ranks", size)?)?;
     let device_of = |rank| match devices.is_null() || !cuda::available() {
         // With no list, the ranks beyond the last GPU have none.
         true => Ok(Device::new(rank).ok()),

@@ -46,7 +46,7 @@ macro_rules! keywords {
             }
 
             fn for_group(&self, name: Option<&str>, global_ranks: Vec<usize>) -> Self {
-                Self(self.0.for_group(name, &global_ranks))
+                Self(self.0.for_group(name, &global_ranks).or_interface_from("GLOO_SOCKET_IFNAME"))
             }
 
             fn silence_limits(&self) -> (f64, f64) {
@@ -83,6 +83,9 @@ macro_rules! keywords {
 keywords! {
     transport: &str => parse("transport", transport)?,
     interface: &str => interface,
+    ports: &Bound<'_, PyAny> => ports.str()?,
+    advertise: &str => advertise,
+    encrypt: bool => encrypt,
     timeout: f64 => duration(timeout)?,
     peer_timeout: f64 => duration(peer_timeout)?,
     token: &str => token,

@@ -60,15 +60,10 @@ def join(
 
     `is_one_job` says that one launcher started all the ranks, so that its variables describe them.
     """
-    interface = _interface(is_one_job)
-    try:
-        builder = Builder(timeout=timeout.total_seconds(), interface=interface).for_group(name, global_ranks)
-        return _join(builder, store, rank, size, timeout, _RankZero(name, global_ranks))
-    except Error as error:
-        if interface:
-            # The library knows the setting only by its own name.
-            error.args = (str(error).replace("IGNIS_INTERFACE=", "GLOO_SOCKET_IFNAME="),)
-        raise
+    builder = Builder(timeout=timeout.total_seconds(), interface=_interface(is_one_job))
+    return _join(
+        builder.for_group(name, global_ranks), store, rank, size, timeout, _RankZero(name, global_ranks)
+    )
 
 
 class _RankZero:
@@ -110,10 +105,12 @@ def _join(
 
 
 def _interface(is_one_job: bool) -> str | None:
-    if os.environ.get("IGNIS_INTERFACE", "").strip():
+    """Loopback, if all ranks are on this host and no variable says where to listen."""
+    if any(
+        os.environ.get(name, "").strip()
+        for name in ("IGNIS_INTERFACE", "GLOO_SOCKET_IFNAME", "IGNIS_ADVERTISE")
+    ):
         return None
-    if gloo := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip():
-        return gloo
     local, world = os.environ.get("LOCAL_WORLD_SIZE"), os.environ.get("WORLD_SIZE")
     return "127.0.0.1" if is_one_job and local and local == world else None
 

@@ -29,9 +29,29 @@ impl Builder {
         self.named("IGNIS_ALGORITHM", name.into())
     }
 
-    /// The interface name or address to listen on and advertise (`IGNIS_INTERFACE`).
+    /// The interfaces to listen on and advertise (`IGNIS_INTERFACE`): a list of names, prefixes and addresses, such
+    /// as `"eth0,ib"`. After `=` names are exact, and after `^` they are excluded.
     pub fn interface(mut self, interface: impl Into<String>) -> Self {
         self.options.0.interface = Some(interface.into());
+        self
+    }
+
+    /// The port or range, such as `30000` or `"30000-30003"`, in which to listen for TCP (`IGNIS_PORTS`). Each rank of
+    /// a host needs one port.
+    pub fn ports(self, ports: impl std::fmt::Display) -> Self {
+        self.named("IGNIS_PORTS", ports.to_string())
+    }
+
+    /// The addresses or names that peers should dial, where they are not this host's own (`IGNIS_ADVERTISE`). A port,
+    /// as in `"203.0.113.5:40000"`, is the one that is forwarded to the first of [`ports`](Self::ports).
+    pub fn advertise(self, addresses: impl Into<String>) -> Self {
+        self.named("IGNIS_ADVERTISE", addresses.into())
+    }
+
+    /// Encrypt and authenticate all that leaves the host (`IGNIS_ENCRYPT`). All ranks must agree, and the job needs a
+    /// [`token`](Self::token) or a [`UniqueId`].
+    pub fn encrypt(mut self, encrypt: bool) -> Self {
+        self.options.0.encrypt = Some(encrypt);
         self
     }
 

@@ -18,10 +18,19 @@ impl fmt::Debug for Token {
     }
 }
 
+/// A setting's text, and the variable that errors about it should name.
+#[derive(Clone, Debug)]
+pub(crate) struct Assignment {
+    pub variable: &'static str,
+    pub value: String,
+}
+
 /// What the builder was told. The rest comes from the environment.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
     pub interface: Option<String>,
+    /// Another library's variable, which stands in for `IGNIS_INTERFACE` if that is not set.
+    pub interface_variable: Option<&'static str>,
     pub timeout: Option<Option<Duration>>,
     pub peer_timeout: Option<Duration>,
     /// See [`Settings::pause_timeout`]. It has no variable.
@@ -36,7 +45,7 @@ pub(crate) struct Choices {
 
 #[derive(Clone)]
 pub(crate) struct Settings {
-    pub interface: Option<String>,
+    pub interface: Option<Box<Assignment>>,
     pub timeout: Option<Duration>,
     pub peer_timeout: Duration,
     /// How long to wait for a silent rank whose host still answers. It is `None` if the user set the peer
@@ -78,6 +87,13 @@ const SHORTEST_PEER_TIMEOUT: Duration = Duration::from_millis(100);
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(100 * 365 * 86400);
 
 impl Choices {
+    fn interface(&self) -> Option<Assignment> {
+        const OWN: &str = "IGNIS_INTERFACE";
+        let read = |name| Some(Assignment { variable: name, value: variable(name)? });
+        let chosen = self.interface.clone().map(|value| Assignment { variable: OWN, value });
+        chosen.or_else(|| read(OWN)).or_else(|| read(self.interface_variable?))
+    }
+
     /// The settings, and the first that could not be read. That one has its default, so that this
     /// rank can still reach the others and tell them.
     pub fn resolve(&self) -> (Settings, Result<()>) {
@@ -86,7 +102,7 @@ impl Choices {
         let p = &mut problem;
         let peer_timeout = choose(self.peer_timeout, "IGNIS_PEER_TIMEOUT", parse_duration, p);
         let mut settings = Settings {
-            interface: choose(self.interface.clone(), "IGNIS_INTERFACE", |text| Ok(text.into()), p),
+            interface: self.interface().map(Box::new),
             timeout: choose(self.timeout, "IGNIS_TIMEOUT", parse_timeout, p)
                 .unwrap_or(Some(Duration::from_secs(600))),
             peer_timeout: peer_timeout.unwrap_or(USUAL_PEER_TIMEOUT),

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ignis_os::descriptors::StandardError;
 
 /// What users set. Some are read by other crates, or by the Python package.
-const SETTINGS: [&str; 16] = [
+const SETTINGS: [&str; 18] = [
+    "IGNIS_ADVERTISE",
     "IGNIS_ALGORITHM",
     "IGNIS_CUDA_DRIVER",
     "IGNIS_CUDA_PATH",
@@ -15,6 +16,7 @@ const SETTINGS: [&str; 16] = [
     "IGNIS_LOG",
     "IGNIS_ND_PROVIDER",
     "IGNIS_PEER_TIMEOUT",
+    "IGNIS_PORTS",
     "IGNIS_RDMA_ADDR",
     "IGNIS_RDMA_PROVIDER",
     "IGNIS_REPLACE_GLOO",

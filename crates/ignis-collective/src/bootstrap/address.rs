@@ -114,17 +114,20 @@ impl RendezvousAddress {
         }
         if launch.rank == 0 {
             let binding = choose_binding(master, is_here, settings)?;
+            // A bad value is reported at the rendezvous, so that every rank hears of it.
+            let binding = binding.within(crate::net::Exposure::read(settings).unwrap_or_default());
             // The job does not need this socket, so it goes on without.
             let beside = store.is_none().then(|| local::Listener::bind(&name_beside_tcp));
-            let (tcp, bound) = match binding.listen(if store.is_some() { 0 } else { launch.port }) {
-                Err(error)
-                    if error.kind() == ErrorKind::Connection
-                        && matches!(&beside, Some(Err(it)) if is_taken(it)) =>
-                {
-                    return Ok(as_second(name_beside_tcp, OVER_TCP));
-                }
-                listening => listening?,
-            };
+            let (tcp, bound) =
+                match binding.listen_for_rendezvous(if store.is_some() { 0 } else { launch.port }) {
+                    Err(error)
+                        if error.kind() == ErrorKind::Connection
+                            && matches!(&beside, Some(Err(it)) if is_taken(it)) =>
+                    {
+                        return Ok(as_second(name_beside_tcp, OVER_TCP));
+                    }
+                    listening => listening?,
+                };
             if secret.is_none() && !binding.is_loopback() {
                 warn_of_no_secret(bound[0]);
             }

@@ -48,7 +48,8 @@ impl UniqueId {
                 None if beyond_this_host => Binding::everywhere(&[])?,
                 None => Binding::loopback(),
             };
-            (listeners.tcp, id.0.addresses) = binding.listen(0)?;
+            let binding = binding.exposed(crate::net::Exposure::read(settings)?);
+            (listeners.tcp, id.0.addresses) = binding.listen_for_rendezvous(0)?;
             while postcard::to_slice(&id.0, &mut [0; BYTES - CONTENTS_AT]).is_err() {
                 id.0.addresses.pop();
             }

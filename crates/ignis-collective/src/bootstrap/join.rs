@@ -24,7 +24,7 @@ use crate::base::{MOST_RANKS, hex, lock, random};
 use crate::endpoint::{InterfaceOptions, Port, Roster};
 use crate::model::call::{check_rank, invalid};
 use crate::model::topology::{Place, Topology};
-use crate::net::{Binding, Key, SilenceLimits};
+use crate::net::{Binding, Exposure, Key, SilenceLimits};
 
 use crate::{Error, ErrorKind, Result, algorithm, transport};
 
@@ -153,6 +153,7 @@ impl Client<'_> {
             thread: infos[..rank].iter().filter(|it| it.process == own.process).count(),
             is_local: domains.iter().filter(|&&domain| domain == domains[rank]).count() > 1,
             binding: self.or_tell(binding)?,
+            is_encrypted: settings.encrypt,
         };
         let port = self.or_tell(Port::reserve(options, &settings, self.size, key))?;
         let members = self.round(&(port.address().clone(), port.number))?;
@@ -304,7 +305,7 @@ pub(super) fn places(infos: &[RankInfo], domains: &[usize]) -> Vec<Place> {
     infos.iter().zip(domains).map(place).collect()
 }
 
-/// Listens beyond loopback only if some rank is on another host.
+/// Listens beyond loopback only if some rank is on another host, or an address is forwarded.
 fn choose_binding(
     infos: &[RankInfo],
     rank: usize,
@@ -319,20 +320,22 @@ fn choose_binding(
     let spans_hosts = routes()
         .any(|(info, (own, far))| is_elsewhere(info, own) || !is_ours(far) && requested.is_none())
         || routes().next().is_some() && infos.iter().any(|info| info.host != infos[0].host);
-    match (requested, &settings.interface) {
-        (Some(binding), Some(interface)) if spans_hosts && binding.is_loopback() => Err(unreadable(
-            "IGNIS_INTERFACE",
-            interface,
-            "ranks on other hosts cannot reach a loopback address",
-        )),
-        (Some(binding), _) => Ok(binding),
-        _ if !spans_hosts => Ok(Binding::loopback()),
+    let exposure = Exposure::read(settings)?;
+    let is_direct = !exposure.is_forwarded();
+    let binding = match (requested, &settings.interface) {
+        (Some(binding), Some(wanted)) if spans_hosts && is_direct && binding.is_loopback() => {
+            let remedy = "ranks on other hosts cannot reach a loopback address";
+            return Err(unreadable(wanted.variable, &wanted.value, remedy));
+        }
+        (Some(binding), _) => binding,
+        _ if !spans_hosts && is_direct => Binding::loopback(),
         _ => {
             // Addresses that are known to work: the one that reached the rendezvous, and, on its own
             // host, those at which the others reached it.
             let remote = routes().filter(|&(info, (own, _))| is_elsewhere(info, own));
             let reached = remote.map(|(_, (_, far))| far).filter(|&far| is_ours(far));
-            Binding::everywhere(&reached.chain(infos[rank].route.map(|(own, _)| own)).collect::<Vec<_>>())
+            Binding::everywhere(&reached.chain(infos[rank].route.map(|(own, _)| own)).collect::<Vec<_>>())?
         }
-    }
+    };
+    Ok(binding.exposed(exposure))
 }

@@ -25,6 +25,7 @@ impl Options {
     fn resolve(&self) -> (Settings, Result<()>) {
         let (settings, problem) = self.0.resolve();
         let problem = (self.2.clone().map_or(problem, Err))
+            .and(crate::net::Exposure::read(&settings).map(drop))
             .and(crate::transport::check(&settings))
             .and(crate::algorithm::check(&settings).map(drop))
             .and(DevicePath::forced(&settings).map(drop));
@@ -46,6 +47,12 @@ impl Options {
     pub fn for_group(&self, name: Option<&str>, global_ranks: &[usize]) -> Self {
         let pause_timeout = Some(self.0.timeout.flatten().unwrap_or(Duration::MAX));
         Self(Choices { pause_timeout, ..self.0.clone() }, naming(name, global_ranks), self.2.clone())
+    }
+
+    /// Reads another library's `variable` in place of `IGNIS_INTERFACE`, if that is not set.
+    pub fn or_interface_from(mut self, variable: &'static str) -> Self {
+        self.0.interface_variable = Some(variable);
+        self
     }
 
     /// Notes a setting that the binding could not read. A join then tells the other ranks, and fails.
@@ -77,7 +84,10 @@ impl Options {
 
     /// Makes `size` ranks, in order, for threads of this process.
     pub fn local(&self, size: usize) -> Result<Vec<Communicator>> {
-        Ok(HostCommunicator::local(size, self.settings()?)?.into_iter().map(Communicator::new).collect())
+        // No peer is on another host, so none should dial a forwarded address.
+        let mut here = self.check().map(|()| self.clone())?;
+        here.0.named.insert("IGNIS_ADVERTISE", "auto".into());
+        Ok(HostCommunicator::local(size, here.settings()?)?.into_iter().map(Communicator::new).collect())
     }
 }
 

@@ -23,6 +23,8 @@ pub(crate) struct InterfaceOptions {
     pub is_local: bool,
     /// Where to listen for TCP, if any peer does not.
     pub binding: Option<Binding>,
+    /// Whether its TCP connections are encrypted.
+    pub is_encrypted: bool,
 }
 
 /// How peers reach an interface.

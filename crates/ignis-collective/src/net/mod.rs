@@ -8,7 +8,9 @@ mod acceptor;
 mod binding;
 mod channel;
 mod dial;
+mod exposure;
 mod handshake;
+mod interfaces;
 mod key_exchange;
 mod silence;
 
@@ -16,13 +18,15 @@ use std::fmt;
 use std::net::SocketAddr;
 
 pub(crate) use acceptor::{Acceptor, Incoming, Listeners};
-pub use binding::interfaces;
-pub(crate) use binding::{Binding, parse_address};
+pub(crate) use binding::Binding;
 pub(crate) use channel::Channel;
 pub(crate) use dial::{Dial, DialError, Reason};
+pub(crate) use exposure::Exposure;
 #[cfg(any(test, fuzzing))]
 pub(crate) use handshake::{Answer, Handshake, Preamble};
 pub(crate) use handshake::{Hello, Key, PROTOCOL, encode};
+pub use interfaces::interfaces;
+pub(crate) use interfaces::parse_address;
 pub(crate) use silence::SilenceLimits;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,5 +1,6 @@
 //! Ranks as real processes. Each test starts copies of this program, which run that same test as a rank.
 
+mod addresses;
 #[cfg(target_os = "linux")]
 mod cloned_hosts;
 #[cfg(target_os = "linux")]
@@ -23,6 +24,7 @@ mod linux;
 #[cfg(target_os = "linux")]
 mod namespaces;
 mod rdma;
+mod relay;
 #[cfg(target_os = "linux")]
 mod seccomp;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
