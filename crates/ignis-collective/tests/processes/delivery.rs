@@ -30,8 +30,8 @@ pub fn receive_all(comm: &mut Communicator) -> ignis::Result<()> {
 
 /// Makes Linux's TCP as unforgiving as that of Windows, which Wine does not show.
 #[cfg(target_os = "linux")]
-mod like_windows {
-    fn tcp_sockets() -> impl Iterator<Item = i32> {
+pub mod like_windows {
+    pub fn tcp_sockets() -> impl Iterator<Item = i32> {
         (3..256).filter(|&descriptor| {
             let (mut protocol, mut size) = (0i32, 4);
             let into = (&raw mut protocol).cast();

@@ -9,7 +9,7 @@ use crate::job::{Job, Rank, all_say, as_rank, check_sum, links, listen, say};
 use crate::linux::listening;
 use crate::namespaces::Network;
 
-fn job(size: usize) -> Job {
+pub fn job(size: usize) -> Job {
     Job::new(size)
         .with("MASTER_ADDR", "192.0.2.1")
         .with("IGNIS_TOKEN", "secret")
@@ -17,7 +17,7 @@ fn job(size: usize) -> Job {
 }
 
 /// Starts rank `r` on `hosts[r]`.
-fn spread(network: &Network, job: &Job, hosts: &[usize]) -> Vec<Rank> {
+pub fn spread(network: &Network, job: &Job, hosts: &[usize]) -> Vec<Rank> {
     hosts.iter().enumerate().map(|(rank, &host)| network.on(host, job, "").start(rank)).collect()
 }
 
@@ -260,7 +260,7 @@ fn slow_down(network: &Network, host: usize) {
 }
 
 /// Runs each case at the same time, on a network of its own, since they mostly wait.
-fn side_by_side<T: Sync>(cases: &[T], run: impl Fn(&T) + Sync) {
+pub fn side_by_side<T: Sync>(cases: &[T], run: impl Fn(&T) + Sync) {
     std::thread::scope(|scope| {
         for case in cases {
             // A job finds its test by the name of the thread that starts it.
@@ -294,9 +294,9 @@ fn close_waits_for_a_slow_link_and_reports_a_blocked_one() {
                 spread(&network, &job(2).with("IGNIS_TRANSPORT", transport).with("LINK", link), &[0, 1]);
             all_say(&ranks, &["ready"]);
             match link {
-            "slow" => slow_down(&network, 0),
-            _ => network.shell(1, "nft 'add table inet f { chain i { type filter hook input priority 0; meta length > 1000 drop; }; }'"),
-        }
+                "slow" => slow_down(&network, 0),
+                _ => network.filter(1, "meta length > 1000 drop"),
+            }
             ranks.iter_mut().for_each(|rank| rank.tell("go"));
             all_say(&ranks, if link == "slow" { &["ok"] } else { &["Timeout", "cannot deliver", "[1]"] });
         },

@@ -79,6 +79,11 @@ impl Job {
         job
     }
 
+    #[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), allow(dead_code))]
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.iter().rfind(|variable| variable.0 == name).map(|variable| &*variable.1)
+    }
+
     /// Runs ranks as arguments of another command, which must replace itself with them.
     #[cfg_attr(windows, allow(dead_code))]
     pub fn under(&self, wrapper: &[&str]) -> Self {
@@ -142,7 +147,7 @@ impl Rank {
     }
 
     /// Its next line, or else how it ended and all that it logged.
-    #[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), allow(dead_code))]
+    #[cfg_attr(windows, allow(dead_code))]
     pub fn line_or_fate(&mut self) -> String {
         self.lines.recv_timeout(TIME_LIMIT).unwrap_or_else(|why| {
             let _ = self.child.kill();
@@ -160,8 +165,12 @@ impl Rank {
         );
     }
 
+    #[track_caller]
     pub fn tell(&mut self, line: impl std::fmt::Display) {
-        writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
+        if writeln!(self.child.stdin.as_mut().unwrap(), "{line}").is_err() {
+            let [said, logged] = [&self.lines, &self.log].map(|lines| Vec::from_iter(lines.try_iter()));
+            panic!("the rank has ended; it said {said:#?}, and logged {logged:#?}");
+        }
     }
 
     /// All that it wrote to standard error, once it has exited.

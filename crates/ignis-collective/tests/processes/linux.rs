@@ -41,7 +41,7 @@ pub fn listening() -> Vec<String> {
     found.into_iter().collect()
 }
 
-fn status_kib(field: &str) -> usize {
+pub fn status_kib(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     status
         .lines()

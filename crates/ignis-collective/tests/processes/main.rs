@@ -23,6 +23,8 @@ mod limits;
 mod linux;
 #[cfg(target_os = "linux")]
 mod namespaces;
+#[cfg(target_os = "linux")]
+mod networks;
 mod rdma;
 mod relay;
 #[cfg(target_os = "linux")]

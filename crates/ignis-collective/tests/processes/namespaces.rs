@@ -1,6 +1,7 @@
 //! Test hosts: network namespaces on a bridge that lies in another, so nothing reaches the real network.
 
 use std::process::Command;
+use std::time::Duration;
 
 use crate::job::Job;
 
@@ -37,7 +38,83 @@ impl Network {
     }
 
     pub fn shell(&self, host: usize, script: &str) {
-        run(&["ip", "netns", "exec", &self.name(host), "sh", "-c", script]);
+        self.output(host, script);
+    }
+
+    pub fn output(&self, host: usize, script: &str) -> String {
+        run(&["ip", "netns", "exec", &self.name(host), "sh", "-c", script])
+    }
+
+    /// Joins two hosts directly. Each gets the interface `eth1`, with 198.51.100.1 for host 0, and so on.
+    pub fn add_cable(&self, ends: [usize; 2]) {
+        self.shell(
+            ends[0],
+            &format!(
+                "ip link add eth1 index 60 type veth peer name eth1 index 61 netns {}",
+                self.name(ends[1])
+            ),
+        );
+        for host in ends {
+            self.shell(
+                host,
+                &format!("ip address add 198.51.100.{}/24 dev eth1 && ip link set eth1 up", host + 1),
+            );
+        }
+    }
+
+    /// Limits what a host sends through an interface.
+    pub fn shape(&self, host: usize, interface: &str, mbit: u32) {
+        self.shell(
+            host,
+            &format!("tc qdisc replace dev {interface} root tbf rate {mbit}mbit burst 128k latency 30ms"),
+        );
+    }
+
+    pub fn sent_bytes(&self, host: usize, interface: &str) -> usize {
+        self.output(host, &format!("cat /sys/class/net/{interface}/statistics/tx_bytes"))
+            .trim()
+            .parse()
+            .unwrap()
+    }
+
+    /// Adds an nftables rule for the packets that a host receives.
+    pub fn filter(&self, host: usize, rule: &str) {
+        self.shell(host, &format!("nft 'add table inet host {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}'"));
+    }
+
+    /// The local and the remote port of each of a host's TCP connections.
+    pub fn connections(&self, host: usize) -> Vec<[u16; 2]> {
+        let ports = |line: &str| {
+            let columns: Vec<_> = line.split_whitespace().collect();
+            [2, 3].map(|column| columns[column].rsplit(':').next().unwrap().parse().unwrap())
+        };
+        self.output(host, "ss -Hnt state established").lines().map(ports).collect()
+    }
+
+    /// Resets a host's connections, or those that match a filter of `ss`. Returns how many there were.
+    pub fn reset(&self, host: usize, filter: &str) -> usize {
+        self.output(host, &format!("ss -HKnt state established {filter}")).lines().count()
+    }
+
+    /// Takes a host's `eth0` down for a time.
+    pub fn flap(&self, host: usize, time: Duration) {
+        self.shell(host, "ip link set eth0 down");
+        std::thread::sleep(time);
+        self.shell(host, "ip link set eth0 up");
+        self.forget_neighbours();
+    }
+
+    /// Drops the packets of a host's present connections, and passes those of new ones.
+    pub fn swallow_connections(&self, host: usize) {
+        let connections = self.connections(host);
+        assert!(!connections.is_empty());
+        let pairs: Vec<_> =
+            connections.iter().map(|[own, far]| format!("{own} . {far}, {far} . {own}")).collect();
+        self.drop_on_bridge(&format!("tcp sport . tcp dport {{ {} }} drop;", pairs.join(", ")));
+    }
+
+    fn drop_on_bridge(&self, rules: &str) {
+        self.shell(self.hosts, &format!("nft 'add table bridge cut {{ chain forward {{ type filter hook forward priority 0; {rules} }}; }}'"));
     }
 
     /// Drops all traffic between these hosts and the others, with no word to either side.
@@ -46,12 +123,17 @@ impl Network {
         let rules = format!(
             "iifname {{ {ports} }} oifname != {{ {ports} }} drop; oifname {{ {ports} }} iifname != {{ {ports} }} drop;"
         );
-        self.shell(self.hosts, &format!("nft 'add table bridge cut {{ chain forward {{ type filter hook forward priority 0; {rules} }}; }}'"));
+        self.drop_on_bridge(&rules);
     }
 
-    /// Undoes `cut_off`, and makes the hosts forget that their neighbours did not answer.
+    /// Undoes `cut_off`.
     pub fn heal(&self) {
         self.shell(self.hosts, "nft delete table bridge cut");
+        self.forget_neighbours();
+    }
+
+    /// Makes the hosts forget that their neighbours did not answer.
+    pub fn forget_neighbours(&self) {
         (0..self.hosts).for_each(|host| self.shell(host, "ip neighbour flush all"));
     }
 

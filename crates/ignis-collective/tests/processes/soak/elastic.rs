@@ -1,4 +1,5 @@
 //! A job of five processes that is struck again and again, and each time shrinks and takes replacements.
+//! Between those faults come resets, black holes and flaps, which must fail no call.
 
 use std::sync::mpsc::{Receiver, channel};
 use std::thread::sleep;
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use ignis::{Communicator, ErrorKind, Op, Result};
 
-use super::{Counts, SIZE, on_each_setup, setting};
+use super::{Counts, SIZE, interrupt, on_each_setup, outlives_resets, setting};
 use crate::job::{Job, Rank, TIME_LIMIT, as_rank, listen, say};
 use crate::linux::signal;
 use crate::namespaces::Network;
@@ -64,6 +65,9 @@ impl Soak {
     fn strike(&mut self) {
         sleep(Duration::from_micros(self.rng.u64(..30_000)));
         let spans_hosts = self.ranks.iter().any(|(host, _)| *host != 0);
+        if spans_hosts {
+            self.disturb();
+        }
         let kind = match self.rng.u8(..if spans_hosts { 8 } else { 6 }) {
             0..3 => self.kill(1),
             3 => self.kill(2),
@@ -71,6 +75,23 @@ impl Soak {
             _ => self.cut(),
         };
         *self.counts.entry(kind).or_default() += 1;
+    }
+
+    /// Brings one fault that is too short to cost a rank.
+    fn disturb(&mut self) {
+        let host = self.ranks[self.rng.usize(..SIZE)].0;
+        let faults = ["black hole", "flap", "reset", "reset"];
+        let fault = faults[self.rng.usize(..if outlives_resets(&self.job) { 4 } else { 2 })];
+        if fault == "reset" {
+            assert!(self.network.reset(host, "") > 0, "`ss -K` reset nothing");
+        } else {
+            interrupt(&self.network, host, fault, &mut self.rng);
+        }
+        self.ranks.iter_mut().for_each(|(_, rank)| rank.tell("errors"));
+        for (_, rank) in &mut self.ranks {
+            assert_eq!(rank.line_or_fate(), "[]", "after a {fault} on host {host}");
+        }
+        *self.counts.entry(fault).or_default() += 1;
     }
 
     /// A second kill is likely to land within the shrink.
@@ -165,7 +186,8 @@ fn take_part(orders: &Receiver<String>, calls: &mut u64) -> Result<()> {
             comm
         }
     };
-    let (mut order, mut round) = (None, 0);
+    // The errors are those since the last order.
+    let (mut order, mut round, mut errors) = (None, 0, Vec::new());
     loop {
         order = order.or_else(|| orders.try_recv().ok());
         match checked_call(&mut comm, round, order.is_some()) {
@@ -175,7 +197,11 @@ fn take_part(orders: &Receiver<String>, calls: &mut u64) -> Result<()> {
                 if order == "finish" {
                     return comm.close();
                 }
-                say(format!("rank {} of {}", comm.rank(), comm.size()));
+                let errors = std::mem::take(&mut errors);
+                match &*order {
+                    "errors" => say(format!("{errors:?}")),
+                    _ => say(format!("rank {} of {}", comm.rank(), comm.size())),
+                }
                 if order == "grow" {
                     let id = (comm.rank() == 0).then(ignis::UniqueId::new).transpose()?;
                     id.iter().for_each(say);
@@ -190,6 +216,7 @@ fn take_part(orders: &Receiver<String>, calls: &mut u64) -> Result<()> {
                 ) =>
             {
                 eprintln!("{error:?}");
+                errors.push(error.to_string());
                 (comm, round) = (comm.shrink()?.communicator, 0);
             }
             Err(error) => return Err(error),

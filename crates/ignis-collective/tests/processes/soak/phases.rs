@@ -1,7 +1,8 @@
 //! Short jobs that join, split, grow, send and close. Each is struck once, at a random moment of one of those phases.
 //!
 //! Every survivor must end with right results, or with an error that names the victim and nobody else. Those that
-//! still have a communicator must then be able to shrink it together.
+//! still have a communicator must then be able to shrink it together. Packet loss, a reset, a short black hole and
+//! a flap must fail nothing.
 
 use std::process::Command;
 use std::sync::{Arc, Barrier};
@@ -11,14 +12,16 @@ use std::time::Duration;
 use fastrand::Rng;
 use ignis::{Communicator, ErrorKind, Op, Result, ShrinkOptions, UniqueId};
 
-use super::{Counts, SIZE, on_each_setup, setting};
+use super::{Counts, SIZE, interrupt, on_each_setup, outlives_resets, setting};
 use crate::forming::await_arrival;
 use crate::job::{Job, Rank, as_rank, check_sum, listen, say};
 use crate::namespaces::Network;
+use crate::networks::loopback::reset_own_connections;
 
 /// The rank that the job grows by. Rank 0 makes both ids.
 const NEWCOMER: usize = SIZE - 1;
 const PHASES: [&str; 4] = ["join", "split", "grow", "close"];
+const OUTAGES: [&str; 2] = ["black hole", "flap"];
 /// Each limit, with what an error must call it.
 const LIMITS: [(&str, &str); 3] =
     [("descriptors", "ulimit -n"), ("address space", "ulimit -v"), ("threads", "ulimit -u")];
@@ -30,7 +33,7 @@ fn a_fault_in_any_phase_is_blamed_on_its_victim() {
     on_each_setup(|job, hosts, mut rng, faults| {
         let (network, mut counts, mut struck) = (Network::ipv4(hosts[NEWCOMER] + 1), Counts::new(), 0);
         while struck < faults {
-            let strike = Strike::choose(&mut rng, hosts);
+            let strike = Strike::choose(&mut rng, hosts, outlives_resets(&job));
             // A victim that has ended its work before the fault comes does not count.
             if strike.run(&job, &network, hosts) {
                 struck += 1;
@@ -57,21 +60,28 @@ struct Strike {
 }
 
 impl Strike {
-    fn choose(rng: &mut Rng, hosts: [usize; SIZE]) -> Self {
+    fn choose(rng: &mut Rng, hosts: [usize; SIZE], outlives_resets: bool) -> Self {
         let phase = rng.usize(..PHASES.len());
         let victim = rng.usize(..if phase < 2 { NEWCOMER } else { SIZE });
         let is_alone = hosts.iter().filter(|&&host| host == hosts[victim]).count() == 1;
         let spans_hosts = hosts[NEWCOMER] > 0;
-        let fault = match rng.u8(..16) {
+        let fault = match rng.u8(..21) {
             0 | 1 => "stop",
             2 if is_alone => "power cut",
             3..6 if spans_hosts => "loss alone",
             6..11 => LIMITS[rng.usize(..LIMITS.len())].0,
+            16..19 if spans_hosts && outlives_resets => "reset",
+            19 | 20 if spans_hosts => OUTAGES[rng.usize(..OUTAGES.len())],
             _ => "kill",
         };
         let is_lossy = fault == "loss alone" || fault == "kill" && spans_hosts && rng.u8(..4) == 0;
         let longest = 100 << rng.u32(..if is_lossy { 14 } else { 10 });
         Self { fault, phase: PHASES[phase], victim, delay: rng.u64(..longest), is_lossy, seed: rng.u64(..) }
+    }
+
+    /// Whether every rank must get to the end.
+    fn is_harmless(&self) -> bool {
+        ["loss alone", "reset"].contains(&self.fault) || OUTAGES.contains(&self.fault)
     }
 
     /// Returns whether the fault came in time.
@@ -93,20 +103,29 @@ impl Strike {
         for rank in &mut ranks {
             assert_eq!(rank.line_or_fate(), "ready", "{self:?}");
         }
-        ranks.iter_mut().for_each(|rank| rank.tell("go"));
-        let has_struck = self.judge(ranks);
+        let has_struck = std::thread::scope(|scope| {
+            // The victim could end in the middle of an outage, so this process makes it.
+            if OUTAGES.contains(&self.fault) {
+                scope.spawn(|| {
+                    sleep(Duration::from_micros(self.delay));
+                    interrupt(network, hosts[self.victim], self.fault, &mut Rng::with_seed(self.seed));
+                });
+            }
+            ranks.iter_mut().for_each(|rank| rank.tell("go"));
+            self.judge(ranks)
+        });
         if self.is_lossy {
             network.shell(switch, "nft delete table bridge loss");
         } else if self.fault == "power cut" {
             network.shell(hosts[self.victim], "ip link set eth0 up");
-            (0..switch).for_each(|host| network.shell(host, "ip neighbour flush all"));
+            network.forget_neighbours();
         }
         has_struck
     }
 
     fn judge(&self, ranks: Vec<Rank>) -> bool {
         let limit = LIMITS.iter().find(|limit| limit.0 == self.fault).map(|limit| limit.1);
-        let victim_lives = limit.is_some() || self.fault == "loss alone";
+        let victim_lives = limit.is_some() || self.is_harmless();
         let (mut ended, mut silent, mut has_grown) = (Vec::new(), Vec::new(), false);
         for (number, mut rank) in ranks.into_iter().enumerate() {
             // Nobody can tell a newcomer of a job that fails before it calls grow.
@@ -139,7 +158,7 @@ impl Strike {
         let victim = &[self.victim];
         match limit {
             _ if line == "done" => true,
-            _ if self.fault == "loss alone" => false,
+            _ if self.is_harmless() => false,
             Some(_) if line.starts_with("split failed: Aborted") => true,
             Some(limit) => {
                 // A rendezvous gives its process where it does not know its rank.
@@ -206,7 +225,8 @@ fn strike_this_process(fault: &str) {
         assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);
     };
     match fault {
-        "loss alone" => {}
+        "loss alone" | "black hole" | "flap" => {}
+        "reset" => _ = reset_own_connections(),
         "descriptors" => set_limit(
             libc::RLIMIT_NOFILE,
             std::fs::read_dir("/proc/self/fd").unwrap().count() as u64 + rng.u64(..6),
