@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 
 pub use crate::bootstrap::harness::bootstrap;
 pub use crate::membership::harness::control;
+pub use crate::net::harness::records;
 
 /// The values at the start of `bytes`, up to the first that cannot be read.
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = T> {
@@ -36,6 +37,11 @@ mod tests {
     #[test]
     fn bootstrap_survives_random_bytes() {
         survives_random_bytes(super::bootstrap);
+    }
+
+    #[test]
+    fn records_survive_random_bytes() {
+        survives_random_bytes(super::records);
     }
 
     #[test]

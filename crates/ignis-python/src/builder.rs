@@ -68,6 +68,14 @@ macro_rules! keywords {
                 interruptibly(py, |stop| self.0.join(Some((&id.parse()?, rank, size)), stop)).map(NativeComm::new)
             }
 
+            fn published_id(&self) -> PyResult<String> {
+                self.0.published_id().map_err(Raise::raise)
+            }
+
+            fn join_published(&self, py: Python<'_>, id: &str, rank: usize, size: usize) -> PyResult<NativeComm> {
+                interruptibly(py, |stop| self.0.join_published(id, rank, size, stop)).map(NativeComm::new)
+            }
+
             fn join_launched(&self, py: Python<'_>) -> PyResult<NativeComm> {
                 interruptibly(py, |stop| self.0.join(None, stop)).map(NativeComm::new)
             }

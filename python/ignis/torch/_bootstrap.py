@@ -87,18 +87,18 @@ def _join(
     if rank != 0:
         job = repr((os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), first.group))
         id = builder.await_id(job, rank, size, lambda: _request(store, rank, timeout, first))
-        return builder.join(id, rank, size)
+        return builder.join_published(id, rank, size)
     # This makes the counter, and fails if the store cannot be used.
     store.add("requests", 0)
     stopped = threading.Event()
     try:
-        id = builder.unique_id()
+        id = builder.published_id()
         publisher = start_thread("ignis-store", lambda: _publish(store, id, stopped))
     except Error as error:
         _publish(store, f"{_FAILED}{secrets.token_hex(8)} {error}", stopped, _FAILURE_SECONDS)
         raise
     try:
-        return builder.join(id, rank, size)
+        return builder.join_published(id, rank, size)
     finally:
         stopped.set()
         publisher.join()

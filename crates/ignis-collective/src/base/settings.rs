@@ -60,6 +60,17 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// The token, unless it is blank.
+    pub fn secret(&self) -> Option<&str> {
+        self.token.as_ref().map(|token| &token.0[..]).filter(|token| !token.trim().is_empty())
+    }
+
+    /// The error for a job that is to be encrypted and has no secret.
+    pub fn lacks_secret() -> Error {
+        let remedy = "the job has no secret to make keys from; set IGNIS_TOKEN to the same long random text on all ranks";
+        unreadable("IGNIS_ENCRYPT", "1", remedy)
+    }
+
     /// What the builder was given for a setting.
     pub fn chosen(&self, name: &str) -> Option<&OsStr> {
         self.chosen.get(name).map(OsString::as_os_str)
@@ -112,7 +123,9 @@ impl Choices {
                 .map(|it| it.min(LONGEST_WAIT)),
             token: choose(self.token.clone(), "IGNIS_TOKEN", |text| Ok(Token(text.into())), p),
             reproducible: choose(self.reproducible, "IGNIS_REPRODUCIBLE", parse_switch, p).unwrap_or(false),
-            encrypt: choose(self.encrypt, "IGNIS_ENCRYPT", parse_switch, p).unwrap_or(false),
+            // With a value that cannot be read, even the report of that is encrypted.
+            encrypt: choose(self.encrypt, "IGNIS_ENCRYPT", parse_switch, p)
+                .unwrap_or_else(|| variable("IGNIS_ENCRYPT").is_some()),
             chosen: self.named.clone(),
             variables: std::env::vars_os()
                 .map(|(name, _)| name.to_string_lossy().to_uppercase())

@@ -56,6 +56,13 @@ pub(crate) fn check_size(rank: usize, size: usize) -> Result<()> {
     check_rank("rank", rank, size).map(drop)
 }
 
+/// Without a secret anyone could work out the keys of a launched job.
+pub(crate) fn check_secret(launch: &Launch, settings: &Settings) -> Result<()> {
+    let has_secret =
+        if settings.token.is_some() { settings.secret().is_some() } else { launch.secret.is_some() };
+    if settings.encrypt && launch.size > 1 && !has_secret { Err(Settings::lacks_secret()) } else { Ok(()) }
+}
+
 /// A communicator of one rank, which needs no socket.
 pub(crate) fn alone(settings: Settings) -> Result<(Roster, Port)> {
     let key = Key::new(&random::<16>());

@@ -24,7 +24,7 @@ use std::sync::{Arc, Mutex};
 pub(crate) use address::RendezvousAddress;
 pub(crate) use client::{Client, Outcome};
 pub use id::UniqueId;
-pub(crate) use join::{alone, check_size, withdraw, withdraw_from_launch};
+pub(crate) use join::{alone, check_secret, check_size, withdraw, withdraw_from_launch};
 pub use launch::Launch;
 
 /// Asked during a wait. An error ends it.

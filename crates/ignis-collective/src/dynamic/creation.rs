@@ -8,7 +8,7 @@ use ignis_memory::cuda::Device;
 
 use super::{Communicator, DeviceTuning, Interrupted};
 use crate::base::naming::Naming;
-use crate::base::settings::{Choices, Settings};
+use crate::base::settings::{Choices, Settings, unreadable};
 use crate::gpu::{DeviceExecutor, DevicePath};
 use crate::runtime::{HostCommunicator, Joining, Survivors};
 use crate::{Error, ErrorKind, Result, ShrinkOptions, UniqueId};
@@ -18,21 +18,22 @@ type Place<'a> = (&'a UniqueId, usize, usize);
 
 /// The settings that a user has chosen. The rest come from the environment.
 #[derive(Clone, Debug, Default)]
-pub struct Options(pub(crate) Choices, Naming, Option<Error>);
+pub struct Options(pub(crate) Choices, Naming, pub(super) Option<Error>);
 
 impl Options {
     /// The settings, and the first of them that some layer cannot use.
-    fn resolve(&self) -> (Settings, Result<()>) {
+    pub(super) fn resolve(&self) -> (Settings, Result<()>) {
         let (settings, problem) = self.0.resolve();
         let problem = (self.2.clone().map_or(problem, Err))
             .and(crate::net::Exposure::read(&settings).map(drop))
             .and(crate::transport::check(&settings))
+            .and(check_encryption(&settings))
             .and(crate::algorithm::check(&settings).map(drop))
             .and(DevicePath::forced(&settings).map(drop));
         (settings, problem)
     }
 
-    fn settings(&self) -> Result<Settings> {
+    pub(super) fn settings(&self) -> Result<Settings> {
         let (settings, problem) = self.resolve();
         problem.map(|()| settings)
     }
@@ -88,6 +89,15 @@ impl Options {
         let mut here = self.check().map(|()| self.clone())?;
         here.0.named.insert("IGNIS_ADVERTISE", "auto".into());
         Ok(HostCommunicator::local(size, here.settings()?)?.into_iter().map(Communicator::new).collect())
+    }
+}
+
+fn check_encryption(settings: &Settings) -> Result<()> {
+    match crate::transport::required(settings)? {
+        Some(required) if settings.encrypt && required.name() == "rdma" => {
+            Err(unreadable("IGNIS_ENCRYPT", "1", "RDMA is not encrypted; set IGNIS_TRANSPORT to auto or tcp"))
+        }
+        _ => Ok(()),
     }
 }
 

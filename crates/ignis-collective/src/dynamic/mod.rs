@@ -7,6 +7,7 @@ mod communicator;
 mod creation;
 mod group;
 mod pending;
+mod published_id;
 
 pub use communicator::{Communicator, wait_or_cancel};
 pub use creation::{Options, Shrunk};

@@ -1,13 +1,17 @@
 //! Messages on a socket: four bytes of length, little-endian, then that many of `postcard`.
+//!
+//! On an encrypted connection those bytes travel in records, and each message begins a new one.
 
-use std::io::{self, IoSlice};
+use std::io::{self, Read};
 
 use ignis_os::doorbell::Watch;
 use ignis_os::liveness::LivenessWatch;
 use ignis_os::socket::Socket;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use snow::TransportState;
 
+use super::{Buffer, Records};
 use crate::base::error::garbled;
 
 /// The longest message from a peer that has not proved the secret.
@@ -23,7 +27,8 @@ pub(crate) struct Channel {
     /// The same at both ends once the handshake is over, and different for each connection.
     pub id: u64,
     inbound: Vec<u8>,
-    outbound: Vec<u8>,
+    outbound: Buffer,
+    records: Option<Box<Records>>,
     limit: usize,
     /// Follows the other end, where its socket could outlive it.
     liveness: Option<LivenessWatch>,
@@ -35,10 +40,21 @@ impl Channel {
             socket,
             id: 0,
             inbound: Vec::new(),
-            outbound: Vec::new(),
+            outbound: Buffer::default(),
+            records: None,
             limit: UNTRUSTED_LIMIT,
             liveness: None,
         }
+    }
+
+    /// Encrypts all further messages, in both directions.
+    pub fn encrypt(&mut self, session: TransportState) {
+        self.records = Some(Box::new(Records::new(session)));
+    }
+
+    /// The socket, and, if it is encrypted, the session and the records that have yet to be sent.
+    pub fn into_parts(self) -> (Socket, Option<(Box<Records>, Buffer)>) {
+        (self.socket, self.records.map(|records| (records, self.outbound)))
     }
 
     pub fn trust(mut self) -> Self {
@@ -63,21 +79,20 @@ impl Channel {
     /// Sends what fits, and keeps the rest. A failure shows in `receive`, after what the peer had sent.
     pub fn send(&mut self, message: &impl Serialize) {
         let body = super::encode(message);
-        self.outbound.extend((body.len() as u32).to_le_bytes());
-        self.outbound.extend(body);
+        let framed = [&(body.len() as u32).to_le_bytes(), &body[..]].concat();
+        match &mut self.records {
+            Some(records) => records.seal(&framed, &mut self.outbound),
+            None => self.outbound.extend(&framed),
+        }
         self.flush();
     }
 
     /// Returns whether nothing is left to send.
     pub fn flush(&mut self) -> bool {
-        // Windows tells of room only after a send has found none.
-        while !self.outbound.is_empty() {
-            match self.socket.send(&[IoSlice::new(&self.outbound)]).unwrap_or(self.outbound.len()) {
-                0 => break,
-                sent => drop(self.outbound.drain(..sent)),
-            }
-        }
-        self.outbound.is_empty()
+        self.outbound.send_on(&self.socket).unwrap_or_else(|_| {
+            self.outbound = Buffer::default();
+            true
+        })
     }
 
     /// Whether all that was sent has reached the other end's host, as far as the system can tell.
@@ -109,7 +124,7 @@ impl Channel {
                 return message.map(Some).map_err(|_| garbled("a message that cannot be read"));
             }
             self.inbound.resize(need.min(have + STEP), 0);
-            let got = self.socket.receive(&mut self.inbound[have..]);
+            let got = self.read_from(have);
             self.inbound.truncate(have + got.as_ref().map_or(0, |&got| got));
             if got? == 0 {
                 return Ok(None);
@@ -117,7 +132,16 @@ impl Channel {
         }
     }
 
+    /// Fills some of `inbound` from `start` on.
+    fn read_from(&mut self, start: usize) -> io::Result<usize> {
+        let into = &mut self.inbound[start..];
+        let Some(records) = &mut self.records else { return self.socket.receive(into) };
+        let count = records.peek(|room| self.socket.receive(room))?.read(into)?;
+        records.consume(count);
+        Ok(count)
+    }
+
     pub fn watch(&self) -> Watch<'_> {
-        Watch::new(&self.socket, true, !self.outbound.is_empty())
+        Watch::new(&self.socket, true, !self.outbound.bytes().is_empty())
     }
 }

@@ -1,15 +1,15 @@
 //! How the two ends of a connection prove that they hold the job's key, without sending it.
 //!
 //! The handshake is Noise's `NNpsk2`, with the listener as its initiator. The dialer therefore proves the key
-//! first, and a stranger that dials gets nothing to guess the key from. The session could go on to encrypt
-//! the connection, but today it ends with the listener's reply.
+//! first, and a stranger that dials gets nothing to guess the key from. The session ends with the listener's
+//! reply, unless the dialer asks for it to encrypt the connection.
 
 use std::fmt;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use snow::resolvers::{DefaultResolver, FallbackResolver};
-use snow::{Builder, HandshakeState};
+use snow::resolvers::{BoxedCryptoResolver, DefaultResolver, FallbackResolver};
+use snow::{Builder, HandshakeState, TransportState};
 
 use super::Channel;
 use super::key_exchange::NoKeyExchange;
@@ -17,7 +17,7 @@ use super::key_exchange::NoKeyExchange;
 /// Covers every wire and shared-memory format, and the plans. Raise it when any differs from the last release's.
 pub(crate) const PROTOCOL: u16 = 4;
 pub const MAGIC: [u8; 5] = *b"IGNIS";
-const PATTERN: &str = "Noise_NNpsk2_25519_ChaChaPoly_BLAKE2s";
+const PATTERN: &str = "Noise_NNpsk2_25519_AESGCM_BLAKE2s";
 /// The message of the pattern that the key is mixed into.
 const KEY_LOCATION: usize = 2;
 const LONGEST_MESSAGE: usize = 192;
@@ -103,54 +103,84 @@ pub enum Reply {
 }
 
 /// One end of a handshake.
-pub struct Handshake(Box<HandshakeState>);
+pub struct Handshake {
+    state: Box<HandshakeState>,
+    is_local: bool,
+}
 
 impl Handshake {
     pub fn new(listens: bool, is_local: bool) -> Self {
-        let pattern = PATTERN.parse().expect("the pattern is valid");
-        let builder = match is_local {
-            true => Builder::with_resolver(
-                pattern,
-                Box::new(FallbackResolver::new(
-                    Box::new(NoKeyExchange::default()),
-                    Box::new(DefaultResolver),
-                )),
-            ),
-            false => Builder::new(pattern),
-        };
+        let algorithms: BoxedCryptoResolver = Box::new(DefaultResolver);
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        let algorithms =
+            Box::new(FallbackResolver::new(Box::<super::cipher::FastCipher>::default(), algorithms));
+        Self::with(algorithms, listens, is_local)
+    }
+
+    /// A local end as a processor without AES instructions makes it.
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn portable(listens: bool) -> Self {
+        Self::with(Box::new(DefaultResolver), listens, true)
+    }
+
+    fn with(mut algorithms: BoxedCryptoResolver, listens: bool, is_local: bool) -> Self {
+        if is_local {
+            algorithms = Box::new(FallbackResolver::new(Box::<NoKeyExchange>::default(), algorithms));
+        }
+        let builder = Builder::with_resolver(PATTERN.parse().expect("the pattern is valid"), algorithms);
         let state = if listens { builder.build_initiator() } else { builder.build_responder() };
-        Self(Box::new(state.expect("the pattern's algorithms are compiled in")))
+        Self { state: Box::new(state.expect("the pattern's algorithms are compiled in")), is_local }
     }
 
     pub fn set_key(&mut self, key: &Key) {
-        self.0.set_psk(KEY_LOCATION, &key.0).expect("a key has 32 bytes");
+        self.state.set_psk(KEY_LOCATION, &key.0).expect("a key has 32 bytes");
     }
 
     /// This end's handshake message. It is empty, and so refused, if the peer's public key was unusable.
     pub fn write(&mut self, payload: &impl Serialize) -> Vec<u8> {
-        written(|into| self.0.write_message(&encode(payload), into))
+        written(|into| self.state.write_message(&encode(payload), into))
     }
 
     /// The payload of the peer's handshake message, if that is authentic.
     pub fn read<T: DeserializeOwned>(&mut self, message: &[u8]) -> Option<T> {
-        read(|into| self.0.read_message(message, into))
+        read(|into| self.state.read_message(message, into))
     }
 
     /// A number for the connection, which both ends work out alike once the dialer has answered.
     fn id(&self) -> u64 {
-        u64::from_le_bytes(blake3::hash(self.0.get_handshake_hash()).as_bytes().as_chunks().0[0])
+        u64::from_le_bytes(blake3::hash(self.state.get_handshake_hash()).as_bytes().as_chunks().0[0])
     }
 
-    /// Sends the listener's reply, which ends the handshake on `channel`.
-    pub(super) fn write_reply(self, reply: &Reply, _hello: &Hello, channel: &mut Channel) {
-        channel.id = self.id();
-        channel.send(&written(|into| self.0.into_transport_mode()?.write_message(&encode(reply), into)));
+    pub(super) fn into_session(self) -> Option<TransportState> {
+        self.state.into_transport_mode().ok()
     }
 
-    /// Reads the listener's reply, which ends the handshake on `channel`.
-    pub(super) fn read_reply(self, message: &[u8], _hello: &Hello, channel: &mut Channel) -> Option<Reply> {
+    /// Ends the handshake on `channel` with `last`, which sends or reads the listener's reply.
+    fn end<T>(
+        self,
+        hello: &Hello,
+        channel: &mut Channel,
+        last: impl FnOnce(&mut TransportState, &mut Channel) -> Option<T>,
+    ) -> Option<T> {
         channel.id = self.id();
-        read(|into| self.0.into_transport_mode()?.read_message(message, into))
+        let (encrypts, mut session) = (hello.is_encrypted && !self.is_local, self.into_session()?);
+        let outcome = last(&mut session, channel);
+        if encrypts {
+            channel.encrypt(session);
+        }
+        outcome
+    }
+
+    pub(super) fn write_reply(self, reply: &Reply, hello: &Hello, channel: &mut Channel) {
+        let sent = self.end(hello, channel, |session, channel| {
+            channel.send(&written(|into| session.write_message(&encode(reply), into)));
+            Some(())
+        });
+        sent.expect("the listener has read the dialer's answer");
+    }
+
+    pub(super) fn read_reply(self, message: &[u8], hello: &Hello, channel: &mut Channel) -> Option<Reply> {
+        self.end(hello, channel, |session, _| read(|into| session.read_message(message, into)))
     }
 }
 

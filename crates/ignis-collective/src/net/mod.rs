@@ -6,12 +6,19 @@
 
 mod acceptor;
 mod binding;
+mod buffer;
 mod channel;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod cipher;
 mod dial;
 mod exposure;
 mod handshake;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod interfaces;
 mod key_exchange;
+mod records;
+mod sealed;
 mod silence;
 
 use std::fmt;
@@ -19,6 +26,7 @@ use std::net::SocketAddr;
 
 pub(crate) use acceptor::{Acceptor, Incoming, Listeners};
 pub(crate) use binding::Binding;
+pub(crate) use buffer::Buffer;
 pub(crate) use channel::Channel;
 pub(crate) use dial::{Dial, DialError, Reason};
 pub(crate) use exposure::Exposure;
@@ -27,6 +35,7 @@ pub(crate) use handshake::{Answer, Handshake, Preamble};
 pub(crate) use handshake::{Hello, Key, PROTOCOL, encode};
 pub use interfaces::interfaces;
 pub(crate) use interfaces::parse_address;
+pub(crate) use records::{LONGEST_RECORD, Records};
 pub(crate) use silence::SilenceLimits;
 
 #[derive(Clone, Debug, PartialEq)]

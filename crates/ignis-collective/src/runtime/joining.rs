@@ -179,6 +179,7 @@ impl HostCommunicator {
     ) -> Result<Self> {
         let launch = if place.is_none() { Launch::find()? } else { None };
         let problem = launch.as_ref().map_or(Ok(()), |launch| launch.problem.clone()).and(problem);
+        let problem = problem.and(launch.iter().try_for_each(|it| bootstrap::check_secret(it, &settings)));
         let launched = launch.as_ref().map_or((0, 1), |launch| (launch.rank, launch.size));
         let (rank, size) = place.map_or(launched, |(_, rank, size)| (rank, size));
         bootstrap::check_size(rank, size)?;

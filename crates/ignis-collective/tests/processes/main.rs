@@ -6,6 +6,7 @@ mod cloned_hosts;
 #[cfg(target_os = "linux")]
 mod cost;
 mod delivery;
+mod encryption;
 mod faults;
 #[cfg(target_os = "linux")]
 mod forks;

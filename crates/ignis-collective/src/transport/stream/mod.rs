@@ -14,6 +14,9 @@
 //! connection, as drain requests do. Were they sent on the stream by themselves, they could arrive after a sender had
 //! exited, and its kernel would answer with a reset that discards the data it had yet to deliver.
 
+mod encrypted;
+#[cfg(test)]
+mod encrypted_tests;
 mod link;
 mod multiplexer;
 mod reading;

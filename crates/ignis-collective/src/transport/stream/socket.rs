@@ -10,14 +10,19 @@ use std::task::Waker;
 use ignis_os::socket::Socket;
 
 use super::Stream;
+use super::encrypted::Encrypted;
 use crate::net::Channel;
 use crate::transport::{Direction, WaitSet};
 
 /// Turns a channel that has no more messages to carry into a stream. The socket is for asking about its state.
 pub fn over(channel: Channel) -> (Box<dyn Stream>, Arc<Socket>) {
     channel.socket.skip_pacing_within_host();
-    let socket = Arc::new(channel.socket);
-    (Box::new(Arc::clone(&socket)), socket)
+    let (socket, encryption) = channel.into_parts();
+    let socket = Arc::new(socket);
+    match encryption {
+        Some((records, unsent)) => (Box::new(Encrypted::new(Arc::clone(&socket), records, unsent)), socket),
+        None => (Box::new(Arc::clone(&socket)), socket),
+    }
 }
 
 impl Stream for Arc<Socket> {
