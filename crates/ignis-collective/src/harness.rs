@@ -4,8 +4,10 @@
 use serde::de::DeserializeOwned;
 
 pub use crate::bootstrap::harness::bootstrap;
+pub use crate::endpoint::harness::session;
 pub use crate::membership::harness::control;
 pub use crate::net::harness::records;
+pub use crate::transport::segments;
 
 /// The values at the start of `bytes`, up to the first that cannot be read.
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = T> {
@@ -47,5 +49,15 @@ mod tests {
     #[test]
     fn control_survives_random_bytes() {
         survives_random_bytes(super::control);
+    }
+
+    #[test]
+    fn segments_survive_random_bytes() {
+        survives_random_bytes(super::segments);
+    }
+
+    #[test]
+    fn a_session_survives_random_bytes() {
+        survives_random_bytes(super::session);
     }
 }

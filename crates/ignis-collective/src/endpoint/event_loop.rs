@@ -1,6 +1,7 @@
 //! The endpoint thread. It serves only what is due, so idle ports and peers cost it nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak, mpsc};
 use std::task::Waker;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use ignis_os::doorbell::Watch;
 
+use super::dialing::PROBE;
 use super::frame::{Frame, PortFrame};
 use super::interface::Interface;
 use super::peer::Peer;
@@ -38,6 +40,8 @@ pub enum Command {
     Repeat(Weak<dyn Periodic>),
     /// A frame for a peer.
     Send(usize, Frame),
+    /// Makes a peer due.
+    Serve(usize),
     /// The set-up of a peer's data connection with this id has ended.
     Connected(usize, u64, Connected),
 }
@@ -68,11 +72,23 @@ pub struct OpenPort {
     service: Box<dyn Service>,
 }
 
+/// A request that the rank `callee` dial `caller`, which a local port is to pass on or to obey.
+pub struct CallBack {
+    pub port: u32,
+    pub caller: usize,
+    pub callee: usize,
+    /// How often this port has made the request before.
+    pub count: usize,
+}
+
 /// What a peer needs of the loop while it is served.
 pub struct LoopState {
     pub endpoint: Arc<Endpoint>,
     pub now: Duration,
     pub ports: BTreeMap<u32, PortState>,
+    /// The hosts that have accepted a dial, and so have no firewall that refuses them all.
+    pub reached: BTreeSet<IpAddr>,
+    pub call_backs: Vec<CallBack>,
     /// When each task is due, in both orders.
     agenda: BTreeSet<(Duration, Task)>,
     due: BTreeMap<Task, Duration>,
@@ -126,7 +142,8 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         let (ports, agenda, due, interfaces, listeners, periodic, peers, peer_keys) = Default::default();
-        let context = LoopState { endpoint, now: Duration::ZERO, ports, agenda, due };
+        let (reached, call_backs) = Default::default();
+        let context = LoopState { endpoint, now: Duration::ZERO, ports, reached, call_backs, agenda, due };
         let (clock, limit) = (RunningClock::new(), Duration::ZERO);
         Self { context, clock, limit, next_key: 0, interfaces, listeners, periodic, peers, peer_keys }
     }
@@ -218,7 +235,8 @@ impl EventLoop {
                 let key = self.new_key();
                 self.periodic.insert(key, work);
             }
-            Command::Send(key, frame) => self.with_peer(key, |peer, _| peer.send(&frame)),
+            Command::Send(key, frame) => self.with_peer(key, |peer, _| peer.send(frame)),
+            Command::Serve(key) => self.with_peer(key, |_, _| ()),
             Command::Connected(key, id, outcome) => {
                 self.with_peer(key, |peer, context| peer.connected(id, outcome, context))
             }
@@ -289,6 +307,7 @@ impl EventLoop {
                 Some(wake) => self.context.watch(key, peer.watches(), wake),
                 None => self.remove_peer(key, ""),
             }
+            std::mem::take(&mut self.context.call_backs).into_iter().for_each(|it| self.route(it));
         } else if let Some((interface, _)) = self.interfaces.get(&key).cloned() {
             let mut acceptor = lock(&interface.acceptor);
             let own_port = |number| {
@@ -311,12 +330,15 @@ impl EventLoop {
                 }
             }
             for incoming in incoming {
-                if incoming.hello.to != interface.address.id {
+                let hello = incoming.hello;
+                if hello.to != interface.address.id {
                     incoming.deny();
-                    continue;
+                } else if hello.purpose == PROBE {
+                    drop(incoming.accept());
+                } else {
+                    let key = self.peer_key(&interface, hello.from);
+                    self.with_peer(key, |peer, context| peer.accept(incoming, context));
                 }
-                let key = self.peer_key(&interface, incoming.hello.from);
-                self.with_peer(key, |peer, context| peer.accept(incoming, context));
             }
         } else if let Some(listener) = self.listeners.get(&key).and_then(Weak::upgrade) {
             match listener.socket().accept() {
@@ -331,6 +353,33 @@ impl EventLoop {
         } else if let Some(work) = self.periodic.remove(&key).and_then(|work| work.upgrade()) {
             self.context.schedule(task, now + work.run());
             self.periodic.insert(key, Arc::downgrade(&work));
+        }
+    }
+
+    /// Every rank is connected to those a power of two away, so each step can halve the distance to the callee.
+    fn route(&mut self, CallBack { port, caller, callee, count }: CallBack) {
+        let Some(state) = self.context.ports.get(&port).filter(|state| state.closing_until.is_none()) else {
+            return;
+        };
+        let Some(roster) = state.open.as_ref().map(|open| Arc::clone(&open.roster)) else { return };
+        let size = roster.members.len();
+        if caller.max(callee) >= size || caller == callee {
+            return;
+        } else if callee == roster.rank {
+            let key = self.peer_key(&Arc::clone(&state.interface), roster.members[caller].0.id);
+            return self.with_peer(key, |peer, context| peer.call_back(port, caller, context));
+        }
+        let distance = |rank: usize| rank.abs_diff(callee).min(size - rank.abs_diff(callee));
+        // The caller tries each of its contacts in turn, in case the way through one is cut.
+        let helps = |rank| rank != callee && caller == roster.rank || distance(rank) < distance(roster.rank);
+        let usable = |&(&rank, key): &(&usize, &usize)| {
+            helps(rank) && self.peers[key].can_relay(port, self.context.now)
+        };
+        let mut next: Vec<_> =
+            state.contacts.iter().filter(usable).map(|(&rank, &key)| (distance(rank), key)).collect();
+        next.sort_unstable();
+        if let Some(&(_, key)) = next.get(count % next.len().max(1)) {
+            self.with_peer(key, |peer, _| peer.send_to_port(port, PortFrame::CallBack { caller, callee }));
         }
     }
 

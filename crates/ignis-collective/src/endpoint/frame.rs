@@ -6,7 +6,6 @@ use crate::transport::Lane;
 
 #[derive(Serialize, Deserialize)]
 pub enum Frame {
-    Heartbeat,
     /// For the port with this number.
     Port(u32, PortFrame),
     /// For the data connection with this id.
@@ -25,6 +24,13 @@ pub enum PortFrame {
     Message(Vec<u8>),
     /// The sender has made ready for a link on the data connection with this id.
     Open(Lane, u64),
+    /// The sender wants a link, and may be unable to dial the data connection for it.
+    Want(Lane),
+    /// The rank `caller` cannot dial `callee`, and asks that one to dial it. Other ranks pass this on.
+    CallBack {
+        caller: usize,
+        callee: usize,
+    },
     /// The sender's port, which has this number, is closing. The answer is `Closed`.
     Close(u32),
     /// The port that the receiver has written to no longer talks to it.

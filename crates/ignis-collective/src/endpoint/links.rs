@@ -9,14 +9,18 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use ignis_os::descriptors::StandardError;
 use ignis_os::doorbell::Watch;
 
+use super::dialing::{PATH, yields_to};
 use super::event_loop::{Command, LoopState};
 use super::frame::{Frame, PortFrame};
-use super::peer::{Peer, Slot};
+use super::paths::{MOST_PATHS, PathDials};
+use super::peer::Peer;
 use super::{Event, PeerEvent};
 use crate::base::log::log;
-use crate::net::{Channel, Hello, Incoming};
+use crate::base::random;
+use crate::net::{Channel, Dial, Hello, Incoming};
 use crate::transport::{
     Connected, Connection, Control, Lane, LinkSlot, LinkSpec, Opening, Setup, TRANSPORTS, share,
 };
@@ -24,16 +28,38 @@ use crate::transport::{
 /// How soon to call an [`Opening`] again that may be waiting for room rather than for the peer.
 const RETRY: Duration = Duration::from_millis(20);
 
-/// A data connection's id, and the connection once its transport has set it up.
-type Data = (u64, Option<Arc<dyn Connection>>);
+/// A connection that the peer has not used by then gives way to the next that it dials.
+const AGREE_WITHIN: Duration = Duration::from_secs(1);
+/// How often in a row a set-up is begun again because the network has broken it off.
+const MOST_SET_UPS: u32 = 20;
+
+#[derive(Default)]
+enum Slot {
+    #[default]
+    Idle,
+    /// With the local port that it is dialled for, whose remote port's key it proves.
+    Dialing(Box<Dial>, u32),
+    Open(Data),
+}
+
+struct Data {
+    id: u64,
+    /// It is `None` while its transport sets it up.
+    connection: Option<Arc<dyn Connection>>,
+    opened: Duration,
+    /// Whether the peer has named it. A reset in mid-handshake can leave the two ends with different connections.
+    is_agreed: bool,
+    dials: PathDials,
+}
 
 pub struct Links {
     /// For each of [`TRANSPORTS`].
-    connections: Vec<Slot<Data>>,
+    connections: Vec<Slot>,
     /// By their local ports and lanes.
     pending: BTreeMap<(u32, Lane), PendingLink>,
     /// Tells the transports, which may work on other threads, that the peer is still there.
     alive: Arc<()>,
+    broken_set_ups: u32,
 }
 
 #[derive(Default)]
@@ -55,6 +81,7 @@ impl Links {
             connections: (0..transports).map(|_| Slot::Idle).collect(),
             pending: BTreeMap::new(),
             alive: Arc::default(),
+            broken_set_ups: 0,
         }
     }
 
@@ -62,6 +89,9 @@ impl Links {
     pub fn request(&mut self, port: u32, lane: Lane, theirs: Option<u64>) {
         let pending = self.pending.entry((port, lane)).or_default();
         pending.theirs = theirs.or(pending.theirs);
+        if let Some(data) = theirs.and_then(|id| self.data(id)) {
+            data.is_agreed = true;
+        }
     }
 
     pub fn forget(&mut self, port: u32) {
@@ -71,13 +101,16 @@ impl Links {
     }
 
     fn index_of(&self, id: u64) -> Option<usize> {
-        self.connections.iter().position(|slot| matches!(slot, Slot::Open((known, _)) if *known == id))
+        self.connections.iter().position(|slot| matches!(slot, Slot::Open(data) if data.id == id))
     }
 
-    pub fn receive(&self, id: u64, message: &[u8]) {
-        if let Some(Slot::Open((_, Some(connection)))) =
-            self.index_of(id).map(|index| &self.connections[index])
-        {
+    fn data(&mut self, id: u64) -> Option<&mut Data> {
+        let index = self.index_of(id)?;
+        if let Slot::Open(data) = &mut self.connections[index] { Some(data) } else { None }
+    }
+
+    pub fn receive(&mut self, id: u64, message: &[u8]) {
+        if let Some(connection) = self.data(id).and_then(|data| data.connection.as_ref()) {
             connection.receive(message);
         }
     }
@@ -87,6 +120,7 @@ impl Links {
         if let Some(index) = self.index_of(id) {
             self.connections[index] = Slot::Idle;
         }
+        self.pending.values_mut().for_each(|pending| _ = pending.theirs.take_if(|theirs| *theirs == id));
     }
 
     pub fn disconnect(&mut self) {
@@ -102,12 +136,16 @@ impl Links {
     fn open(&self) -> impl Iterator<Item = &Arc<dyn Connection>> {
         self.connections
             .iter()
-            .filter_map(|slot| if let Slot::Open((_, open)) = slot { open.as_ref() } else { None })
+            .filter_map(|slot| if let Slot::Open(data) = slot { data.connection.as_ref() } else { None })
     }
 
-    pub fn watches(&self) -> Vec<Watch<'_>> {
-        let dials = self.connections.iter().filter_map(Slot::dial).flat_map(|dial| dial.watches());
-        dials.chain(self.open().filter_map(|connection| connection.watch())).collect()
+    pub fn watches(&self) -> impl Iterator<Item = Watch<'_>> {
+        let dials = self.connections.iter().flat_map(|slot| match slot {
+            Slot::Idle => Vec::new(),
+            Slot::Dialing(dial, _) => dial.watches().collect(),
+            Slot::Open(data) => data.dials.watches().collect(),
+        });
+        dials.chain(self.open().filter_map(|connection| connection.watch()))
     }
 }
 
@@ -115,12 +153,20 @@ impl Peer {
     /// Returns when to call it again.
     pub(super) fn advance_links(&mut self, context: &mut LoopState) -> Duration {
         let mut wake = context.now.saturating_add(self.links.poll());
+        for slot in &mut self.links.connections {
+            // The key of a port that has closed opens nothing, so the next one dials for itself.
+            if matches!(slot, Slot::Dialing(dial, port) if !dial.has_answered() && !self.contacts.contains_key(port))
+            {
+                *slot = Slot::Idle;
+            }
+        }
         for (port, lane) in self.links.pending.keys().copied().collect::<Vec<_>>() {
             if self.is_answered(port) && self.advance_link(port, lane, context) {
                 wake = wake.min(context.now + RETRY);
             }
         }
         for index in 0..self.links.connections.len() {
+            wake = wake.min(self.advance_paths(index, context));
             let Slot::Dialing(dial, port) = &mut self.links.connections[index] else { continue };
             match (dial.poll(context.now), dial.hello, *port) {
                 (Poll::Pending, ..) => wake = wake.min(dial.next_wake()),
@@ -133,6 +179,54 @@ impl Peer {
             }
         }
         wake
+    }
+
+    /// Dials the paths that a connection lacks. Returns when to call it again.
+    fn advance_paths(&mut self, index: usize, context: &mut LoopState) -> Duration {
+        let Slot::Open(Data { id, connection: Some(connection), dials, .. }) =
+            &mut self.links.connections[index]
+        else {
+            return Duration::MAX;
+        };
+        let Some(demand) = connection.demand() else { return Duration::MAX };
+        let (id, connection, mut dials) = (*id, Arc::clone(connection), std::mem::take(dials));
+        let (channels, wake) = dials.advance(self, id, &demand, context);
+        let wake = if channels.is_empty() { wake } else { context.now };
+        channels.into_iter().for_each(|channel| self.add_path(&*connection, channel, context));
+        if let Some(data) = self.links.data(id) {
+            data.dials = dials;
+        }
+        wake
+    }
+
+    fn add_path(&self, connection: &dyn Connection, channel: Channel, context: &mut LoopState) {
+        channel.socket.unwatch();
+        let Some(cause) = connection.add_path(channel) else { return };
+        // The job goes on far slower, so this is printed whether or not logging is on.
+        let (own, theirs) = (std::process::id(), self.process);
+        StandardError::print_line(&format!(
+            "ignis: warning: process {own} uses TCP to process {theirs} from now on, because RDMA failed: {cause}"
+        ));
+        for (&port, contact) in &self.contacts {
+            context.report(port, Event::Peer(contact.rank, PeerEvent::Fallback(connection.transport())));
+        }
+    }
+
+    fn dial_data(&mut self, port: u32, lane: Lane, index: usize, context: &LoopState) {
+        let (id, addresses) = (u64::from_le_bytes(random()), self.addresses(port, context));
+        // The control connection tells whether the peer is still there, so a refusal is not final.
+        let dial =
+            self.dial(port, (index as u8, id), addresses, context).persisting(context.now, Duration::MAX);
+        self.links.connections[index] = Slot::Dialing(Box::new(dial), port);
+        if !self.dialer.has_dialled && !TRANSPORTS[index].needs_shared_memory() {
+            self.send_to_port(port, PortFrame::Want(lane));
+        }
+    }
+
+    /// Gives a data connection up, and tells the peer.
+    fn reset(&mut self, id: u64) {
+        self.links.reset(id);
+        self.send(Frame::Reset(id));
     }
 
     /// Returns whether both ends are ready, and the link waits only for its transport.
@@ -157,18 +251,26 @@ impl Peer {
             .map_or((None, None), |it| (it.own.as_ref().map(|own| own.0), it.theirs));
         let (id, connection) = match &self.links.connections[index] {
             Slot::Idle => {
-                self.links.connections[index] = self.dial(port, index as u8, context);
+                self.dial_data(port, lane, index, context);
+                return false;
+            }
+            &Slot::Open(Data { id, is_agreed: false, .. })
+                if own == Some(id) && theirs.is_some_and(|it| it != id) =>
+            {
+                self.reset(id);
+                self.links.reset(theirs.unwrap_or(id));
+                self.dial_data(port, lane, index, context);
                 return false;
             }
             // A link that both ends are ready for still gets what was sent before the connection ended.
-            &Slot::Open((id, Some(ref connection)))
+            &Slot::Open(Data { id, connection: Some(ref connection), .. })
                 if connection.is_broken() && (own, theirs) != (Some(id), Some(id)) =>
             {
-                self.send(&Frame::Reset(id));
-                self.links.connections[index] = self.dial(port, index as u8, context);
+                self.reset(id);
+                self.dial_data(port, lane, index, context);
                 return false;
             }
-            Slot::Open((id, Some(connection))) => (*id, Arc::clone(connection)),
+            Slot::Open(Data { id, connection: Some(connection), .. }) => (*id, Arc::clone(connection)),
             _ => return false,
         };
         if own != Some(id) {
@@ -247,13 +349,31 @@ impl Peer {
 
     pub(super) fn accept_data(&mut self, incoming: Incoming, context: &mut LoopState) {
         let hello = incoming.hello;
-        match self.links.connections.get(usize::from(hello.purpose)) {
-            Some(slot) if self.contacts.contains_key(&hello.key_id) => match slot.yields_to(&hello) {
-                true => self.set_up(incoming.accept(), hello, hello.key_id, context),
-                false => incoming.defer(),
-            },
-            _ => incoming.deny(),
+        // A first dial comes again if its reply was lost, and is then one more path too.
+        let known = self.links.data(hello.connection).and_then(|data| data.connection.clone());
+        if let Some((demand, connection)) = known.and_then(|it| Some((it.demand()?, it))) {
+            return match demand.paths.len() < MOST_PATHS {
+                true => self.add_path(&*connection, incoming.accept(), context),
+                false => incoming.deny(),
+            };
         }
+        let slot = self.links.connections.get(usize::from(hello.purpose));
+        let is_free = match slot
+            .filter(|_| hello.purpose != PATH && self.contacts.contains_key(&hello.key_id))
+        {
+            None => return incoming.deny(),
+            Some(Slot::Idle) => true,
+            Some(Slot::Dialing(dial, _)) => yields_to(dial, &hello),
+            Some(Slot::Open(data)) => {
+                !data.is_agreed && data.id != hello.connection && context.now >= data.opened + AGREE_WITHIN
+            }
+        };
+        match slot {
+            _ if !is_free => return incoming.defer(),
+            Some(&Slot::Open(Data { id, .. })) => self.reset(id),
+            _ => {}
+        }
+        self.set_up(incoming.accept(), hello, hello.key_id, context);
     }
 
     /// Gives an authenticated socket to its transport. `port` is the local port that it was made for.
@@ -268,7 +388,14 @@ impl Peer {
         else {
             return self.links.connections[index] = Slot::Idle;
         };
-        self.links.connections[index] = Slot::Open((id, None));
+        let is_agreed = self.links.pending.values().any(|pending| pending.theirs == Some(id));
+        self.links.connections[index] = Slot::Open(Data {
+            id,
+            connection: None,
+            opened: context.now,
+            is_agreed,
+            dials: PathDials::default(),
+        });
         channel.socket.unwatch();
         let endpoint = Arc::downgrade(&context.endpoint);
         let command = move |command| {
@@ -276,9 +403,10 @@ impl Peer {
                 endpoint.send(command);
             }
         };
-        let send = command.clone();
+        let (send, wake) = (command.clone(), command.clone());
         let control = Control {
-            send: Box::new(move |message| send(Command::Send(key, Frame::Connection(id, message)))),
+            send: Arc::new(move |message| send(Command::Send(key, Frame::Connection(id, message)))),
+            wake: Arc::new(move || wake(Command::Serve(key))),
             peer: Arc::downgrade(&self.links.alive),
         };
         let is_listener = self.interface.address.id < self.id;
@@ -291,17 +419,27 @@ impl Peer {
         match outcome {
             Ok(connection) => {
                 log!(DEBUG, "connected to process {} over {}", self.process, connection.transport());
-                self.links.connections[index] = Slot::Open((id, Some(connection)));
+                self.links.broken_set_ups = 0;
+                if let Some(data) = self.links.data(id) {
+                    data.connection = Some(connection);
+                }
             }
             Err(error) => {
-                self.links.connections[index] = Slot::Idle;
-                self.send(&Frame::Reset(id));
+                self.reset(id);
                 log!(
                     DEBUG,
                     "cannot connect to process {} over {}: {error}",
                     self.process,
                     TRANSPORTS[index].name()
                 );
+                use io::ErrorKind::{ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+                self.links.broken_set_ups += 1;
+                if matches!(error.kind(), ConnectionAborted | ConnectionReset | TimedOut | UnexpectedEof)
+                    && !TRANSPORTS[index].needs_shared_memory()
+                    && self.links.broken_set_ups < MOST_SET_UPS
+                {
+                    return;
+                }
                 let error = Arc::new(error);
                 for (port, _) in self.links.pending.keys().copied().collect::<Vec<_>>() {
                     self.fail_links(port, &error, context);

@@ -14,13 +14,19 @@
 #![forbid(unsafe_code)]
 
 mod background;
+mod control;
+mod dialing;
 mod event_loop;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod interface;
 mod links;
+mod paths;
 mod peer;
 mod port;
 mod roster;
+mod session;
 mod thread;
 
 use std::io;
@@ -61,12 +67,14 @@ pub(crate) enum PeerEvent {
     /// When anything last came from the rank's process, and when from its host. This precedes every other event of a call.
     Heard(Duration, Duration),
     Message(Vec<u8>),
-    /// The rank's port or its connection has closed. What it sent before has been delivered.
+    /// The rank's port has closed, or its process has exited. A connection that merely breaks is made again.
     Closed,
     /// The rank could not be reached, with what was tried.
     Unreachable(Reason, String),
     /// A link that either end asked for, with the name of its transport.
     Link(Lane, &'static str, io::Result<LinkSlot>),
+    /// The links to the rank go over this transport from now on, since their own has failed.
+    Fallback(&'static str),
 }
 
 /// What a service wants done with a rank. The first action for a rank connects to it.

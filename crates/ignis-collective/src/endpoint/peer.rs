@@ -1,58 +1,31 @@
-//! The control connection to another process, and the ports that talk over it.
+//! Another process, and the ports that talk to it.
 //!
-//! Two ports that have exchanged hellos are *in contact*. The connection is closed when no contact is left on it.
-//! That may cross a new hello from the other end, so a port that has had no answer yet just dials again.
+//! Two ports that have exchanged hellos are *in contact*. The session ends when no contact is left in it. That may
+//! cross a new hello from the other end, so a port that has had no answer yet just says it again in a new session.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use ignis_os::doorbell::Watch;
 use ignis_os::liveness::LivenessWatch;
 
-use super::event_loop::LoopState;
+use super::control::{ControlConnection, Loss};
+use super::dialing::{CONTROL, Dialer};
+use super::event_loop::{CallBack, LoopState};
 use super::frame::{Frame, PortFrame};
 use super::interface::Interface;
 use super::links::Links;
+use super::session::Arrival;
 use super::{Action, Event, PeerEvent};
-use crate::Error;
-use crate::base::{lock, random};
-use crate::net::{Channel, Dial, DialError, Hello, Incoming, Reason};
+use crate::base::log::log;
+use crate::net::{Incoming, Reason};
 
 /// The most frames taken from one peer at a time, so that no other is kept waiting.
 const BATCH: usize = 64;
 /// How often to check that a process on this host is alive, where its sockets could outlive it.
 const CHECK_LIVENESS_EVERY: Duration = Duration::from_millis(250);
-/// The purpose of a control connection. Any other is the index of a transport.
-const CONTROL: u8 = u8::MAX;
-
-/// A connection that is being dialled, or is open.
-#[derive(Default)]
-pub enum Slot<T> {
-    #[default]
-    Idle,
-    /// With the local port that it is dialled for, whose remote port's key it proves.
-    Dialing(Box<Dial>, u32),
-    Open(T),
-}
-
-impl<T> Slot<T> {
-    /// Whether a connection from the peer should take this slot. When both ends dial at once and both may have
-    /// been accepted already, the dial of the lower id stands.
-    pub fn yields_to(&self, hello: &Hello) -> bool {
-        match self {
-            Self::Idle => true,
-            Self::Dialing(dial, _) => !dial.has_answered() || hello.from < hello.to,
-            Self::Open(_) => false,
-        }
-    }
-
-    pub fn dial(&self) -> Option<&Dial> {
-        if let Self::Dialing(dial, _) = self { Some(dial) } else { None }
-    }
-}
 
 pub struct Contact {
     pub rank: usize,
@@ -68,7 +41,8 @@ pub struct Peer {
     pub id: u128,
     /// When anything last came from it.
     pub heard: Duration,
-    control: Slot<Channel>,
+    pub(super) control: ControlConnection,
+    pub(super) dialer: Dialer,
     pub(super) process: u32,
     /// By the numbers of their local ports.
     pub(super) contacts: BTreeMap<u32, Contact>,
@@ -79,7 +53,7 @@ pub struct Peer {
     pub(super) links: Links,
     /// The shortest heartbeat and the longest peer timeout of the communicators that have used it.
     heartbeat: Duration,
-    longest_timeout: Duration,
+    pub(super) longest_timeout: Duration,
     next_heartbeat: Duration,
     /// Its liveness event, if it is on this host and has one.
     liveness: Option<LivenessWatch>,
@@ -93,7 +67,8 @@ impl Peer {
             interface,
             id,
             heard: now,
-            control: Slot::Idle,
+            control: ControlConnection::new(),
+            dialer: Dialer::default(),
             process: 0,
             contacts: BTreeMap::new(),
             unanswered: BTreeSet::new(),
@@ -105,9 +80,9 @@ impl Peer {
         }
     }
 
-    /// Whether its connection has been silent for longer than the peer timeout of any communicator on it.
+    /// Whether it has been silent for longer than the peer timeout of any communicator that uses it.
     pub fn is_silent(&self, now: Duration) -> bool {
-        matches!(self.control, Slot::Open(_))
+        (self.control.channel.is_some() || self.control.session.is_established())
             && !self.longest_timeout.is_zero()
             && now - self.heard >= self.longest_timeout
     }
@@ -119,15 +94,14 @@ impl Peer {
 
     /// When anything last came from its host, which acknowledges heartbeats even while the process is stopped.
     fn host_answered(&self, now: Duration) -> Duration {
-        let answered = match &self.control {
+        let answered = match &self.control.channel {
             // Asking the system is worth its cost only once a heartbeat is missing.
-            Slot::Open(channel) if now - self.heard > self.heartbeat => {
+            Some(channel) if now - self.heard > self.heartbeat => {
                 now.saturating_sub(channel.socket.host_silence())
             }
-            Slot::Dialing(dial, _) => dial.host_answered,
             _ => self.heard,
         };
-        answered.max(self.heard)
+        answered.max(self.heard).max(self.dialer.host_answered())
     }
 
     pub fn last_heard(&self, now: Duration) -> PeerEvent {
@@ -139,24 +113,29 @@ impl Peer {
     pub fn is_delivering(&mut self, port: u32, since: Duration, now: Duration) -> bool {
         let is_in_time =
             self.is_answered(port) && now - self.host_answered(now).min(since) < self.longest_timeout;
-        is_in_time && self.channel().is_some_and(|channel| !channel.is_delivered())
+        is_in_time && !self.control.is_delivered()
     }
 
-    fn channel(&mut self) -> Option<&mut Channel> {
-        if let Slot::Open(channel) = &mut self.control { Some(channel) } else { None }
+    pub fn send(&mut self, frame: Frame) {
+        self.control.send(frame);
     }
 
-    pub fn send(&mut self, frame: &Frame) {
-        if let Some(channel) = self.channel() {
-            channel.send(frame);
-        }
+    /// Whether a frame from this local port would reach the peer soon.
+    pub fn can_relay(&self, port: u32, now: Duration) -> bool {
+        self.is_answered(port) && self.control.channel.is_some() && !self.control.is_suspect(now)
+    }
+
+    /// The rank has asked to be dialled. If a connection seems to be open, the heartbeat finds that it is not.
+    pub fn call_back(&mut self, port: u32, rank: usize, context: &mut LoopState) {
+        self.contact(port, rank, context);
+        self.control.send_heartbeat(context.now);
     }
 
     /// Sends a frame from a local port to the remote port that it is in contact with.
     pub fn send_to_port(&mut self, from: u32, frame: PortFrame) {
         match self.contacts.get_mut(&from) {
             Some(Contact { waiting: Some(waiting), .. }) => waiting.push(frame),
-            Some(&mut Contact { port, .. }) => self.send(&Frame::Port(port, frame)),
+            Some(&mut Contact { port, .. }) => self.send(Frame::Port(port, frame)),
             None => {}
         }
     }
@@ -179,7 +158,10 @@ impl Peer {
         self.next_heartbeat = self.next_heartbeat.min(context.now + self.heartbeat);
         if roster.settings.peer_timeout > self.longest_timeout {
             self.longest_timeout = roster.settings.peer_timeout;
-            self.channel().inspect(|channel| channel.socket.tolerate_silence(roster.settings.peer_timeout));
+            self.control
+                .channel
+                .as_ref()
+                .inspect(|channel| channel.socket.tolerate_silence(roster.settings.peer_timeout));
         }
         let (address, remote) = &roster.members[rank];
         if self.contacts.is_empty() {
@@ -193,7 +175,7 @@ impl Peer {
 
     fn send_hello(&mut self, port: u32, context: &LoopState) {
         if let Some(open) = context.ports.get(&port).and_then(|state| state.open.as_ref()) {
-            self.send(&Frame::Port(
+            self.send(Frame::Port(
                 self.contacts[&port].port,
                 PortFrame::Hello { port, rank: open.roster.rank },
             ));
@@ -209,11 +191,16 @@ impl Peer {
     }
 
     /// Ends a contact, and tells its port why.
-    fn end_contact(&mut self, port: u32, event: PeerEvent, context: &mut LoopState) {
+    pub(super) fn end_contact(&mut self, port: u32, event: PeerEvent, context: &mut LoopState) {
         self.end_contact_with(port, |rank| Event::Peer(rank, event), context);
     }
 
-    fn end_contact_with(&mut self, port: u32, event: impl FnOnce(usize) -> Event, context: &mut LoopState) {
+    pub(super) fn end_contact_with(
+        &mut self,
+        port: u32,
+        event: impl FnOnce(usize) -> Event,
+        context: &mut LoopState,
+    ) {
         let Some(rank) = self.contacts.get(&port).map(|contact| contact.rank) else { return };
         self.end_links(port, context);
         self.forget(port);
@@ -231,108 +218,48 @@ impl Peer {
         }
     }
 
-    /// A dial on behalf of a local port's contact.
-    pub(super) fn dial<T>(&self, port: u32, purpose: u8, context: &LoopState) -> Slot<T> {
-        let (contact, state) = (&self.contacts[&port], &context.ports[&port]);
-        let roster = &state.open.as_ref().expect("only an open port has contacts").roster;
-        let (from, connection) = (self.interface.address.id, u64::from_le_bytes(random()));
-        let hello = Hello {
-            from,
-            to: self.id,
-            key_id: contact.port,
-            purpose,
-            connection,
-            process: std::process::id(),
-            is_encrypted: roster.settings.encrypt,
-        };
-        let dial =
-            Dial::new(roster.addresses(contact.rank), state.key, hello, context.now, *lock(&roster.limits));
-        Slot::Dialing(Box::new(dial), port)
-    }
-
     pub fn accept(&mut self, incoming: Incoming, context: &mut LoopState) {
-        let hello = incoming.hello;
-        if hello.purpose != CONTROL {
-            self.accept_data(incoming, context);
-        } else if self.control.yields_to(&hello) {
-            self.open(incoming.accept(), hello.process, context);
-        } else {
-            incoming.defer();
-        }
-    }
-
-    fn open(&mut self, channel: Channel, process: u32, context: &mut LoopState) {
-        if !self.longest_timeout.is_zero() {
-            channel.socket.tolerate_silence(self.longest_timeout);
-        }
-        (self.control, self.process, self.heard) = (Slot::Open(channel), process, context.now);
-        for port in self.unanswered.clone() {
-            self.send_hello(port, context);
+        match incoming.hello.purpose {
+            CONTROL => self.accept_control(incoming, context.now),
+            _ => self.accept_data(incoming, context),
         }
     }
 
     /// Does all that can be done now. Returns when to serve it again, or `None` if it has no more use.
     pub fn serve(&mut self, context: &mut LoopState) -> Option<Duration> {
         let now = context.now;
-        if let Err(error) = self.read(context) {
-            self.lose_connection(&error, context);
+        if let Err(loss) = self.read(context) {
+            self.lose_connection(loss, context);
         }
-        self.advance_dial(context);
-        if self.contacts.is_empty() && (self.has_lost_a_contact || !matches!(self.control, Slot::Open(_))) {
+        let mut wake = self.advance_dial(context);
+        if self.contacts.is_empty() && (self.has_lost_a_contact || self.control.channel.is_none()) {
             return None;
         }
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + self.heartbeat;
-            // Bytes that are still waiting will do as well, and a stopped peer must not make them pile up.
-            if let Some(channel) = self.channel()
-                && channel.flush()
-            {
-                channel.send(&Frame::Heartbeat);
-            }
+            self.control.send_heartbeat(now);
         }
-        let wake = self.advance_links(context).min(self.next_heartbeat);
-        let next_check = self.liveness.as_ref().map(|_| now + CHECK_LIVENESS_EVERY);
-        Some(self.control.dial().map(Dial::next_wake).into_iter().chain(next_check).fold(wake, Duration::min))
+        wake = wake.min(self.advance_links(context)).min(self.control.advance(now)).min(self.next_heartbeat);
+        Some(if self.liveness.is_some() { wake.min(now + CHECK_LIVENESS_EVERY) } else { wake })
     }
 
-    fn advance_dial(&mut self, context: &mut LoopState) {
-        loop {
-            if let (Slot::Idle, Some(&port)) = (&self.control, self.unanswered.first()) {
-                self.control = self.dial(port, CONTROL, context);
-            }
-            let Slot::Dialing(dial, port) = &mut self.control else { return };
-            match (dial.poll(context.now), *port) {
-                (Poll::Pending, _) => return,
-                (Poll::Ready(Ok((channel, process))), _) => return self.open(channel, process, context),
-                // The peer may have closed only that port, so the next one dials for itself.
-                (Poll::Ready(Err(DialError { reason, tried, exhaustion })), port) => {
-                    self.control = Slot::Idle;
-                    let event = |rank| match exhaustion {
-                        Some(error) => {
-                            Event::Exhausted(Error::system(format_args!("connect to rank {rank}"), error))
-                        }
-                        None => Event::Peer(rank, PeerEvent::Unreachable(reason, tried)),
-                    };
-                    self.end_contact_with(port, event, context);
-                }
-            }
-        }
-    }
-
-    fn read(&mut self, context: &mut LoopState) -> io::Result<()> {
+    fn read(&mut self, context: &mut LoopState) -> Result<(), Loss> {
         // The check comes first, so that all that a dead peer sent is read before it counts as gone.
         let has_died = self.liveness.as_ref().is_some_and(LivenessWatch::has_ended);
         for _ in 0..BATCH {
-            let Slot::Open(channel) = &mut self.control else { break };
-            let Some(frame) = channel.receive()? else {
-                return if has_died { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) };
+            let frame = match self.control.receive()? {
+                None if has_died => return Err(Loss::Final),
+                None => break,
+                Some(Arrival::Frame(frame)) => Some(frame),
+                Some(Arrival::Life) => None,
+                Some(_) => continue,
             };
             self.heard = context.now;
             match frame {
-                Frame::Heartbeat => {}
-                Frame::Port(port, frame) => self.receive_for_port(port, frame, context),
-                Frame::Connection(id, message) => self.links.receive(id, &message),
-                Frame::Reset(id) => self.links.reset(id),
+                None => {}
+                Some(Frame::Port(port, frame)) => self.receive_for_port(port, frame, context),
+                Some(Frame::Connection(id, message)) => self.links.receive(id, &message),
+                Some(Frame::Reset(id)) => self.links.reset(id),
             }
         }
         Ok(())
@@ -343,7 +270,7 @@ impl Peer {
         match (frame, rank) {
             (PortFrame::Hello { port: remote, rank }, _) => self.receive_hello(port, remote, rank, context),
             (PortFrame::Close(remote), _) => {
-                self.send(&Frame::Port(remote, PortFrame::Closed));
+                self.send(Frame::Port(remote, PortFrame::Closed));
                 self.end_contact(port, PeerEvent::Closed, context);
             }
             (PortFrame::Closed, _) => self.end_contact(port, PeerEvent::Closed, context),
@@ -351,6 +278,10 @@ impl Peer {
                 context.report(port, Event::Peer(rank, PeerEvent::Message(message)))
             }
             (PortFrame::Open(lane, id), Some(_)) => self.links.request(port, lane, Some(id)),
+            (PortFrame::Want(lane), Some(_)) => self.links.request(port, lane, None),
+            (PortFrame::CallBack { caller, callee }, Some(_)) => {
+                context.call_backs.push(CallBack { port, caller, callee, count: 0 })
+            }
             (_, None) => {}
         }
     }
@@ -370,13 +301,13 @@ impl Peer {
             None => false,
         };
         if !is_welcome {
-            return self.send(&Frame::Port(remote, PortFrame::Closed));
+            return self.send(Frame::Port(remote, PortFrame::Closed));
         }
         self.contact(port, rank, context);
         self.unanswered.remove(&port);
         let Some(Contact { waiting, .. }) = self.contacts.get_mut(&port) else { return };
         for frame in waiting.take().into_iter().flatten() {
-            self.send(&Frame::Port(remote, frame));
+            self.send(Frame::Port(remote, frame));
         }
     }
 
@@ -384,30 +315,39 @@ impl Peer {
         !self.unanswered.contains(&port)
     }
 
-    fn lose_connection(&mut self, error: &io::Error, context: &mut LoopState) {
-        use io::ErrorKind::{ConnectionAborted, ConnectionReset, UnexpectedEof};
-        let is_closed = matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted);
-        for port in self.contacts.keys().copied().collect::<Vec<_>>() {
-            if !is_closed {
+    fn lose_connection(&mut self, loss: Loss, context: &mut LoopState) {
+        match loss {
+            Loss::Final => self.end_session(|| PeerEvent::Closed, context),
+            // The system has waited for as long as any communicator would.
+            Loss::Broken(error) if error.kind() == io::ErrorKind::TimedOut && self.is_silent(context.now) => {
                 let tried = format!("the open connection ({error})");
-                self.end_contact(port, PeerEvent::Unreachable(Reason::Unreachable, tried), context);
-            } else if self.is_answered(port) {
-                self.end_contact(port, PeerEvent::Closed, context);
+                self.end_session(|| PeerEvent::Unreachable(Reason::Unreachable, tried.clone()), context);
             }
+            Loss::Broken(error) => {
+                log!(DEBUG, "lost the connection to process {}: {error}", self.process);
+                self.dialer.lose_channel(context.now, None);
+            }
+            Loss::Closed(exits_after) => self.dialer.lose_channel(context.now, Some(exits_after)),
         }
-        // Hellos that came on this connection will come again on the next.
+    }
+
+    /// Ends the contacts that have been answered, each with an `event`. The others begin a new session.
+    pub(super) fn end_session(&mut self, event: impl Fn() -> PeerEvent, context: &mut LoopState) {
+        for port in Vec::from_iter(self.contacts.keys().copied().filter(|&port| self.is_answered(port))) {
+            self.end_contact(port, event(), context);
+        }
+        // Hellos that came in this session will come again in the next.
         context.ports.values_mut().for_each(|port| port.early.retain(|(key, _)| *key != self.key));
-        (self.control, self.liveness) = (Slot::Idle, None);
+        self.control.abort();
+        self.dialer.lose_channel(context.now, None);
+        (self.control, self.liveness) = (ControlConnection::new(), None);
         self.links.disconnect();
+        for port in self.unanswered.clone() {
+            self.send_hello(port, context);
+        }
     }
 
     pub fn watches(&self) -> Vec<Watch<'_>> {
-        let mut watches = self.links.watches();
-        match &self.control {
-            Slot::Idle => {}
-            Slot::Dialing(dial, _) => watches.extend(dial.watches()),
-            Slot::Open(channel) => watches.push(channel.watch()),
-        }
-        watches
+        self.links.watches().chain(self.dialer.watches()).chain(self.control.watch()).collect()
     }
 }

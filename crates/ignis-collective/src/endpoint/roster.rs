@@ -69,19 +69,27 @@ impl Roster {
         self.transport_between([self.rank, peer])
     }
 
+    /// An address that both hosts have, such as a container bridge's, leads back here.
+    fn is_also_ours(&self, peer: usize, address: &SocketAddr) -> bool {
+        self.topology.places[self.rank].host != self.topology.places[peer].host
+            && self.members[self.rank].0.tcp.iter().any(|own| own.ip() == address.ip())
+    }
+
+    /// The addresses of a rank that bulk is spread over. Within a host, more connections would gain nothing.
+    pub(super) fn networks(&self, peer: usize) -> Vec<SocketAddr> {
+        let is_ours =
+            |address: &SocketAddr| self.members[self.rank].0.tcp.iter().any(|own| own.ip() == address.ip());
+        self.members[peer].0.tcp.iter().copied().filter(|it| !it.ip().is_loopback() && !is_ours(it)).collect()
+    }
+
     /// Where to dial a rank, best first.
     pub(super) fn addresses(&self, peer: usize) -> Vec<net::Address> {
-        let (own, theirs, places) =
-            (&self.members[self.rank].0, &self.members[peer].0, &self.topology.places);
+        let theirs = &self.members[peer].0;
         if self.topology.share_memory(self.rank, peer) {
             return vec![net::Address::Local(theirs.local_name())];
         }
-        // An address that both hosts have, such as a container bridge's, leads back here.
-        let is_also_ours = |address: &SocketAddr| {
-            places[self.rank].host != places[peer].host && own.tcp.iter().any(|own| own.ip() == address.ip())
-        };
         let mut addresses = theirs.tcp.clone();
-        addresses.sort_by_key(is_also_ours);
+        addresses.sort_by_key(|address| self.is_also_ours(peer, address));
         addresses.into_iter().map(net::Address::Tcp).collect()
     }
 }

@@ -186,6 +186,7 @@ impl Acceptor {
             deny(channel);
             return None;
         };
+        channel.is_local = is_local;
         if is_local {
             channel.follow(LivenessWatch::of_process(hello.process));
         }

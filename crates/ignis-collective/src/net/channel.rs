@@ -26,6 +26,8 @@ pub(crate) struct Channel {
     pub socket: Socket,
     /// The same at both ends once the handshake is over, and different for each connection.
     pub id: u64,
+    /// Whether it was made through a local listener, and so not over a network.
+    pub is_local: bool,
     inbound: Vec<u8>,
     outbound: Buffer,
     records: Option<Box<Records>>,
@@ -39,6 +41,7 @@ impl Channel {
         Self {
             socket,
             id: 0,
+            is_local: false,
             inbound: Vec::new(),
             outbound: Buffer::default(),
             records: None,

@@ -167,6 +167,10 @@ impl Monitor {
     fn handle(&mut self, rank: usize, event: PeerEvent, now: Duration, actions: &mut Vec<(usize, Action)>) {
         let input = match event {
             PeerEvent::Link(lane, transport, link) => return self.hand_over(rank, lane, transport, link),
+            PeerEvent::Fallback(transport) => {
+                lock(&self.state.fallbacks).insert(rank, transport);
+                return;
+            }
             PeerEvent::Heard(time, host_answered) => {
                 self.input(Input::HostAnswered(rank, host_answered), now);
                 Input::Heard(rank, time)

@@ -29,6 +29,8 @@ use ignis_os::doorbell::Watch;
 pub(crate) use self::link::{Cursor, Direction, Header, Lane, Link, LinkSlot, View, ZeroCopy};
 pub(crate) use self::shm::{LEAST_CHUNK, ShmLink};
 pub(crate) use self::sleep::{Sleeper, WaitSet};
+#[cfg(any(test, fuzzing))]
+pub use self::stream::multipath::harness::segments;
 pub(crate) use self::stream::{deliver_before_exit, is_usable_at_exit};
 pub(crate) use self::transit::{Delivery, Receipt, Transit};
 use crate::Result;
@@ -134,8 +136,11 @@ pub(crate) struct Setup {
 }
 
 /// Sends short messages to the other end's [`Connection::receive`], apart from the data and from any thread.
+#[derive(Clone)]
 pub(crate) struct Control {
-    pub send: Box<dyn Fn(Vec<u8>) + Send + Sync>,
+    pub send: Arc<dyn Fn(Vec<u8>) + Send + Sync>,
+    /// Makes [`Connection::poll`] due at this end, as sending a message does too.
+    pub wake: Arc<dyn Fn() + Send + Sync>,
     /// Lives for as long as the endpoint is connected to the peer.
     pub peer: Weak<()>,
 }
@@ -161,6 +166,24 @@ pub(crate) trait Connection: Send + Sync {
     fn watch(&self) -> Option<Watch<'_>> {
         None
     }
+
+    /// The paths that it has, if it can take more. The endpoint then dials those that are missing.
+    fn demand(&self) -> Option<Demand> {
+        None
+    }
+
+    /// Takes another authenticated TCP connection. If that changes its transport, it returns why the old one failed.
+    fn add_path(&self, _channel: Channel) -> Option<String> {
+        None
+    }
+}
+
+/// What a connection has of paths to its peer, and wants.
+pub(crate) struct Demand {
+    /// The address at the other end of each path, where it has one. A connection with no path needs one.
+    pub paths: Vec<Option<IpAddr>>,
+    /// Whether it carries so much that it should have several on each network.
+    pub stripes: bool,
 }
 
 /// Finishes a link. It is called once the peer has opened its end too, and then after each

@@ -1,32 +1,55 @@
-//! TCP: the authenticated socket itself is the byte stream.
+//! TCP: the authenticated socket is the first path of a stream that outlives it.
 
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
 
-use super::stream::{Multiplexer, socket};
-use super::{Connected, Connection, Control, OpenOptions, Setup, Transport, TransportFactory};
+use super::stream::Multiplexer;
+use super::stream::multipath::{Multipath, resend_limit};
+use super::{Connected, Connection, OpenOptions, Setup, Transport, TransportFactory};
 use crate::Result;
-use crate::net::Channel;
 
 pub struct Factory;
+
+pub struct Tcp {
+    resend_limit: u64,
+}
 
 impl TransportFactory for Factory {
     fn name(&self) -> &'static str {
         "tcp"
     }
 
-    fn open(&self, _: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
-        Ok(Some(Arc::new(Self)))
+    fn open(&self, options: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
+        Ok(Some(Arc::new(Tcp::new(options.ranks))))
     }
 }
 
-impl Transport for Factory {
+impl Tcp {
+    pub fn new(ranks: usize) -> Self {
+        Self { resend_limit: resend_limit(ranks) }
+    }
+
+    /// A stream with no path yet. The peer's address ends with that of its own `Tcp`.
+    pub fn multipath(&self, setup: &Setup) -> Multipath {
+        let theirs = setup.peer_address.last().and_then(|&power| 1u64.checked_shl(power.into()));
+        let limit = theirs.unwrap_or(u64::MAX).clamp(resend_limit(usize::MAX >> 1), self.resend_limit);
+        Multipath::new(setup.control.clone(), limit)
+    }
+
+    pub fn connection(&self, setup: Setup) -> Arc<dyn Connection> {
+        let mut stream = self.multipath(&setup);
+        stream.add_channel(setup.channel);
+        Multiplexer::start(Factory.name(), Box::new(stream), setup.control)
+    }
+}
+
+impl Transport for Tcp {
+    fn address(&self) -> Vec<u8> {
+        vec![self.resend_limit.ilog2() as u8]
+    }
+
     fn connect(self: Arc<Self>, setup: Setup, done: Box<dyn FnOnce(Connected) + Send>) {
-        done(Ok(connection(setup.channel, setup.control)));
+        done(Ok(self.connection(setup)));
     }
-}
-
-pub fn connection(channel: Channel, control: Control) -> Arc<dyn Connection> {
-    Multiplexer::start(Factory.name(), socket::over(channel).0, control)
 }

@@ -55,7 +55,8 @@ impl Pair {
     ) -> mpsc::Receiver<Connected> {
         let (mail, (sender, outcome)) = (Arc::clone(&self.mail[1 - end]), mpsc::channel());
         let control = Control {
-            send: Box::new(move |message| lock(&mail).push(message)),
+            send: Arc::new(move |message| lock(&mail).push(message)),
+            wake: Arc::new(|| ()),
             peer: Arc::downgrade(&self.alive),
         };
         let (channel, peer_process, peer_address) =

@@ -8,6 +8,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ignis_os::doorbell::Doorbell;
@@ -22,7 +23,7 @@ use crate::base::error::garbled;
 use crate::base::log::log;
 use crate::base::random;
 use crate::transport::stream::Multiplexer;
-use crate::transport::{Connected, Setup, TransportFactory, tcp};
+use crate::transport::{Connected, Connection, Setup, TransportFactory};
 
 /// How often a wait asks whether the connection is still wanted.
 const TICK: Duration = Duration::from_millis(50);
@@ -67,7 +68,7 @@ impl Rdma {
         let (start, mut attempts) = (Instant::now(), 0);
         let error = loop {
             let failure = match self.attempt(&mut setup)? {
-                Ok(stream) => return Ok(Multiplexer::start(Factory.name(), Box::new(stream), setup.control)),
+                Ok(stream) => return Ok(self.connection(stream, setup)),
                 Err(failure) => failure,
             };
             attempts += 1;
@@ -88,7 +89,17 @@ impl Rdma {
         }
         let (peer, problem) = (setup.peer_process, limits::describe(&error));
         log!(WARN, "using TCP to process {peer}, because RDMA failed: {problem}");
-        Ok(tcp::connection(setup.channel, setup.control))
+        Ok(self.tcp.connection(setup))
+    }
+
+    /// Unless RDMA is required, the queue pair is a path that a TCP connection replaces if it fails.
+    fn connection(&self, stream: RdmaStream, setup: Setup) -> Arc<dyn Connection> {
+        if self.is_required {
+            return Multiplexer::start(Factory.name(), Box::new(stream), setup.control);
+        }
+        let mut multipath = self.tcp.multipath(&setup);
+        multipath.add_stream(setup.channel.id, Box::new(stream));
+        Multiplexer::start(Factory.name(), Box::new(multipath), setup.control)
     }
 
     fn judge(&self, error: &ignis_rdma::Error, attempts: u32, elapsed: Duration) -> Verdict {

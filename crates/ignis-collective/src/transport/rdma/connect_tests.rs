@@ -5,6 +5,7 @@ use ignis_rdma::{Provider, QueuePairOptions};
 use super::*;
 use crate::net::Channel;
 use crate::transport::rdma::adapter::Adapters;
+use crate::transport::tcp::Tcp;
 use crate::transport::testing::{Pair, soon, tcp_sockets};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -14,7 +15,7 @@ fn soft() -> Adapter {
 }
 
 fn transport(is_required: bool) -> Rdma {
-    Rdma { adapters: Adapters::new(Some(soft())), is_required, ring_bytes: 128 << 10 }
+    Rdma { adapters: Adapters::new(Some(soft())), is_required, ring_bytes: 128 << 10, tcp: Tcp::new(2) }
 }
 
 /// A real end that listens, and the test in the place of the end that connects.

@@ -18,6 +18,7 @@ mod tests;
 use std::sync::Arc;
 
 use self::adapter::{Adapters, Options};
+use super::tcp::Tcp;
 use super::{Connected, OpenOptions, Setup, Transport, TransportFactory};
 use crate::base::log::log;
 use crate::base::settings::Settings;
@@ -31,6 +32,8 @@ struct Rdma {
     is_required: bool,
     /// The size that this end wants for each of a connection's two rings, a power of two.
     ring_bytes: usize,
+    /// What a connection falls back to.
+    tcp: Tcp,
 }
 
 impl TransportFactory for Factory {
@@ -46,13 +49,15 @@ impl TransportFactory for Factory {
         /// A rank's connections share this much, down to a smallest ring.
         const BUDGET: usize = 4 << 20;
         let OpenOptions { settings, is_required, advertised, ranks } = *options;
-        if advertised.iter().all(|address| address.is_loopback() && !is_required) {
+        // An adapter would send in the clear.
+        if settings.encrypt || advertised.iter().all(|address| address.is_loopback() && !is_required) {
             return Ok(None);
         }
         let ring_bytes = (BUDGET / ranks.next_power_of_two()).clamp(128 << 10, 1 << 20);
         match Adapters::open(&Options::read(settings)?, is_required, advertised, ring_bytes) {
             Ok(adapters) => {
-                Ok(adapters.map(|adapters| Arc::new(Rdma { adapters, is_required, ring_bytes }) as _))
+                let tcp = Tcp::new(ranks);
+                Ok(adapters.map(|adapters| Arc::new(Rdma { adapters, is_required, ring_bytes, tcp }) as _))
             }
             Err(error) if is_required => Err(match error.exhaustion() {
                 Some(cause) => Error::system("open the RDMA adapter", cause),
@@ -70,7 +75,7 @@ impl TransportFactory for Factory {
 
 impl Transport for Rdma {
     fn address(&self) -> Vec<u8> {
-        vec![self.ring_bytes.ilog2() as u8]
+        [vec![self.ring_bytes.ilog2() as u8], self.tcp.address()].concat()
     }
 
     fn connect(self: Arc<Self>, setup: Setup, done: Box<dyn FnOnce(Connected) + Send>) {

@@ -8,15 +8,21 @@ use super::Rdma;
 use super::adapter::{Adapters, Options};
 use super::connect::Offer;
 use crate::net::Channel;
+use crate::transport::tcp::Tcp;
 use crate::transport::testing::{Pair, receive, soon, tcp_sockets};
-use crate::transport::{LinkSlot, Transport};
+use crate::transport::{Cursor, LinkSlot, Transport};
 
 fn soft() -> Adapter {
     Adapter::builder().provider(Provider::Soft).address(Ipv4Addr::LOCALHOST.into()).open().unwrap()
 }
 
 fn transport(adapter: Adapter, is_required: bool) -> Arc<dyn Transport> {
-    Arc::new(Rdma { adapters: Adapters::new(Some(adapter)), is_required, ring_bytes: 128 << 10 })
+    Arc::new(Rdma {
+        adapters: Adapters::new(Some(adapter)),
+        is_required,
+        ring_bytes: 128 << 10,
+        tcp: Tcp::new(2),
+    })
 }
 
 fn connect(adapters: [Adapter; 2], is_required: bool) -> std::io::Result<Pair> {
@@ -66,6 +72,33 @@ fn when_one_end_has_no_rdma_both_take_tcp_or_both_fail() {
         pair.send(&mut one, b"over TCP");
         assert_eq!(receive(&mut other), b"over TCP");
         assert!(connect(adapters, true).is_err_and(|error| error.to_string().contains("closed")));
+    }
+}
+
+#[test]
+fn a_queue_pair_that_fails_in_mid_message_is_replaced_by_tcp() {
+    for broken in 0..2 {
+        let adapters = [soft(), soft()];
+        let pair = connect(adapters.clone(), false).unwrap();
+        let ([mut sender, mut reader], mut payload) = (pair.open(1, 2), vec![0; 3 << 20]);
+        fastrand::Rng::with_seed(5).fill(&mut payload);
+        let mut cursor = Cursor::default();
+        soon(|| (pair.try_send(&mut sender, &payload, &mut cursor), cursor.bytes > 0).1.then_some(()));
+        assert!(pair.ends.iter().all(|end| end.transport() == "rdma"));
+
+        adapters[broken].close().unwrap();
+        soon(|| {
+            assert!(!pair.try_send(&mut sender, &payload, &mut cursor));
+            pair.ends.iter().all(|end| end.demand().unwrap().paths.is_empty()).then_some(())
+        });
+        for (end, socket) in pair.ends.iter().zip(tcp_sockets()) {
+            assert!(end.add_path(Channel::new(socket)).is_some_and(|cause| !cause.is_empty()));
+            assert_eq!(end.transport(), "tcp");
+        }
+        std::thread::scope(|scope| {
+            scope.spawn(|| soon(|| pair.try_send(&mut sender, &payload, &mut cursor).then_some(())));
+            assert!(receive(&mut reader) == payload);
+        });
     }
 }
 

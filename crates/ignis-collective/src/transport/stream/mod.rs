@@ -18,6 +18,7 @@ mod encrypted;
 #[cfg(test)]
 mod encrypted_tests;
 mod link;
+pub mod multipath;
 mod multiplexer;
 mod reading;
 pub mod socket;
@@ -30,6 +31,7 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::task::Waker;
 
+use self::multipath::Multipath;
 pub use self::multiplexer::{DELIVERY_TIMEOUT, Multiplexer, deliver_before_exit, is_usable_at_exit};
 use super::{Direction, WaitSet};
 
@@ -67,6 +69,11 @@ pub trait Stream: Send {
 
     /// How many of the bytes written so far have yet to reach the peer's host, if that is known.
     fn unacknowledged(&mut self) -> Option<u64> {
+        None
+    }
+
+    /// Its paths, if it outlives the connections that carry it.
+    fn multipath(&mut self) -> Option<&mut Multipath> {
         None
     }
 }

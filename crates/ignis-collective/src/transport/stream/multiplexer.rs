@@ -13,13 +13,14 @@ use ignis_os::fork::{ForkSafe, Generation};
 use serde::{Deserialize, Serialize};
 
 use super::link::StreamLink;
+use super::multipath::PathMessage;
 use super::reading::{Inbox, Reader};
 use super::tracking::Marks;
 use super::writing::Writer;
 use super::{Stream, WINDOW};
 use crate::base::lock;
-use crate::net::encode;
-use crate::transport::{Connection, Control, LinkSlot, LinkSpec, Opening};
+use crate::net::{Channel, encode};
+use crate::transport::{Connection, Control, Demand, LinkSlot, LinkSpec, Opening, TransportFactory, tcp};
 
 /// How long a link of a communicator that has failed still waits for its last bytes. A healthy one has seen them
 /// delivered before it closes.
@@ -43,10 +44,11 @@ pub enum ControlMessage {
     /// What has been sent to the link with this id ends at this position.
     Queued(u64, u64),
     Broken,
+    Path(PathMessage),
 }
 
 pub struct Multiplexer {
-    transport: &'static str,
+    transport: Mutex<&'static str>,
     pub(super) shared: Mutex<Shared>,
     pub(super) armed: Arc<Armed>,
 }
@@ -118,7 +120,7 @@ impl Multiplexer {
     pub fn start(transport: &'static str, stream: Box<dyn Stream>, control: Control) -> Arc<dyn Connection> {
         let (stream, links, reader, writer) = (stream, BTreeMap::new(), Reader::default(), Writer::default());
         let shared = Mutex::new(Shared { stream, links, reader, writer, is_broken: false, control });
-        let this = Arc::new(Self { transport, shared, armed: Arc::default() });
+        let this = Arc::new(Self { transport: Mutex::new(transport), shared, armed: Arc::default() });
         let mut all = lock(&ALL);
         all.retain(|(_, other)| other.strong_count() > 0);
         all.push((Generation::current(), Arc::downgrade(&this)));
@@ -139,7 +141,7 @@ impl Multiplexer {
 
 impl Connection for Multiplexer {
     fn transport(&self) -> &'static str {
-        self.transport
+        *lock(&self.transport)
     }
 
     fn open(self: Arc<Self>, LinkSpec { id, peer_id, waker, .. }: LinkSpec) -> Opening {
@@ -183,12 +185,32 @@ impl Connection for Multiplexer {
                     link.marks.expected_until = position;
                 }
             }
+            Ok(ControlMessage::Path(message)) => {
+                if let Some(multipath) = shared.stream.multipath() {
+                    multipath.hear(message);
+                }
+            }
             Ok(ControlMessage::Broken) | Err(_) => shared.is_broken = true,
         }
     }
 
     fn poll(&self) -> Duration {
-        lock(&self.shared).drain()
+        let mut shared = lock(&self.shared);
+        shared.drain().min(shared.stream.multipath().map_or(Duration::MAX, |multipath| multipath.poll()))
+    }
+
+    fn demand(&self) -> Option<Demand> {
+        lock(&self.shared).stream.multipath().map(|multipath| multipath.demand())
+    }
+
+    fn add_path(&self, channel: Channel) -> Option<String> {
+        let mut shared = lock(&self.shared);
+        let multipath = shared.stream.multipath()?;
+        multipath.add_channel(channel);
+        let before = std::mem::replace(&mut *lock(&self.transport), tcp::Factory.name());
+        let cause =
+            || multipath.failure().map_or("the other end has given it up".into(), ToString::to_string);
+        (before != tcp::Factory.name()).then(cause)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::transport::testing::{Pair, receive, soon, tcp_sockets};
 use crate::transport::{Cursor, Direction, LinkSlot, Sleeper, WaitSet, tcp};
 
 fn connect() -> Pair {
-    Pair::connect([Arc::new(tcp::Factory), Arc::new(tcp::Factory)], tcp_sockets()).unwrap()
+    Pair::connect([Arc::new(tcp::Tcp::new(2)), Arc::new(tcp::Tcp::new(2))], tcp_sockets()).unwrap()
 }
 
 /// Does what an engine does before it sleeps on a send.

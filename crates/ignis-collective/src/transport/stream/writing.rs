@@ -26,6 +26,8 @@ pub struct Writer {
     /// Where the latest frame of any other link ends.
     others_end: u64,
     drain_requested: u64,
+    /// How many of the last bytes written the stream has yet to pass on.
+    held: u64,
     /// Whether there was no memory for the rest of a frame, so that no other can follow it.
     is_cut_short: bool,
 }
@@ -36,7 +38,7 @@ impl Shared {
         if !self.flush(id)? {
             return Ok(0);
         }
-        let must_wait = !self.writer.backlog.is_empty();
+        let must_wait = !self.writer.backlog.is_empty() || self.writer.held > 0;
         let longest =
             if must_wait { LONGEST_WAITING_FRAME } else { self.stream.longest_write() - FRAME_HEADER_BYTES };
         let link = self.link(id);
@@ -105,8 +107,8 @@ impl Shared {
                 self.writer.backlog.pop_front();
             }
         }
-        let passed_on = self.writer.position - self.stream.flush().inspect_err(|_| self.is_broken = true)?;
-        let link = self.link(id);
+        self.writer.held = self.stream.flush().inspect_err(|_| self.is_broken = true)?;
+        let (passed_on, link) = (self.writer.position - self.writer.held, self.link(id));
         Ok(!link.is_queued && link.marks.queued_until <= passed_on)
     }
 

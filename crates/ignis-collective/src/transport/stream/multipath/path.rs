@@ -1,0 +1,227 @@
+//! One path of a stream, with what is halfway into it and out of it.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::IpAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ignis_os::socket::Socket;
+use smallvec::SmallVec;
+
+use super::rate::{FIRST_GUESS, Rate};
+use super::segment::{Header, LONGEST_HEADER, Segment};
+use crate::transport::stream::{Stream, as_uninit, copy_to_uninit};
+
+/// Read along with a header, so that a small segment takes one system call.
+const READ_AHEAD: usize = (8 << 10) + LONGEST_HEADER;
+
+pub struct Path {
+    /// The same at both ends.
+    pub id: u64,
+    pub stream: Box<dyn Stream>,
+    pub socket: Option<Arc<Socket>>,
+    /// The address of the other end.
+    pub far: Option<IpAddr>,
+
+    /// The bytes that `stream` has taken, headers included.
+    pub written: u64,
+    /// The segment that `stream` has not taken whole: its header, and how much of the two is written.
+    outgoing: Option<(Header, Segment, usize)>,
+    /// Whether the latest segment was sent before, on another path.
+    pub is_resending: bool,
+    /// Whether `stream` holds bytes back that it has taken.
+    is_holding: bool,
+    /// The segments that it is relied on for, each with the value of `written` at its end.
+    pub unacknowledged: VecDeque<(Segment, u64)>,
+    /// The value of `written` at the end of the latest segment.
+    pub assigned: u64,
+    /// How many written bytes had reached the peer's host when that was last asked.
+    pub delivered: u64,
+    /// Whether bulk was queued then, and the peer had room for it.
+    pub was_busy: bool,
+    pub rate: Rate,
+    /// Whether its segments have gone on other paths, and it has not caught up since.
+    pub is_overtaken: bool,
+    /// `written` when the peer was last asked what it has read.
+    pub asked: u64,
+    /// Since when the peer has waited for its bytes, with how many the peer had read and its host had taken by then.
+    pub stall: Option<(Instant, [u64; 2])>,
+
+    /// The bytes that `stream` has given.
+    pub read: u64,
+    buffer: Box<[u8]>,
+    unread: Range<usize>,
+    /// The offsets of what remains of the segment that is being read.
+    pub incoming: Range<u64>,
+    /// Whether the last read found fewer bytes than it asked for, so that another would find none.
+    pub is_dry: bool,
+}
+
+impl Path {
+    pub fn new(id: u64, stream: Box<dyn Stream>, socket: Option<Arc<Socket>>) -> Self {
+        Self {
+            id,
+            stream,
+            far: socket.as_ref().and_then(|socket| socket.peer_address()).map(|address| address.ip()),
+            socket,
+            written: 0,
+            outgoing: None,
+            is_resending: false,
+            is_holding: false,
+            unacknowledged: VecDeque::new(),
+            assigned: 0,
+            delivered: 0,
+            was_busy: false,
+            rate: Rate::guess(FIRST_GUESS),
+            is_overtaken: false,
+            asked: 0,
+            stall: None,
+            read: 0,
+            buffer: vec![0; READ_AHEAD].into(),
+            unread: 0..0,
+            incoming: 0..0,
+            is_dry: false,
+        }
+    }
+
+    /// Whether it must write more before it can take another segment.
+    pub fn is_busy(&self) -> bool {
+        self.outgoing.is_some() || self.is_holding
+    }
+
+    /// The offset of a segment that it is relied on for and has not written whole.
+    pub fn waits_from(&self) -> Option<u64> {
+        let latest = self.unacknowledged.back().filter(|(_, end)| self.is_busy() && *end == self.assigned);
+        latest.map(|(segment, _)| segment.start)
+    }
+
+    /// The bytes that it has been given and is not known to have delivered.
+    pub fn queued(&self) -> u64 {
+        self.assigned - self.delivered
+    }
+
+    /// In how many seconds it would have delivered its queue and so many more bytes.
+    pub fn time_for(&self, bytes: u64) -> f64 {
+        (self.queued() + bytes) as f64 / self.rate.get()
+    }
+
+    /// Asks the system how far the written bytes have got.
+    pub fn refresh_delivered(&mut self) {
+        let missing = self.socket.as_deref().and_then(Socket::unacknowledged).unwrap_or(0);
+        self.delivered = self.delivered.max(self.written.saturating_sub(missing as u64));
+    }
+
+    /// Writes as much of a new segment as fits, and returns how much that was. [`keep`](Self::keep) must follow.
+    pub fn begin<'a>(&mut self, header: &Header, parts: impl Iterator<Item = &'a [u8]>) -> io::Result<usize> {
+        let encoded = header.encode();
+        let mut all = SmallVec::<[_; 4]>::from_iter([IoSlice::new(&encoded[..header.bytes()])]);
+        parts.for_each(|part| all.push(IoSlice::new(part)));
+        self.stream.write(&all)
+    }
+
+    /// Takes on a segment of which `written` bytes, header included, are written already.
+    pub fn keep(&mut self, header: Header, segment: Segment, written: usize) {
+        let total = header.bytes() + segment.bytes.len();
+        (self.written, self.assigned) = (self.written + written as u64, self.assigned + total as u64);
+        self.outgoing = (written < total).then(|| (header, segment.clone(), written));
+        self.unacknowledged.push_back((segment, self.assigned));
+        self.is_holding = true;
+    }
+
+    /// Writes more of the segment that is halfway.
+    pub fn push(&mut self) -> io::Result<()> {
+        // Windows reports room only after a write has found none, so a short write does not end the loop.
+        while let Some((header, segment, done)) = &mut self.outgoing {
+            let encoded = header.encode();
+            let mut parts = [&encoded[..header.bytes()], &segment.bytes[..]].map(IoSlice::new);
+            let mut rest = &mut parts[..];
+            IoSlice::advance_slices(&mut rest, *done);
+            let written = self.stream.write(rest)?;
+            (self.written, *done) = (self.written + written as u64, *done + written);
+            if written == 0 {
+                break;
+            } else if self.written == self.assigned {
+                self.outgoing = None;
+            }
+        }
+        if self.is_holding {
+            self.is_holding = self.stream.flush()? > 0 || self.outgoing.is_some();
+        }
+        Ok(())
+    }
+
+    /// Reads ahead. Returns whether anything came.
+    fn fill(&mut self) -> io::Result<bool> {
+        if self.is_dry {
+            return Ok(false);
+        }
+        self.buffer.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+        // SAFETY: a stream writes only initialised bytes.
+        let got = self.stream.read(unsafe { as_uninit(&mut self.buffer[self.unread.end..]) })?;
+        (self.read, self.unread.end) = (self.read + got as u64, self.unread.end + got);
+        self.is_dry = self.unread.end < READ_AHEAD;
+        Ok(got > 0)
+    }
+
+    /// Whether it can give a header or a segment's bytes without reading.
+    pub fn holds_input(&self) -> bool {
+        match self.incoming.is_empty() {
+            true => Header::decode(&self.buffer[self.unread.clone()]).is_some(),
+            false => !self.unread.is_empty(),
+        }
+    }
+
+    /// Whether any input waits to be taken, here or in the system.
+    pub fn has_input(&mut self) -> io::Result<bool> {
+        self.is_dry = false;
+        Ok(self.holds_input() || self.fill()? && self.holds_input())
+    }
+
+    /// The next segment's header, once the last segment has been read.
+    pub fn header(&mut self) -> io::Result<Option<Header>> {
+        if !self.holds_input() {
+            self.fill()?;
+        }
+        let header = Header::decode(&self.buffer[self.unread.clone()]);
+        self.unread.start += header.map_or(0, |header| header.bytes());
+        Ok(header)
+    }
+
+    /// Fills the start of `into` with more of the current segment. It writes only initialised bytes.
+    pub fn take(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+        let wanted = into.len().min((self.incoming.end - self.incoming.start) as usize);
+        let got = if self.unread.is_empty() && wanted >= READ_AHEAD / 2 {
+            let got = if self.is_dry { 0 } else { self.stream.read(&mut into[..wanted])? };
+            (self.read, self.is_dry) = (self.read + got as u64, got < wanted);
+            got
+        } else {
+            if self.unread.is_empty() {
+                self.fill()?;
+            }
+            let got = copy_to_uninit(&self.buffer[self.unread.clone()], &mut into[..wanted]);
+            self.unread.start += got;
+            got
+        };
+        self.incoming.start += got as u64;
+        Ok(got)
+    }
+
+    /// Drops up to `most` bytes of the current segment. Returns whether there were any.
+    pub fn skip(&mut self, most: u64) -> io::Result<bool> {
+        let mut nowhere = [MaybeUninit::uninit(); 32 << 10];
+        let bytes = most.min(nowhere.len() as u64) as usize;
+        Ok(self.take(&mut nowhere[..bytes])? > 0)
+    }
+
+    /// Appends up to `most` bytes of the current segment to `bytes`, which has room for them.
+    pub fn take_into(&mut self, bytes: &mut Vec<u8>, most: usize) -> io::Result<()> {
+        let got = self.take(&mut bytes.spare_capacity_mut()[..most])?;
+        // SAFETY: `take` has initialised so many bytes after the old length.
+        unsafe { bytes.set_len(bytes.len() + got) };
+        Ok(())
+    }
+}
