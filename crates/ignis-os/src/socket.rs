@@ -115,6 +115,11 @@ impl Socket {
         let _ = self.inner.set_linger(Some(Duration::ZERO));
     }
 
+    /// Ends the connection both ways. What has arrived can still be read, and this host acknowledges no more.
+    pub fn shut_down(&self) {
+        let _ = self.inner.shutdown(std::net::Shutdown::Both);
+    }
+
     pub(crate) fn start_connecting(&self, address: SocketAddr) -> io::Result<()> {
         if address.ip().to_canonical().is_loopback() {
             raw_socket::report_refusal_at_once(&self.inner);
@@ -145,6 +150,11 @@ impl Socket {
     /// The other end's TCP address, with IPv4 in its own form.
     pub fn peer_address(&self) -> Option<SocketAddr> {
         self.inner.peer_addr().ok()?.as_socket().map(canonical)
+    }
+
+    /// The TCP ports of this end and of the other, or zeros.
+    pub fn ports(&self) -> [u16; 2] {
+        [self.local_address(), self.peer_address()].map(|address| address.map_or(0, |it| it.port()))
     }
 
     /// Whether both ends of the TCP connection are on this host.

@@ -25,8 +25,8 @@ pub struct ControlConnection {
     pub latest: u64,
     /// Whether the channel is a local socket, which ends only when its peer closes it.
     is_local: bool,
-    /// Whether an orderly end of the channel could come from a proxy on this host.
-    is_within_host: bool,
+    /// Whether the channel goes through a proxy on this host, whose closing of it says nothing of the peer.
+    has_local_proxy: bool,
     /// Since when an answer has been awaited, and when this end's own is due.
     awaited_since: Option<Duration>,
     answer_at: Option<Duration>,
@@ -50,7 +50,7 @@ impl ControlConnection {
             channel: None,
             latest: 0,
             is_local: false,
-            is_within_host: false,
+            has_local_proxy: false,
             awaited_since: None,
             answer_at: None,
         }
@@ -60,8 +60,8 @@ impl ControlConnection {
     pub fn open(&mut self, mut channel: Channel, now: Duration) {
         self.abort();
         self.session.begin().for_each(|packet| channel.send(&packet));
-        (self.latest, self.is_local, self.is_within_host) =
-            (channel.id, channel.is_local, channel.socket.is_within_host());
+        (self.latest, self.is_local, self.has_local_proxy) =
+            (channel.id, channel.is_local, !channel.is_direct && channel.socket.is_within_host());
         self.channel = Some(channel);
         self.await_answer(now);
     }
@@ -113,7 +113,7 @@ impl ControlConnection {
             Err(error)
                 if error.kind() == io::ErrorKind::UnexpectedEof
                     && self.session.is_confirmed()
-                    && !self.is_within_host =>
+                    && !self.has_local_proxy =>
             {
                 Loss::Closed(RETURN_WITHIN + 4 * channel.socket.round_trip())
             }

@@ -112,6 +112,7 @@ impl Peer {
             connection,
             process: std::process::id(),
             is_encrypted: roster.settings.encrypt,
+            ..Hello::default()
         };
         Dial::new(addresses, context.ports[&port].key, hello, context.now, *lock(&roster.limits))
     }

@@ -63,8 +63,10 @@ pub(crate) struct Incoming {
 
 impl Incoming {
     pub fn accept(mut self) -> Channel {
+        let [own, far] = self.channel.socket.ports();
+        self.channel.is_direct = self.hello.ports == [far, own];
         self.handshake.write_reply(
-            &Reply::Accepted { process: std::process::id() },
+            &Reply::Accepted { process: std::process::id(), is_direct: self.channel.is_direct },
             &self.hello,
             &mut self.channel,
         );

@@ -28,6 +28,8 @@ pub(crate) struct Channel {
     pub id: u64,
     /// Whether it was made through a local listener, and so not over a network.
     pub is_local: bool,
+    /// Whether both ends see the same TCP ports, so that no proxy stands between them.
+    pub is_direct: bool,
     inbound: Vec<u8>,
     outbound: Buffer,
     records: Option<Box<Records>>,
@@ -42,12 +44,17 @@ impl Channel {
             socket,
             id: 0,
             is_local: false,
+            is_direct: false,
             inbound: Vec::new(),
             outbound: Buffer::default(),
             records: None,
             limit: UNTRUSTED_LIMIT,
             liveness: None,
         }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.records.is_some()
     }
 
     /// Encrypts all further messages, in both directions.

@@ -317,7 +317,10 @@ impl Dial {
                 .take()
                 .and_then(|handshake| handshake.read_reply(&message, &self.hello, channel))
             {
-                Some(Reply::Accepted { process }) => Ok(Some(process)),
+                Some(Reply::Accepted { process, is_direct }) => {
+                    channel.is_direct = is_direct;
+                    Ok(Some(process))
+                }
                 Some(Reply::Busy) => Err((Reason::Busy, "it is busy".into())),
                 None => Err((Reason::Denied, "it holds a different secret".into())),
             };
@@ -327,7 +330,10 @@ impl Dial {
         let mut handshake = Handshake::new(false, is_local);
         handshake.set_key(&self.key);
         handshake.read::<()>(&message).ok_or_else(not_ignis)?;
-        let proof = Some((self.hello.key_id, handshake.write(&self.hello)));
+        let proof = Some((
+            self.hello.key_id,
+            handshake.write(&Hello { ports: channel.socket.ports(), ..self.hello }),
+        ));
         channel.send(&Answer { preamble: Preamble::OURS, proof });
         *stage = Stage::Reply(Some(handshake));
         Ok(None)

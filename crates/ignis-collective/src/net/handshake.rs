@@ -82,6 +82,8 @@ pub(crate) struct Hello {
     pub process: u32,
     /// Whether all that follows the handshake is encrypted, on a connection that is not local.
     pub is_encrypted: bool,
+    /// The dialer's TCP port and the one that it has dialled, which it fills in for each attempt.
+    pub ports: [u16; 2],
 }
 
 /// The dialer's only message.
@@ -97,6 +99,8 @@ pub struct Answer {
 pub enum Reply {
     Accepted {
         process: u32,
+        /// See [`Channel::is_direct`].
+        is_direct: bool,
     },
     /// The listener is itself dialling the dialer.
     Busy,

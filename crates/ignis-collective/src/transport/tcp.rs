@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::stream::Multiplexer;
-use super::stream::multipath::{Multipath, resend_limit};
+use super::stream::multipath::{Multipath, SparePool, resend_limit};
 use super::{Connected, Connection, OpenOptions, Setup, Transport, TransportFactory};
 use crate::Result;
 
@@ -13,6 +13,7 @@ pub struct Factory;
 
 pub struct Tcp {
     resend_limit: u64,
+    spare: SparePool,
 }
 
 impl TransportFactory for Factory {
@@ -27,14 +28,14 @@ impl TransportFactory for Factory {
 
 impl Tcp {
     pub fn new(ranks: usize) -> Self {
-        Self { resend_limit: resend_limit(ranks) }
+        Self { resend_limit: resend_limit(ranks), spare: SparePool::default() }
     }
 
     /// A stream with no path yet. The peer's address ends with that of its own `Tcp`.
     pub fn multipath(&self, setup: &Setup) -> Multipath {
         let theirs = setup.peer_address.last().and_then(|&power| 1u64.checked_shl(power.into()));
         let limit = theirs.unwrap_or(u64::MAX).clamp(resend_limit(usize::MAX >> 1), self.resend_limit);
-        Multipath::new(setup.control.clone(), limit)
+        Multipath::new(setup.control.clone(), limit, self.spare.clone())
     }
 
     pub fn connection(&self, setup: Setup) -> Arc<dyn Connection> {

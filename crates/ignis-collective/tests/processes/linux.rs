@@ -334,7 +334,7 @@ fn sixty_four_ranks_work() {
 }
 
 #[test]
-fn a_data_connection_that_was_cut_is_replaced_for_the_next_communicator() {
+fn a_data_connection_that_was_cut_is_replaced_and_the_calls_go_on() {
     as_rank(|rank| {
         let mut comm = Communicator::from_env()?;
         check_sum(&mut comm, 1 << 20)?;
@@ -359,11 +359,7 @@ fn a_data_connection_that_was_cut_is_replaced_for_the_next_communicator() {
             // SAFETY: shutting a socket down closes no descriptor, so its owner is not affected otherwise.
             assert_eq!(unsafe { libc::shutdown(data, libc::SHUT_RDWR) }, 0);
         }
-        let error = std::iter::repeat_with(|| check_sum(&mut comm, 1000)).find_map(Result::err).unwrap();
-        assert!(error.to_string().contains("lost its link"), "{error}");
-        let mut shrunk = comm.shrink()?.communicator;
-        assert_eq!(shrunk.size(), 2);
-        check_sum(&mut shrunk, 100_000)
+        [1000, 1 << 20, 1].into_iter().try_for_each(|count| check_sum(&mut comm, count))
     });
     all_say(&Job::new(2).with("IGNIS_TRANSPORT", "tcp").start_all(), &["ok"]);
 }

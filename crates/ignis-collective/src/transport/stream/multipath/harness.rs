@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use super::segment::Header;
-use super::{Multipath, PathMessage};
+use super::{Multipath, PathMessage, SparePool};
 use crate::base::lock;
 use crate::harness::decode;
 use crate::transport::stream::multiplexer::ControlMessage;
@@ -65,7 +65,7 @@ pub fn stream(limit: u64, peer: &Arc<()>) -> (Multipath, Arc<Mutex<Vec<PathMessa
         _ => unreachable!("a stream talks only of its paths"),
     };
     let control = Control { send: Arc::new(send), wake: Arc::new(|| ()), peer: Arc::downgrade(peer) };
-    (Multipath::new(control, limit), mail)
+    (Multipath::new(control, limit, SparePool::default()), mail)
 }
 
 impl Multipath {

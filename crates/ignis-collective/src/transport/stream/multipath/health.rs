@@ -166,7 +166,7 @@ impl Multipath {
         } else if self.acknowledged == self.sent && self.bulk == 0 && still_for >= ASK_EVERY {
             self.health.pace = Pace::Idle;
         }
-        if now - self.health.bulk.0 >= IDLE_AFTER {
+        if self.bulk > 0 && now - self.health.bulk.0 >= IDLE_AFTER {
             self.spare.clear();
             self.bulk = 0;
         }

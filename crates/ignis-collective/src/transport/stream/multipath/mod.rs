@@ -28,7 +28,8 @@ use std::time::{Duration, Instant};
 pub use self::health::PathMessage;
 use self::health::{Health, Pace};
 use self::path::Path;
-use self::segment::{LONGEST_HEADER, Segment, SparePool};
+pub use self::segment::SparePool;
+use self::segment::{LONGEST_HEADER, Segment};
 use super::multiplexer::ControlMessage;
 use super::{Stream, socket};
 use crate::base::log::log_later;
@@ -83,7 +84,7 @@ pub struct Multipath {
 
 impl Multipath {
     /// Both ends must have the same `limit`.
-    pub fn new(control: Control, limit: u64) -> Self {
+    pub fn new(control: Control, limit: u64, spare: SparePool) -> Self {
         Self {
             paths: Vec::new(),
             control,
@@ -95,7 +96,7 @@ impl Multipath {
             sent: 0,
             acknowledged: 0,
             resend: VecDeque::new(),
-            spare: SparePool::default(),
+            spare,
             preferred: 0,
             sampled: Instant::now(),
             received: 0,
@@ -107,8 +108,12 @@ impl Multipath {
     }
 
     pub fn add_channel(&mut self, channel: Channel) {
+        let is_plain = channel.is_direct && !channel.is_encrypted();
         let (id, (stream, socket)) = (channel.id, socket::over(channel));
-        self.add(Path::new(id, stream, Some(socket)));
+        let shares_kernel = cfg!(target_os = "linux") && is_plain && socket.is_within_host();
+        let mut path = Path::new(id, stream, Some(socket));
+        path.shares_kernel = shares_kernel;
+        self.add(path);
     }
 
     /// Adds a path that has no socket. Both ends know it by `id`.

@@ -11,6 +11,7 @@ use std::time::Instant;
 use ignis_os::socket::Socket;
 use smallvec::SmallVec;
 
+use super::BULK;
 use super::rate::{FIRST_GUESS, Rate};
 use super::segment::{Header, LONGEST_HEADER, Segment};
 use crate::transport::stream::{Stream, as_uninit, copy_to_uninit};
@@ -25,6 +26,9 @@ pub struct Path {
     pub socket: Option<Arc<Socket>>,
     /// The address of the other end.
     pub far: Option<IpAddr>,
+    /// Whether both ends are sockets of one Linux kernel. Bytes that it has acknowledged can be read even after a
+    /// reset, so the sender need not copy them.
+    pub shares_kernel: bool,
 
     /// The bytes that `stream` has taken, headers included.
     pub written: u64,
@@ -67,6 +71,7 @@ impl Path {
             stream,
             far: socket.as_ref().and_then(|socket| socket.peer_address()).map(|address| address.ip()),
             socket,
+            shares_kernel: false,
             written: 0,
             outgoing: None,
             is_resending: false,
@@ -122,12 +127,23 @@ impl Path {
         self.stream.write(&all)
     }
 
-    /// Takes on a segment of which `written` bytes, header included, are written already.
+    /// How many of the first bytes of a segment need no copy, now that `written` are, header included.
+    pub fn safe_bytes(&self, header: &Header, written: usize) -> usize {
+        let socket = self.socket.as_deref().filter(|_| self.shares_kernel && written >= BULK);
+        let missing = socket.and_then(Socket::unacknowledged).unwrap_or(written);
+        written.saturating_sub(missing).saturating_sub(header.bytes())
+    }
+
+    /// Takes on a segment of which `written` bytes, header included, are written already. `segment` may lack its
+    /// [`safe_bytes`](Self::safe_bytes).
     pub fn keep(&mut self, header: Header, segment: Segment, written: usize) {
-        let total = header.bytes() + segment.bytes.len();
+        let (total, left_out) =
+            (header.bytes() + header.length as usize, (segment.start - header.start) as usize);
         (self.written, self.assigned) = (self.written + written as u64, self.assigned + total as u64);
-        self.outgoing = (written < total).then(|| (header, segment.clone(), written));
-        self.unacknowledged.push_back((segment, self.assigned));
+        self.outgoing = (written < total).then(|| (header, segment.clone(), written - left_out));
+        if !segment.bytes.is_empty() {
+            self.unacknowledged.push_back((segment, self.assigned));
+        }
         self.is_holding = true;
     }
 

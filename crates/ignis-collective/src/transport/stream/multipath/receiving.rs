@@ -18,6 +18,8 @@ use crate::transport::stream::copy_to_uninit;
 
 /// A reader that spins asks the other paths only this often, since small segments keep to one.
 const SEARCH_EVERY: Duration = Duration::from_micros(50);
+/// Where no segments go the other way, a message acknowledges this many bytes at most.
+const ACKNOWLEDGE_EVERY: u64 = 2 << 20;
 /// The most that one read sets aside.
 const LONGEST_READ: u64 = 256 << 10;
 
@@ -45,7 +47,7 @@ impl Multipath {
                 break;
             }
         }
-        if self.received - self.reported >= self.limit / 4 {
+        if self.received - self.reported >= (self.limit / 4).min(ACKNOWLEDGE_EVERY) {
             self.reported = self.received;
             self.tell_peer(PathMessage::Received(self.received));
         }
@@ -159,9 +161,13 @@ impl Multipath {
     }
 
     /// Sets aside all that has arrived on a path that is about to be dropped. A peer that has exited cannot send
-    /// it again.
+    /// it again, and one on this host has not kept it.
     pub(super) fn salvage(&mut self, index: usize) {
-        self.paths[index].is_dry = false;
+        let path = &mut self.paths[index];
+        if let Some(socket) = path.socket.as_ref().filter(|_| path.shares_kernel) {
+            socket.shut_down();
+        }
+        path.is_dry = false;
         loop {
             let is_between = self.paths[index].incoming.is_empty();
             let moved = if is_between { self.begin_segment(index) } else { self.set_aside(index) };

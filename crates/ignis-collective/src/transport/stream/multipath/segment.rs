@@ -2,10 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::io::{self, IoSlice};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ignis_os::limits;
+
+use crate::base::lock;
 
 const SHORTEST_HEADER: usize = 24;
 /// The header of a long segment is padded to a cache line, which keeps the kernel's copies of its bytes aligned.
@@ -14,6 +17,7 @@ const PADDED_FROM: u32 = 4 << 10;
 pub const LONGEST_SEGMENT: usize = 1 << 20;
 /// The allocator is quick enough for shorter buffers.
 const POOLED_FROM: usize = 16 << 10;
+const MOST_SPARE_BYTES: usize = 8 << 20;
 
 /// On the wire, the four fields are little-endian and in this order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,25 +65,33 @@ impl Segment {
     }
 }
 
-/// The buffers of acknowledged segments. The latest is used first, since it is the likeliest to be in the cache.
-#[derive(Default)]
-pub struct SparePool(Vec<Vec<u8>>);
+/// The buffers of acknowledged segments, for all streams of a rank. The latest is used first, since it is the
+/// likeliest to be in the cache.
+#[derive(Clone, Default)]
+pub struct SparePool(Arc<Mutex<VecDeque<Vec<u8>>>>);
 
 impl SparePool {
     /// An empty buffer with room for `bytes`, and for no more than four times as many.
-    pub fn take(&mut self, bytes: usize) -> io::Result<Vec<u8>> {
-        let spare = if bytes >= POOLED_FROM { self.0.pop() } else { None };
+    pub fn take(&self, bytes: usize) -> io::Result<Vec<u8>> {
+        let spare = if bytes >= POOLED_FROM { lock(&self.0).pop_back() } else { None };
         let mut buffer = spare.filter(|it| (bytes..=4 * bytes).contains(&it.capacity())).unwrap_or_default();
         buffer.clear();
         limits::reserve(&mut buffer, bytes).map(|()| buffer)
     }
 
-    pub fn give_back(&mut self, segment: Segment) {
-        self.0.extend(Arc::into_inner(segment.bytes).filter(|buffer| buffer.capacity() >= POOLED_FROM));
+    pub fn give_back(&self, buffer: Vec<u8>) {
+        if buffer.capacity() < POOLED_FROM {
+            return;
+        }
+        let mut spare = lock(&self.0);
+        spare.push_back(buffer);
+        while spare.iter().map(Vec::capacity).sum::<usize>() > MOST_SPARE_BYTES {
+            spare.pop_front();
+        }
     }
 
-    pub fn clear(&mut self) {
-        self.0 = Vec::new();
+    pub fn clear(&self) {
+        lock(&self.0).clear();
     }
 }
 

@@ -33,9 +33,14 @@ impl Multipath {
         let (header, mut bytes) = (self.header(self.sent, length), self.spare.take(length)?);
         // The copy comes second, so that it delays nothing.
         let begun = self.paths[index].begin(&header, slice(parts, 0, length));
-        slice(parts, 0, length).for_each(|part| bytes.extend_from_slice(part));
-        let segment = Segment { start: self.sent, bytes: Arc::new(bytes) };
-        self.paths[index].keep(header, segment, *begun.as_ref().unwrap_or(&0));
+        let written = *begun.as_ref().unwrap_or(&0);
+        let safe = self.paths[index].safe_bytes(&header, written);
+        if safe == length {
+            self.spare.give_back(std::mem::take(&mut bytes));
+        }
+        slice(parts, safe, length - safe).for_each(|part| bytes.extend_from_slice(part));
+        let segment = Segment { start: self.sent + safe as u64, bytes: Arc::new(bytes) };
+        self.paths[index].keep(header, segment, written);
         self.paths[index].is_resending = false;
         self.sent += length as u64;
         if let Err(error) = begun {
@@ -109,7 +114,8 @@ impl Multipath {
         self.acknowledged = received;
         for path in &mut self.paths {
             while path.unacknowledged.front().is_some_and(|(segment, _)| segment.end() <= received) {
-                path.unacknowledged.pop_front().into_iter().for_each(|(it, _)| self.spare.give_back(it));
+                let freed = path.unacknowledged.pop_front().and_then(|(it, _)| Arc::into_inner(it.bytes));
+                self.spare.give_back(freed.unwrap_or_default());
             }
         }
         self.resend.retain(|segment| segment.end() > received);
