@@ -104,7 +104,10 @@ impl Adapters {
         }
         let chosen = match (options.choose(&adapters, is_required, advertised), options.address) {
             (Some((provider, address)), _) => Some(builder.provider(provider).address(address).open()?),
-            (None, _) if !is_required => return Ok(None),
+            // The test of the fallback to TCP has no card.
+            (None, _) if !is_required && std::env::var_os("IGNIS_TEST_SOFT_UNDER_AUTO").is_none() => {
+                return Ok(None);
+            }
             (None, Some(address)) => Some(builder.address(address).open()?),
             (None, None) if named.is_none_or(|named| named == Provider::Soft) => None,
             // This gives the provider's own account of why it has no adapter.
