@@ -33,6 +33,8 @@ pub(crate) struct Channel {
     inbound: Vec<u8>,
     outbound: Buffer,
     records: Option<Box<Records>>,
+    /// Linux reports a reset only once, and from then on as if the connection had ended in an orderly way.
+    send_failure: Option<io::Error>,
     limit: usize,
     /// Follows the other end, where its socket could outlive it.
     liveness: Option<LivenessWatch>,
@@ -48,6 +50,7 @@ impl Channel {
             inbound: Vec::new(),
             outbound: Buffer::default(),
             records: None,
+            send_failure: None,
             limit: UNTRUSTED_LIMIT,
             liveness: None,
         }
@@ -99,8 +102,9 @@ impl Channel {
 
     /// Returns whether nothing is left to send.
     pub fn flush(&mut self) -> bool {
-        self.outbound.send_on(&self.socket).unwrap_or_else(|_| {
+        self.outbound.send_on(&self.socket).unwrap_or_else(|error| {
             self.outbound = Buffer::default();
+            self.send_failure.get_or_insert(error);
             true
         })
     }
@@ -136,7 +140,11 @@ impl Channel {
             self.inbound.resize(need.min(have + STEP), 0);
             let got = self.read_from(have);
             self.inbound.truncate(have + got.as_ref().map_or(0, |&got| got));
-            if got? == 0 {
+            // A broken pipe is the result of sending after an orderly end.
+            let cause = |error| {
+                self.send_failure.take_if(|it| it.kind() != io::ErrorKind::BrokenPipe).unwrap_or(error)
+            };
+            if got.map_err(cause)? == 0 {
                 return Ok(None);
             }
         }
