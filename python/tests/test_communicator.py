@@ -357,6 +357,8 @@ def test_a_forked_child_gets_an_error_and_does_no_harm() -> None:
     ("keyword", "variable", "good"),
     [
         ("algorithm", "IGNIS_ALGORITHM", "ring"),
+        ("ports", "IGNIS_PORTS", 30000),
+        ("ports", "IGNIS_PORTS", "30000-30003"),
         ("rdma_provider", "IGNIS_RDMA_PROVIDER", "soft"),
         ("rdma_address", "IGNIS_RDMA_ADDR", "127.0.0.1"),
         ("cuda_path", "IGNIS_CUDA_PATH", "Staging"),
@@ -370,6 +372,13 @@ def test_a_keyword_is_checked_and_replaces_its_variable(keyword, variable, good,
     with pytest.raises(ignis.InvalidArgumentError, match=variable):
         Communicator.local(1)
     assert Communicator.local(1, **{keyword: good})[0].size == 1
+
+
+def test_keywords_advertise_and_encrypt() -> None:
+    with pytest.raises(ignis.InvalidArgumentError, match="IGNIS_ADVERTISE"):
+        Communicator.local(1, advertise="no such host")
+    with pytest.raises(ignis.InvalidArgumentError, match="RDMA is not encrypted"):
+        Communicator.local(1, encrypt=True, transport="rdma")
 
 
 def test_keywords_choose_the_rdma_adapter(tmp_path) -> None:

@@ -93,6 +93,19 @@ return total.item()
     assert on_two_ranks(body, GLOO_SOCKET_IFNAME=excluded, IGNIS_INTERFACE="")[0] == 2
 
 
+@pytest.mark.parametrize(("token", "outcome"), [("secret", "ignis"), ("", "no secret")])
+def test_an_encrypted_group_needs_a_token(token, outcome):
+    body = """
+try:
+    init(rank, "gloo")
+except dist.DistError as error:
+    return "no secret" if "IGNIS_TOKEN" in str(error) else str(error)
+return server()
+"""
+    settings = {"IGNIS_REPLACE_GLOO": "1", "IGNIS_ENCRYPT": "1", "IGNIS_TRANSPORT": "tcp"}
+    assert on_two_ranks(body, IGNIS_TOKEN=token, **settings)[0] == outcome
+
+
 def test_an_unknown_interface_is_blamed_on_the_variable_that_named_it():
     body = """
 try:
