@@ -8,6 +8,7 @@ from ._native import Collective, NativeComm, Pending
 #: Anything contiguous that has the buffer protocol or DLPack. It is never copied.
 Buffer: TypeAlias = Any
 Op: TypeAlias = Literal["sum", "product", "min", "max", "avg", "and", "or", "xor"]
+Compression: TypeAlias = Literal["int8"]
 #: Elements for each rank. Blocks lie end to end, in rank order.
 Counts: TypeAlias = Iterable[int]
 #: A buffer, a peer and optionally a tag. A receive's peer may be None, for any.
@@ -48,11 +49,13 @@ class Calls(Generic[Result]):
         counts: Counts | None = None,
         receive_counts: Counts | None = None,
         in_place: bool = True,
+        compress: Compression | None = None,
     ) -> Result:
         uneven = None
         if counts is not None or receive_counts is not None:
             uneven = (() if counts is None else counts, () if receive_counts is None else receive_counts)
-        arguments = (which, buffer, out, in_place and out is None, op, root, uneven, None, timeout)
+        lossy = None if compress is None else (compress, None)
+        arguments = (which, buffer, out, in_place and out is None, op, root, uneven, None, timeout, lossy)
         return cast(Result, self._comm.collective(arguments, self._waits, self._stream()))
 
     def _messages(
@@ -63,10 +66,20 @@ class Calls(Generic[Result]):
         return cast(Pending, self._comm.messages(every, timeout, not self._waits, self._stream()))
 
     def all_reduce(
-        self, buffer: Buffer, op: Op = "sum", *, out: Buffer = None, timeout: float | None = None
+        self,
+        buffer: Buffer,
+        op: Op = "sum",
+        *,
+        out: Buffer = None,
+        compress: Compression | None = None,
+        timeout: float | None = None,
     ) -> Result:
-        """Reduces all ranks' buffers, element by element, for every rank."""
-        return self._call(ALL_REDUCE, buffer, out, timeout, op=op)
+        """Reduces all ranks' buffers, element by element, for every rank.
+
+        With `compress="int8"`, a sum or average of f32, f16 or bf16 in host memory sends one byte for each
+        element between hosts. That loses precision, but all ranks still get the same bits.
+        """
+        return self._call(ALL_REDUCE, buffer, out, timeout, op=op, compress=compress)
 
     def reduce(
         self,

@@ -17,9 +17,11 @@ class Collective:
     def __new__(cls, name: str) -> Self: ...
 
 _Counts: TypeAlias = tuple[Iterable[int], Iterable[int]]
-# The collective, input, output, whether it is in place, operator, root, counts, factor and timeout.
+# The format, and the f32 buffer for what this rank's quantising loses, or None.
+_Compression: TypeAlias = tuple[str, Any]
+# The collective, input, output, whether in place, operator, root, counts, factor, timeout and compression.
 _Arguments: TypeAlias = tuple[
-    Collective, Any, Any, bool, str, int, _Counts | None, float | None, float | None
+    Collective, Any, Any, bool, str, int, _Counts | None, float | None, float | None, _Compression | None
 ]
 
 @final

@@ -40,15 +40,14 @@ def free_port():
     raise OSError("no port from 20000 to 28999 is free")
 
 
-def on_threads(size: int, body: Callable[[ignis.Communicator], object]) -> None:
+def on_threads(size: int, body: Callable[[ignis.Communicator], object], **settings: Any) -> None:
     def run(comm: ignis.Communicator) -> None:
         with comm:
             body(comm)
 
     with ThreadPoolExecutor(size) as pool:
-        errors = [
-            future.exception() for future in [pool.submit(run, it) for it in ignis.Communicator.local(size)]
-        ]
+        futures = [pool.submit(run, it) for it in ignis.Communicator.local(size, **settings)]
+        errors = [future.exception() for future in futures]
     # The first failure aborts the others.
     for error in sorted(filter(None, errors), key=lambda error: isinstance(error, ignis.AbortedError)):
         raise error

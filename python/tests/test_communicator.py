@@ -54,6 +54,27 @@ def test_every_collective() -> None:
     on_threads(3, body)
 
 
+def test_int8_compression() -> None:
+    def body(comm: Communicator) -> None:
+        rows = np.random.default_rng(0).uniform(-1, 1, (3, 1000)).astype("f4")
+        own, out = rows[comm.rank].copy(), np.zeros(1000, "f4")
+        comm.start.all_reduce(own, "avg", out=out, compress=" Int8").wait()
+        comm.all_reduce(own, "avg", compress="int8")
+        assert np.array_equal(own, out) and 1e-4 < abs(out - rows.mean(0)).max() <= 1 / 125
+        for buffer, compress, words in [
+            (own, "zip", "use int8"),
+            (own, True, 'use "int8" or None'),
+            (own.astype("f8"), "int8", "not the sum of f64"),
+            (own.astype("c8"), "int8", "not the sum of complex64"),
+        ]:
+            with pytest.raises(ignis.InvalidArgumentError, match=words):
+                comm.all_reduce(buffer, compress=compress)
+        with pytest.raises(ignis.MismatchError, match="disagree on the compression"):
+            comm.all_reduce(own, compress="int8" if comm.rank else None)
+
+    on_threads(3, body, transport="tcp")
+
+
 @pytest.mark.parametrize("wrap", [lambda it: it, OnlyDLPack])
 def test_every_type_is_reduced_in_place(wrap: Any) -> None:
     def body(comm: Communicator) -> None:

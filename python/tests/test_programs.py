@@ -34,3 +34,12 @@ def test_the_example_has_the_same_loss_curve_as_on_gloo() -> None:
         curves.append([float(loss) for loss in re.findall(r"loss (\S+)", output.stdout)])
     assert curves[0][-1] < curves[0][0] / 4
     assert curves[0] == pytest.approx(curves[1], rel=1e-4)
+
+
+def test_the_int8_example_reaches_the_uncompressed_loss() -> None:
+    example = EXAMPLE.with_name("compression.py")
+    command = [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", example]
+    output = run(*command, IGNIS_TRANSPORT="tcp").stdout
+    (before, exact), (_, compressed) = [map(float, it) for it in re.findall(r"loss (\S+) -> (\S+)", output)]
+    assert exact < before / 20
+    assert compressed != exact and compressed == pytest.approx(exact, rel=0.02)

@@ -49,6 +49,17 @@ fn the_algorithm_option_overrides_the_variable_on_every_rank() {
 }
 
 #[test]
+fn compressed_results_are_within_the_error_bound() {
+    for transport in ["tcp", "shm"] {
+        let options =
+            format!("--compress INT8 --type all --op all -b 9K -e 9K --rounds 1 --transport {transport}");
+        let report = json(&mut ignis(&format!("bench all-reduce -n 3 {options}")));
+        assert_eq!((distinct(&report, &["type", "op"]), &report["errors"]), (3 * 2, &json!(0)));
+        assert_eq!(report["results"][0]["compress"], "int8");
+    }
+}
+
+#[test]
 fn it_is_one_rank_under_a_launcher() {
     let mut command = ignis("run -n 3 --no-prefix");
     let report = json(command.arg(env!("CARGO_BIN_EXE_ignis")).args(["bench", "barrier", "--rounds", "1"]));
@@ -66,6 +77,9 @@ fn bad_options_are_refused_once_and_before_any_rank_starts() {
         ("reduce --algorithm pigeon", 1, "IGNIS_ALGORITHM=\"pigeon\""),
         ("reduce -b 2M -e 1M", 1, "above --max-bytes"),
         ("reduce --op xor", 1, "for integers"),
+        ("all-reduce --compress zip", 2, "use int8"),
+        ("all-reduce --compress int8 --type f64", 1, "--compress needs"),
+        ("all-reduce --compress int8 --device cuda", 1, "host memory"),
         ("reduce -n 2 --root 2", 1, "ranks are 0 to 1"),
     ] {
         let ran = ends_with(code, &mut ignis(&format!("bench {options}")));

@@ -65,6 +65,7 @@ pub use bootstrap::UniqueId;
 pub use half::{bf16, f16};
 pub use ignis_reduce::{DataType, Element, Op};
 pub use model::call::{Received, Source};
+pub use model::compression::Compression;
 pub use model::recorder::CallRecord;
 pub use runtime::ShrinkOptions;
 pub use transport::kind::{LinkKind, Transport};

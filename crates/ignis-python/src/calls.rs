@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use ignis::dynamic::{self, Call, Communicator, Counts, Message, Region, Regions, Route, Work};
-use ignis::{Op, Source};
+use ignis::{DataType, Op, Source};
 use pyo3::prelude::*;
 
 use crate::error::invalid;
@@ -29,8 +29,18 @@ impl Collective {
 type Named<'py> = Bound<'py, Collective>;
 type Maybe<'py> = Option<Any<'py>>;
 /// `_native.pyi` names the fields.
-type Arguments<'py> =
-    (Named<'py>, Maybe<'py>, Maybe<'py>, bool, Any<'py>, Any<'py>, Maybe<'py>, Option<f64>, Option<f64>);
+type Arguments<'py> = (
+    Named<'py>,
+    Maybe<'py>,
+    Maybe<'py>,
+    bool,
+    Any<'py>,
+    Any<'py>,
+    Maybe<'py>,
+    Option<f64>,
+    Option<f64>,
+    Maybe<'py>,
+);
 
 /// Whether it is a send, the buffer, the peer, and the tag.
 pub type MessageArguments<'py> = (bool, Any<'py>, Maybe<'py>, Any<'py>);
@@ -50,7 +60,7 @@ fn view(comm: &Communicator, object: &Any<'_>, is_written: bool, stream: usize) 
 
 /// Returns a collective, and the views that keep its memory in place.
 pub fn collective(comm: &Communicator, arguments: &Any<'_>, stream: usize) -> PyResult<(Call, Vec<View>)> {
-    let (collective, input, output, in_place, op, root, counts, factor, timeout): Arguments<'_> =
+    let (collective, input, output, in_place, op, root, counts, factor, timeout, compression): Arguments<'_> =
         arguments.extract()?;
     let (collective, root) = (collective.get().0, natural("root", &root)?);
     let timeout = timeout.map(duration).transpose()?;
@@ -62,7 +72,7 @@ pub fn collective(comm: &Communicator, arguments: &Any<'_>, stream: usize) -> Py
     let output = output.map(|output| view(comm, &output, is_written, stream)).transpose()?;
     let [from, into] = [&input, &output].map(|side| side.as_ref().map_or(Region::EMPTY, View::region));
     let regions = if in_place { Regions::InPlace(from) } else { Regions::Apart(from, into) };
-    let views: Vec<View> = input.into_iter().chain(output).collect();
+    let mut views: Vec<View> = input.into_iter().chain(output).collect();
     let element = match &views[..] {
         [] => return Err(invalid(format!("{collective} was given no buffer"))),
         [input, output] if input.element != output.element => {
@@ -73,7 +83,7 @@ pub fn collective(comm: &Communicator, arguments: &Any<'_>, stream: usize) -> Py
         }
         [first, ..] => first.element,
     };
-    let call = Call {
+    let mut call = Call {
         op: if collective.reduces() { element::op(element, op.extract()?)? } else { Op::Sum },
         root,
         uneven: counts.map(|counts| uneven(&counts)).transpose()?,
@@ -81,6 +91,19 @@ pub fn collective(comm: &Communicator, arguments: &Any<'_>, stream: usize) -> Py
         timeout,
         ..Call::new(collective, element, regions)
     };
+    if let Some(compression) = compression {
+        let (name, residual): (Any<'_>, Maybe<'_>) = compression.extract()?;
+        let text: &str =
+            name.extract().map_err(|_| invalid(format!("compress is {name:?}; use \"int8\" or None")))?;
+        call.compression = Some(text.parse().map_err(|error: ignis::Error| invalid(error.to_string()))?);
+        if let Some(residual) = residual.map(|residual| view(comm, &residual, true, stream)).transpose()? {
+            if residual.element != DataType::F32.into() {
+                return Err(invalid(format!("the residual holds {}, but must hold f32", residual.element)));
+            }
+            call.residual = residual.region();
+            views.push(residual);
+        }
+    }
     Ok((call, views))
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use half::f16;
 
 use crate::arithmetic::Combine;
-
+use crate::float_mode;
 use crate::kernel::{EdgeLoop, Fold, fold_all, fold_edge};
 use crate::storage::{Stored, each, f16_to_f32, f32_to_f16};
 
@@ -67,6 +67,22 @@ impl InstructionSet {
         (whole, fold_edge::<T, C>)
     }
 
+    /// Runs a loop with these instructions, in the default floating-point mode.
+    ///
+    /// # Safety
+    /// The processor has the instructions, and the work is valid for the loop.
+    pub(crate) unsafe fn run<L: Loop<W>, W>(self, work: W) {
+        let function: unsafe fn(W) = match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => x86::run_avx2::<L, W>,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => x86::run_avx512::<L, W>,
+            _ => L::run::<Baseline>,
+        };
+        // SAFETY: the caller has checked the instructions and the work.
+        float_mode::with_default(|| unsafe { std::hint::black_box(function)(work) });
+    }
+
     /// The loop for long copies.
     pub(crate) fn copier(self, streamed: bool) -> unsafe fn(*const u8, *mut u8, usize) {
         match (self, streamed) {
@@ -118,6 +134,13 @@ pub trait Instructions {
     }
 }
 
+/// A loop over work of type `W`, which is compiled once for each instruction set.
+pub trait Loop<W> {
+    /// # Safety
+    /// The processor has the instructions `I`, and the work's pointers are valid.
+    unsafe fn run<I: Instructions>(work: W);
+}
+
 pub struct Baseline;
 
 impl Instructions for Baseline {
@@ -161,7 +184,7 @@ mod x86 {
     use crate::copy::copy_by_lines;
 
     macro_rules! instruction_set {
-        ($name:ident, $fold:ident, $copy:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
+        ($name:ident, $fold:ident, $copy:ident, $run:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
             pub struct $name;
 
             /// # Safety
@@ -178,6 +201,14 @@ mod x86 {
             pub unsafe fn $copy<const STREAMS: bool>(from: *const u8, into: *mut u8, bytes: usize) {
                 // SAFETY: the caller passes valid, disjoint ranges, on a processor that has these features.
                 unsafe { copy_by_lines::<$name, STREAMS>(from, into, bytes) }
+            }
+
+            /// # Safety
+            /// The work is valid for the loop, and the processor has these features.
+            #[target_feature(enable = $features)]
+            pub unsafe fn $run<L: Loop<W>, W>(work: W) {
+                // SAFETY: the caller passes valid work, on a processor that has these features.
+                unsafe { L::run::<$name>(work) }
             }
 
             impl Instructions for $name {
@@ -229,6 +260,7 @@ mod x86 {
         Avx2,
         fold_avx2,
         copy_avx2,
+        run_avx2,
         "avx2,f16c",
         __m128i,
         __m256,
@@ -240,6 +272,7 @@ mod x86 {
         Avx512,
         fold_avx512,
         copy_avx512,
+        run_avx512,
         "avx512f,avx512bw,avx512dq,avx512vl",
         __m256i,
         __m512,

@@ -12,10 +12,12 @@ mod copy;
 mod float_mode;
 mod instructions;
 mod kernel;
+mod quantise;
 mod storage;
 mod types;
 
 pub use copy::copy;
 pub use instructions::InstructionSet;
 pub use kernel::{Fold, Kernel, Operand, Store, scale};
+pub use quantise::{BLOCK, Dequantise, Quantise, Quantiser, quantised_bytes};
 pub use types::{DataType, Element, Op};

@@ -7,9 +7,10 @@ from _ignis_autoload import register
 
 from .._errors import Error
 from .._native import SharedMemory
+from ._compression import Int8State, int8_hook
 from ._recovery import error, shrink
 
-__all__ = ["error", "shared_zeros", "shrink"]
+__all__ = ["Int8State", "error", "int8_hook", "shared_zeros", "shrink"]
 
 register()
 # Programs catch PyTorch's errors, and the package itself must not import PyTorch.

@@ -76,7 +76,7 @@ class BackendIgnis(Operations, c10d.Backend):
             and (buffer := raw_if_plain(tensors[0]))
         ):
             self._calls += 1
-            call = (ALL_REDUCE, buffer, None, True, op, 0, None, None, seconds(opts.timeout))
+            call = (ALL_REDUCE, buffer, None, True, op, 0, None, None, seconds(opts.timeout), None)
             self._comms.host.collective(call, True, 0)
             return ENDED_WORK
         return super().allreduce(tensors, opts=opts, **keywords)

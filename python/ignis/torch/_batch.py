@@ -61,11 +61,13 @@ class Batch:
         op: tuple[str, float | None] = ("sum", None),
         root: int = 0,
         counts: tuple[list[int], list[int]] | None = None,
+        compression: tuple[str, Tensor] | None = None,
     ) -> None:
-        """Makes one call, which is in place if `source is target`."""
+        """Makes one call, in place if `source is target`. `compression` is a format and a residual."""
         in_place = source is target
         output = None if in_place else raw(target)
-        arguments = (which, raw(source), output, in_place, op[0], root, counts, op[1], self._timeout)
+        lossy = compression and (compression[0], raw(compression[1]))
+        arguments = (which, raw(source), output, in_place, op[0], root, counts, op[1], self._timeout, lossy)
         either = target if source is None else source
         device = either.device if either is not None and either.is_cuda else None
         if self.is_counted and device != self._device:

@@ -95,6 +95,13 @@ class Collectives:
             batch.add(calls.ALL_REDUCE, buffer, buffer, read_op(opts))
         return [tensor]
 
+    @_collective("all_reduce")
+    def _average_in_int8(self, batch: Batch, opts: Any, residual: Tensor, tensor: Tensor) -> list[Tensor]:
+        """For the elements that this rank quantises, `residual` gets what their sum lost."""
+        buffer = writable(tensor, batch.copies)
+        batch.add(calls.ALL_REDUCE, buffer, buffer, ("avg", None), compression=("int8", residual))
+        return [tensor]
+
     def _reduce_sparse(self, batch: Batch, opts: Any, tensor: Tensor) -> None:
         """Every rank gathers all the entries, and adds them. It blocks, since it must learn their number."""
         if read_op(opts) != ("sum", None):

@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use ignis::dynamic::{Call, Message, Region, Regions, Route, Work};
-use ignis::{Communicator, DataType, Op};
+use ignis::{Communicator, Compression, DataType, Op};
 
 use super::Options;
 use super::gpu::{Gpu, Processor};
@@ -25,6 +25,7 @@ pub struct Case {
     pub operation: Operation,
     pub data_type: DataType,
     pub op: Option<Op>,
+    pub compression: Option<Compression>,
     /// Elements in one block.
     pub count: usize,
 }
@@ -126,7 +127,12 @@ impl<'a> Bench<'a> {
         let (comm, data_type, root) = (self.comm.dynamic(), case.data_type, self.options.root);
         let work = if let Operation::Collective(collective) = case.operation {
             let call = Call::new(collective, data_type, Regions::Apart(input, output));
-            Work::Collective(Call { op: case.op.unwrap_or(Op::Sum), root, ..call })
+            Work::Collective(Call {
+                op: case.op.unwrap_or(Op::Sum),
+                root,
+                compression: case.compression,
+                ..call
+            })
         } else {
             let (rank, ranks) = (self.comm.rank(), self.comm.size());
             let (to, from) =

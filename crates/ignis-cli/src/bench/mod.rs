@@ -9,7 +9,7 @@ mod pattern;
 mod report;
 
 use ignis::raw::Launch;
-use ignis::{Communicator, DataType, Op};
+use ignis::{Communicator, DataType, LinkKind, Op};
 
 use self::gpu::{Gpu, Processor};
 use self::measure::{Bench, Case};
@@ -60,10 +60,12 @@ fn as_rank(comm: Communicator, options: &Options) -> Result<i32> {
     let gpu = bench.gpu.as_ref().map(Gpu::describe).transpose()?;
     let mut report = Report::begin(&bench.comm, gpu, options)?;
     for operation in options.operations() {
+        let compression = options.compression(operation);
+        let is_lossy = compression.is_some() && spans_domains(&bench.comm);
         for (data_type, op) in options.types_and_ops(operation) {
-            let pattern = Pattern::new(data_type, op.unwrap_or(Op::Sum), bench.comm.size());
+            let pattern = Pattern::new(data_type, op.unwrap_or(Op::Sum), bench.comm.size(), is_lossy);
             for count in counts(options, operation.blocks(bench.comm.size()), data_type) {
-                let case = Case { operation, data_type, op, count };
+                let case = Case { operation, data_type, op, compression, count };
                 report.add(&case, bench.measure(&case, &pattern)?)?;
             }
         }
@@ -74,6 +76,11 @@ fn as_rank(comm: Communicator, options: &Options) -> Result<i32> {
     }
     bench.comm.close()?;
     Ok(status)
+}
+
+/// Whether some ranks do not share memory. Only then does compression apply.
+fn spans_domains(comm: &Communicator) -> bool {
+    (0..comm.size()).filter_map(|peer| comm.link_kind(peer)).any(|kind| kind != LinkKind::SharedMemory)
 }
 
 /// The elements in one block, for each size. A size too small for the blocks is rounded up.

@@ -30,6 +30,7 @@ pub struct Part {
 }
 
 impl Operation {
+    pub const ALL_REDUCE: Self = Self::Collective(AllReduce);
     pub const BARRIER: Self = Self::Collective(Barrier);
 
     pub fn all() -> Vec<Self> {

@@ -4,7 +4,7 @@
 
 use std::fmt::Display;
 
-use ignis::{DataType, Op, Transport};
+use ignis::{Compression, DataType, Op, Transport};
 
 use super::gpu::Processor;
 use super::memory::Kind;
@@ -48,6 +48,9 @@ pub struct Options {
     /// Use this algorithm wherever it applies. Overrides IGNIS_ALGORITHM.
     #[arg(long, value_name = "NAME")]
     pub algorithm: Option<String>,
+    /// Compress all-reduces between hosts: int8. Their results are checked against its error bound.
+    #[arg(long, value_name = "FORMAT")]
+    compress: Option<Compression>,
     /// Use one buffer as both input and output.
     #[arg(long)]
     pub in_place: bool,
@@ -80,16 +83,28 @@ impl Options {
         if self.device == Processor::Cuda && self.memory != Kind::Heap {
             return Err("--memory chooses among kinds of host memory; leave it out with --device cuda".into());
         }
-        if self.operations().any(|operation| self.types_and_ops(operation).is_empty()) {
-            return Err("and, or and xor are for integers; add one, such as --type i32".into());
+        if self.device == Processor::Cuda && self.compress.is_some() {
+            return Err("--compress is for host memory; leave it out with --device cuda".into());
         }
-        Ok(())
+        let impossible = self.operations().find(|&operation| self.types_and_ops(operation).is_empty());
+        match impossible.map(|operation| self.compression(operation)) {
+            Some(Some(_)) => Err("--compress needs --type f32, f16 or bf16, and --op sum or avg".into()),
+            Some(None) => Err("and, or and xor are for integers; add one, such as --type i32".into()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn compression(&self, operation: Operation) -> Option<Compression> {
+        self.compress.filter(|_| operation == Operation::ALL_REDUCE)
     }
 
     /// Warns of options that none of the chosen collectives takes.
     pub fn warn_of_unused(&self) {
         if flatten(&self.ops).any(|op| op != Op::Sum) && !self.operations().any(Operation::reduces) {
             complain("warning: --op has no effect, because none of these collectives reduces");
+        }
+        if self.compress.is_some() && !self.operations().any(|operation| operation == Operation::ALL_REDUCE) {
+            complain("warning: --compress has no effect, because it applies only to all-reduce");
         }
         let has_root = |operation| matches!(operation, Operation::Collective(it) if it.has_root());
         if self.root != 0 && !self.operations().any(has_root) {
@@ -117,6 +132,9 @@ impl Options {
         let pairs = types.flat_map(|data_type| flatten(&self.ops).map(move |op| (data_type, op)));
         pairs
             .filter(|&(data_type, op)| op.supports(data_type))
+            .filter(|&(data_type, op)| {
+                self.compression(operation).is_none_or(|it| it.supports(data_type, op))
+            })
             .map(|(data_type, op)| (data_type, Some(op)))
             .collect()
     }

@@ -12,6 +12,7 @@ use super::Options;
 use super::gpu::Description;
 use super::measure::{Case, Measurement};
 use super::memory::Kind;
+use super::operation::Operation;
 use crate::{Result, Stdout};
 
 #[derive(Serialize)]
@@ -35,6 +36,7 @@ struct Row {
     count: usize,
     r#type: String,
     op: Option<String>,
+    compress: Option<String>,
     microseconds: f64,
     algorithm_gb_per_s: f64,
     bus_gb_per_s: f64,
@@ -60,6 +62,9 @@ impl Report {
                     "# algorithm: {algorithm}, only where it applies; IGNIS_LOG=trace names each call's"
                 )?;
             }
+            if let Some(compression) = options.compression(Operation::ALL_REDUCE) {
+                writeln!(Stdout, "# compression: {compression}, only for all-reduce, and not over shm")?;
+            }
             if let Some(Description { name, paths }) = &gpu {
                 let paths = paths.iter().cloned().reduce(|one, other| format!("{one} and {other}"));
                 writeln!(Stdout, "# device: {name}; paths: {}", paths.as_deref().unwrap_or("none"))?;
@@ -79,6 +84,7 @@ impl Report {
             count: case.count,
             r#type: case.data_type.to_string(),
             op: case.op.map(|op| op.to_string()),
+            compress: case.compression.map(|compression| compression.to_string()),
             microseconds,
             algorithm_gb_per_s: bandwidth,
             bus_gb_per_s: bandwidth * case.operation.bus_factor(self.ranks),

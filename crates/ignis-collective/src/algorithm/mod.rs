@@ -8,6 +8,7 @@
 
 mod bruck;
 mod chain;
+mod compressed;
 mod cost;
 mod direct;
 mod hierarchical;
@@ -30,10 +31,11 @@ use std::sync::Arc;
 
 use cost::{Estimate, Model};
 use schedule::RankView;
-pub(crate) use schedule::{Area, Operand, Receive, Round, Schedule, Span};
+pub(crate) use schedule::{Area, Conversion, Operand, Receive, Round, Schedule, Span};
 
 use crate::Result;
 use crate::base::settings::Settings;
+use crate::model::compression::Compression;
 use crate::model::request::Request;
 use crate::model::signature::Collective;
 use crate::model::topology::Topology;
@@ -41,7 +43,7 @@ use crate::model::topology::Topology;
 /// Each rank's slice of a fragment is a multiple of this many elements, for the vector units.
 const FRAGMENT_GRAIN: usize = 64;
 
-/// Every algorithm. Of two with the same modelled time, the planner takes the earlier.
+/// Every exact algorithm. Of two with the same modelled time, the planner takes the earlier.
 const ALGORITHMS: &[&dyn Algorithm] = &[
     &direct::Direct,
     &reduce_scatter_gather::ReduceScatterGather,
@@ -62,7 +64,7 @@ trait Algorithm: Sync {
     /// What `IGNIS_ALGORITHM` calls it, in lower case. Variants of one algorithm share a name.
     fn name(&self) -> &'static str;
 
-    /// Returns `None` unless the algorithm gives the call's exact result. All ranks must get the same answer.
+    /// Returns `None` unless the algorithm gives the result that the call asks for. All ranks must get the same answer.
     fn estimate(&self, model: &Model) -> Option<Estimate>;
 
     /// Adds one rank's rounds for one fragment of a call that `estimate` accepted. The caller ends the last.
@@ -104,10 +106,15 @@ pub(crate) fn check(settings: &Settings) -> Result<&'static str> {
 /// A plan from each algorithm that applies, with its modelled time in microseconds.
 pub(crate) fn candidates(request: &Request, topology: &Topology) -> impl Iterator<Item = (Plan, f64)> {
     let model = Model::new(request, topology);
-    ALGORITHMS.iter().filter_map(move |&algorithm| {
+    // Compression applies only between domains. Its blocks must not straddle fragments.
+    let (algorithms, grain) = match request.compression.filter(|_| topology.domains.len() > 1) {
+        Some(Compression::Int8) => (&[&compressed::COMPRESSED as &dyn Algorithm][..], ignis_reduce::BLOCK),
+        None => (ALGORITHMS, FRAGMENT_GRAIN * topology.size()),
+    };
+    algorithms.iter().filter_map(move |&algorithm| {
         let Estimate { max_len, time } = algorithm.estimate(&model)?;
         // Fragments are of equal length. After a short one, a link would reuse memory that the peer caches.
-        let (count, grain) = (model.count, FRAGMENT_GRAIN * topology.size());
+        let count = model.count;
         let balanced = || count.div_ceil(count.div_ceil(max_len)).next_multiple_of(grain).min(max_len);
         let fragment_len = if count > max_len { balanced() } else { max_len };
         Some((Plan { algorithm, fragment_len, fragments: count.div_ceil(fragment_len).max(1) }, time))

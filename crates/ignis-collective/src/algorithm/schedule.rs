@@ -74,10 +74,28 @@ pub(crate) struct Receive {
     pub reply: Option<usize>,
 }
 
+/// Arithmetic on this rank's own memory. Quantised blocks lie in [`Area::Staging`], and travel as its elements.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Conversion {
+    /// Quantises the sum of `own` and `others` quantised operands, which start `stride` staging elements apart.
+    /// The first element is element `position` of the call.
+    Quantise { into: Span, own: Span, first_other: Span, others: usize, stride: usize, position: usize },
+    /// Gives final results.
+    Dequantise { into: Span, from: Span },
+}
+
+impl Conversion {
+    pub fn written(self) -> Span {
+        let (Self::Quantise { into, .. } | Self::Dequantise { into, .. }) = self;
+        into
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Round {
     pub sends: Range<usize>,
     pub receives: Range<usize>,
+    pub conversions: Range<usize>,
     /// Whether the round receives into the spans that it sends, so that each byte must be sent first.
     pub overwrites: bool,
 }
@@ -89,6 +107,7 @@ pub(crate) struct Schedule {
     pub sends: Vec<Send>,
     pub receives: Vec<Receive>,
     pub operands: Vec<Operand>,
+    pub conversions: Vec<Conversion>,
 }
 
 impl Schedule {
@@ -97,6 +116,7 @@ impl Schedule {
         self.sends.clear();
         self.receives.clear();
         self.operands.clear();
+        self.conversions.clear();
     }
 
     pub(super) fn send(&mut self, peer: usize, from: Span) {
@@ -121,6 +141,12 @@ impl Schedule {
     /// The result is final, and rounded, unless `into` is in [`Area::Partial`].
     pub(super) fn reduce(&mut self, into: Span, operands: impl IntoIterator<Item = Operand>) {
         self.fill(into, operands, true);
+    }
+
+    pub(super) fn convert(&mut self, conversion: Conversion) {
+        if conversion.written().len > 0 {
+            self.conversions.push(conversion);
+        }
     }
 
     /// Notes that the next send returns the last reduction's result to the peer that supplied an operand.
@@ -149,15 +175,17 @@ impl Schedule {
                 send.zero_copy = ZeroCopy::Never;
             }
         }
-        if !sends.is_empty() || !receives.is_empty() {
-            self.rounds.push(Round { sends, receives, overwrites });
+        let conversions = last.conversions.end..self.conversions.len();
+        if !sends.is_empty() || !receives.is_empty() || !conversions.is_empty() {
+            self.rounds.push(Round { sends, receives, conversions, overwrites });
         }
     }
 
     /// The elements of a scratch area that the schedule uses.
     pub fn extent(&self, area: Area) -> usize {
-        let written = self.receives.iter().map(|receive| receive.into).filter(|span| span.area == area);
-        written.map(|span| span.start + span.len).max().unwrap_or(0)
+        let converted = self.conversions.iter().map(|conversion| conversion.written());
+        let written = self.receives.iter().map(|receive| receive.into).chain(converted);
+        written.filter(|span| span.area == area).map(|span| span.start + span.len).max().unwrap_or(0)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ignis_reduce::{DataType, Op};
+use ignis_reduce::{BLOCK, DataType, Op};
 
 use super::*;
 use crate::ErrorKind;
@@ -62,8 +62,52 @@ impl Rank {
         self.schedule.rounds.get(self.round).cloned()
     }
 
+    /// Runs a conversion, after checking that it shares no memory with another step of its round that one of them writes.
+    fn convert(&mut self, index: usize, round: &Round) {
+        let Schedule { sends, receives, operands, conversions, .. } = &self.schedule;
+        let (sources, into) = (sources_of(conversions[index]), conversions[index].written());
+        let receives = &receives[round.receives.clone()];
+        let others =
+            round.conversions.clone().filter(|&other| other != index).map(|other| conversions[other]);
+        for written in receives.iter().map(|it| it.into).chain(others.map(Conversion::written)) {
+            let is_apart = |&span: &Span| !self.compare(span, written).0;
+            assert!(sources.iter().chain([&into]).all(is_apart), "a round writes what a conversion uses");
+        }
+        let own = receives.iter().flat_map(|it| &operands[it.operands.clone()]);
+        let own = own.filter_map(|operand| if let Operand::Own(span) = *operand { Some(span) } else { None });
+        for read in sends[round.sends.clone()].iter().map(|it| it.from).chain(own).chain(sources.clone()) {
+            assert!(!self.compare(read, into).0, "a conversion writes what its round reads");
+        }
+
+        // The first address of a quantised block holds all its terms, which know their own indices.
+        let (block_len, mut result) = (ignis_reduce::quantised_bytes(1) / 2, vec![Terms::new(); into.len]);
+        let quantised = |element: usize| element / BLOCK * block_len;
+        for source in sources {
+            for (at, terms) in self.read(source).into_iter().enumerate() {
+                for term in terms {
+                    let place = match (source.area, into.area) {
+                        (Area::Staging, Area::Staging) => at,
+                        (Area::Staging, _) => at / block_len * BLOCK + term.1 % BLOCK,
+                        _ => quantised(at),
+                    };
+                    result[place].push(term);
+                }
+            }
+        }
+        if let Conversion::Quantise { own, position, .. } = conversions[index] {
+            assert!(
+                position.is_multiple_of(BLOCK) && self.read(own)[0][0].1 == position,
+                "a block is misplaced"
+            );
+        }
+        self.memory.extend(self.addresses(into).zip(result));
+    }
+
     fn begin_round(&mut self) {
         let Some(round) = self.current() else { return };
+        for index in round.conversions.clone() {
+            self.convert(index, &round);
+        }
         let (sends, receives) = (&self.schedule.sends[round.sends], &self.schedule.receives[round.receives]);
         for (index, receive) in receives.iter().enumerate() {
             for send in sends {
@@ -91,6 +135,16 @@ impl Rank {
             "two messages to one peer in a round"
         );
         sends.iter().position(|send| send.peer == peer).filter(|&index| !self.sent[index])
+    }
+}
+
+fn sources_of(conversion: Conversion) -> Vec<Span> {
+    match conversion {
+        Conversion::Quantise { own, first_other, others, stride, .. } => {
+            let other = |index| Span { start: first_other.start + index * stride, ..first_other };
+            (0..others).map(other).chain([own]).collect()
+        }
+        Conversion::Dequantise { from, .. } => vec![from],
     }
 }
 
@@ -187,6 +241,7 @@ fn request(collective: Collective, root: usize, count: usize) -> Request {
         op: Op::Sum,
         root,
         blocks: Blocks::Even(count),
+        compression: None,
         in_place: false,
     }
 }
@@ -202,7 +257,8 @@ fn planner(topology: Topology, algorithm: &str) -> Planner {
 fn check_plan(mut plan: Plan, request: &Request, planner: &Planner, in_place: fn(usize) -> bool, case: &str) {
     let (count, size) = (request.blocks.of(0, false).len(), planner.topology.size());
     if plan.fragment_len != usize::MAX {
-        (plan.fragment_len, plan.fragments) = (7, count.div_ceil(7).max(1));
+        let len = if request.compression.is_some() { 12 * BLOCK } else { 7 };
+        (plan.fragment_len, plan.fragments) = (len, count.div_ceil(len).max(1));
     }
     let requests =
         Vec::from_iter((0..size).map(|rank| Request { in_place: in_place(rank), ..request.clone() }));
@@ -250,6 +306,23 @@ fn every_plan_ends_with_the_right_result_on_any_topology_in_place_or_not() {
 }
 
 #[test]
+fn the_compressed_pipeline_ends_with_the_right_result_on_uneven_hosts() {
+    let algorithm = &compressed::Compressed { shortest_slice: BLOCK };
+    let short_chunks = Plan { algorithm, fragment_len: 0, fragments: 0 };
+    for hosts in [&[0, 1][..], &[0, 1, 1], &[0, 1, 0, 1, 0], &[0, 0, 1, 1, 2, 2], &[0, 1, 2, 3, 0]] {
+        let place = |&host| Place { domain: host, host, oversubscription: 1, is_throttled: false };
+        let planner = planner(Topology::new(hosts.iter().map(place).collect(), false), "auto");
+        for count in [0, 1, 15 * BLOCK + 3] {
+            let request =
+                Request { compression: Some(Compression::Int8), ..request(Collective::AllReduce, 0, count) };
+            for plan in [planner.choose(&request), short_chunks] {
+                check_plan(plan, &request, &planner, |rank| rank % 2 == 0, &format!("hosts {hosts:?}"));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_thousand_ranks_all_reduce() {
     let (planner, request) =
         (planner(Topology::uniform(125, 8), "auto"), request(Collective::AllReduce, 0, 1));
@@ -281,9 +354,11 @@ fn scratch_is_bounded_whatever_the_count() {
     let mut schedule = Schedule::default();
     for topology in [Topology::uniform(1, 8), Topology::uniform(5, 1), Topology::uniform(6, 4)] {
         let planner = planner(topology, "auto");
-        for request in
-            Collective::ALL.into_iter().flat_map(|it| [request(it, 0, 40_000), request(it, 0, 5 << 32)])
-        {
+        let compressed =
+            Request { compression: Some(Compression::Int8), ..request(Collective::AllReduce, 0, 5 << 32) };
+        let exact =
+            Collective::ALL.into_iter().flat_map(|it| [request(it, 0, 40_000), request(it, 0, 5 << 32)]);
+        for request in exact.chain([compressed]) {
             for (plan, _) in candidates(&request, &planner.topology) {
                 planner.write(&plan, &request, 1, 0, &mut schedule);
                 assert!(schedule.extent(Area::Partial) * 4 <= cost::SCRATCH_BYTES, "{plan:?}");

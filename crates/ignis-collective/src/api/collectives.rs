@@ -5,7 +5,7 @@ use ignis_reduce::Op;
 use super::buffer::sealed::Sides;
 use crate::cuda::{DeviceBuffers, DeviceCommunicator, Stream};
 use crate::dynamic::{Call, Collective, Counts, Work};
-use crate::{Buffers, Communicator, Failed, OwnedBuffers, Pending, Result};
+use crate::{Buffers, Communicator, Compression, Failed, OwnedBuffers, Pending, Result};
 
 /// Each collective is described once, and gets all three forms. Its arguments are set on the [`Call`].
 macro_rules! collectives {
@@ -101,7 +101,37 @@ collectives! {
     }
 }
 
+fn compressed<H>(buffers: &mut impl Sides<H>, op: Op, compression: Compression) -> Call {
+    Call { op, compression: Some(compression), ..describe(Collective::AllReduce, buffers) }
+}
+
 impl Communicator {
+    /// An [`all_reduce`](Self::all_reduce) that sends less data between hosts, and loses precision there.
+    ///
+    /// It takes the sum or average of `f32`, `f16` or `bf16`. All ranks get the same bits. Ranks that share memory
+    /// reduce exactly, so on one host this is `all_reduce`. [`Compression`] gives the error bound.
+    pub fn all_reduce_compressed(
+        &mut self,
+        mut buffers: impl Buffers,
+        op: Op,
+        compression: Compression,
+    ) -> Result<()> {
+        // SAFETY: the buffers are borrowed until the call has ended.
+        unsafe { self.inner.run(&compressed(&mut buffers, op, compression), None) }
+    }
+
+    /// Starts [`all_reduce_compressed`](Self::all_reduce_compressed), and returns at once.
+    pub fn start_all_reduce_compressed<B: OwnedBuffers>(
+        &mut self,
+        mut buffers: B,
+        op: Op,
+        compression: Compression,
+    ) -> Result<Pending<B>, Failed<B>> {
+        let call = compressed(&mut buffers, op, compression);
+        // SAFETY: the call's memory is that of `buffers`, whose elements stay put when it moves.
+        unsafe { self.start(Work::Collective(call), buffers, |buffers, _| buffers) }
+    }
+
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
         // SAFETY: a barrier has no memory.

@@ -168,6 +168,11 @@ impl DeviceExecutor {
                 return enqueuer.admit(CheckedWork::Messages(checked, timeout), streams);
             }
         };
+        if let Some(compression) = call.compression {
+            return Err(invalid(format!(
+                "{compression} compression is for host memory, not GPU memory; make this call without it"
+            )));
+        }
         let call = call.check(rank, size)?;
         let (data_type, mut factor) = (call.request.data_type, call.factor.map(Factor::Value));
         check_memory("input", call.input, false, data_type, device)?;

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use ignis_reduce::{DataType, Op};
 
+use crate::model::compression::Compression;
 use crate::model::element::ElementType;
 use crate::model::request::{Blocks, Request};
 use crate::model::signature::{Collective, Signature};
 use crate::{Error, ErrorKind, Result};
 
 /// A range of the caller's memory.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Region {
     pub(crate) start: *mut u8,
     pub(crate) bytes: usize,
@@ -104,6 +105,11 @@ pub struct Call {
     pub uneven: Option<Box<Counts>>,
     /// One element, at the front, by which this rank's input is multiplied before it is reduced.
     pub factor: Option<[u8; 8]>,
+    /// Makes an all-reduce lossy between domains.
+    pub compression: Option<Compression>,
+    /// Nothing, or an f32 for each element of a compressed call, apart from its other memory. For the elements that
+    /// this rank quantises, the call writes there what their sum lost. It leaves the others as they are.
+    pub residual: Region,
     /// Replaces the communicator's timeout. `Duration::MAX` is none.
     pub timeout: Option<Duration>,
 }
@@ -114,6 +120,7 @@ pub(crate) struct Checked {
     pub request: Request,
     pub input: Region,
     pub output: Region,
+    pub residual: Region,
     pub factor: Option<[u8; 8]>,
     pub timeout: Option<Duration>,
 }
@@ -140,6 +147,8 @@ impl Call {
             root: 0,
             uneven: None,
             factor: None,
+            compression: None,
+            residual: Region::EMPTY,
             timeout: None,
         }
     }
@@ -165,14 +174,37 @@ impl Call {
         }
     }
 
+    #[inline(never)]
+    fn check_compression(&self, compression: Compression) -> Result<()> {
+        let Self { collective, element, op, .. } = *self;
+        if collective != Collective::AllReduce {
+            return Err(invalid(format!("only all_reduce can be compressed, not {collective}")));
+        }
+        if !element.native().is_some_and(|data_type| compression.supports(data_type, op)) {
+            return Err(invalid(format!(
+                "{compression} compression is for the sum or avg of f32, f16 or bf16, not the {op} of {element}; \
+                 make this call without it"
+            )));
+        }
+        let (Regions::InPlace(input) | Regions::Apart(input, _)) = self.regions;
+        let needed = input.count(element, "buffer")?;
+        match self.residual.count(DataType::F32.into(), "residual")? {
+            count if count == 0 || count == needed => Ok(()),
+            count => Err(invalid(format!("the residual has {count} elements, but needs {needed}"))),
+        }
+    }
+
     #[inline]
     pub(crate) fn check(self, rank: usize, size: usize) -> Result<Checked> {
-        let Self { collective, element, .. } = self;
+        let Self { collective, element, compression, .. } = self;
         let data_type = element.carrier();
         let op = if collective.reduces() { self.op } else { Op::Sum };
         let root = if collective.has_root() { check_rank("root", self.root, size)? } else { 0 };
         if !op.supports(data_type) {
             return Err(invalid(format!("{op} is for integers, not {element}")));
+        }
+        if let Some(compression) = compression {
+            self.check_compression(compression)?;
         }
         let shares = self.shares(rank);
         let has_blocks = !matches!(
@@ -261,10 +293,11 @@ impl Call {
         let blocks = blocks.scaled(width >> data_type.size().trailing_zeros());
         let count = if let Blocks::Even(count) = blocks { Some(count) } else { None };
         Ok(Checked {
-            signature: Signature::new(collective, element, op, root, count),
-            request: Request { collective, data_type, op, root, blocks, in_place },
+            signature: Signature::new(collective, element, op, root, count).with(compression),
+            request: Request { collective, data_type, op, root, blocks, compression, in_place },
             input,
             output,
+            residual: self.residual,
             factor: self.factor.filter(|_| collective.reduces()),
             timeout: self.timeout,
         })

@@ -1,6 +1,7 @@
 //! Plain data that describes calls, and the ranks that make them.
 
 pub mod call;
+pub mod compression;
 pub mod element;
 pub mod recorder;
 pub mod request;

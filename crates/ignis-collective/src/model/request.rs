@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use ignis_reduce::{DataType, Op};
 
+use super::compression::Compression;
 use super::signature::Collective;
 
 /// How a buffer divides among the ranks, in elements.
@@ -48,6 +49,7 @@ pub(crate) struct Request {
     pub op: Op,
     pub root: usize,
     pub blocks: Blocks,
+    pub compression: Option<Compression>,
     /// Differs between ranks, so it must not change which messages are sent.
     pub in_place: bool,
 }

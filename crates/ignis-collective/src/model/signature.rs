@@ -6,6 +6,7 @@ use std::fmt;
 
 use ignis_reduce::{DataType, Op};
 
+use super::compression::Compression;
 use super::element::ElementType;
 use crate::{Error, ErrorKind};
 
@@ -47,8 +48,9 @@ const SEND: u64 = 13;
 const RECEIVE: u64 = 14;
 const REFUSED: u64 = 15;
 const UNEVEN: u64 = 1 << 12;
-/// A collective has no tag, so it uses that bit.
+/// A collective has no tag, so it uses those bits.
 const ON_DEVICE: u64 = 1 << 32;
+const INT8: u64 = 1 << 33;
 /// Where a type that is no `DataType` has the bits of its code beyond the first 4. A collective has them in
 /// place of a tag. A message has them above its count, since its signature is only shown and never compared.
 const ELEMENT_SHIFT: u32 = 38;
@@ -105,6 +107,16 @@ impl Signature {
 
     fn is_on_device(self) -> bool {
         self.collective().is_some() && self.code & ON_DEVICE != 0
+    }
+
+    /// The same collective, compressed or not.
+    #[inline]
+    pub fn with(self, compression: Option<Compression>) -> Self {
+        Self { code: self.code | compression.map_or(0, |Compression::Int8| INT8), ..self }
+    }
+
+    fn compression(self) -> Option<Compression> {
+        self.collective().filter(|_| self.code & INT8 != 0).map(|_| Compression::Int8)
     }
 
     pub fn collective(self) -> Option<Collective> {
@@ -187,6 +199,7 @@ impl fmt::Display for Signature {
             (Some(collective), _, root) => {
                 arguments.extend(collective.reduces().then(|| self.op()));
                 arguments.extend(collective.has_root().then(|| format!("root {root}")));
+                arguments.extend(self.compression().map(|it| format!("compressed to {it}")));
                 arguments.extend(self.is_on_device().then(|| "in GPU memory".into()));
             }
             (None, _, ANY_RANK) => arguments.push(format!("from any rank, tag {}", self.code >> 32)),
@@ -212,6 +225,8 @@ pub(crate) fn mismatch(sequence: u64, mut sides: [(usize, Signature); 2]) -> Err
         "root"
     } else if first.is_on_device() != second.is_on_device() {
         "kind of memory"
+    } else if first.compression() != second.compression() {
+        "compression"
     } else {
         "count"
     };

@@ -262,6 +262,22 @@ fn a_factor_is_read_from_the_gpu_when_the_stream_gets_there() {
     });
 }
 
+#[test]
+fn compression_is_refused() {
+    Job::processes(2).run(|this| {
+        let values = this.upload(&[3.0f32; 5]);
+        let regions = Regions::InPlace(Region::new(values.device_ptr() as _, 20));
+        let call = Call::new(Collective::AllReduce, DataType::F32, regions);
+        let work = Work::Collective(Call { compression: Some(ignis::Compression::Int8), ..call });
+        // SAFETY: the buffer outlives the call.
+        let error = unsafe { this.comm.dynamic().queue_on_stream(work, &this.stream).unwrap_err() };
+        assert!(
+            error.kind() == ignis::ErrorKind::InvalidArgument && error.to_string().contains("not GPU memory")
+        );
+        Case::sum(Collective::AllReduce, DataType::F32, 5).check(this);
+    });
+}
+
 mod stand_in {
     use super::*;
 

@@ -93,6 +93,25 @@ fn pairs_share_memory_within_a_host_and_use_tcp_between_hosts() {
 
 #[test]
 #[ignore = "needs root"]
+fn int8_is_within_its_error_bound_on_uneven_hosts() {
+    as_rank(|_| {
+        use ignis::DataType::{Bf16, F16, F32};
+        let mut comm = Communicator::from_env()?;
+        for (data_type, op, count) in
+            [(F32, Op::Sum, 0), (F16, Op::Avg, 1), (Bf16, Op::Sum, 3001), (F32, Op::Avg, 600_001)]
+        {
+            assert_eq!(crate::error_bound::check(&mut comm, data_type, op, count)?, count > 1);
+        }
+        Ok(())
+    });
+    let network = Network::ipv4(3);
+    for hosts in [&[0, 1, 0, 1, 0][..], &[0, 1, 2, 1]] {
+        all_say(&spread(&network, &job(hosts.len()), hosts), &["ok"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn all_ranks_get_the_same_bits_and_reproducible_gives_the_serial_loop() {
     as_rank(|rank| {
         let mut comm = Communicator::from_env()?;

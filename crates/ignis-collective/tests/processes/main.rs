@@ -7,6 +7,9 @@ mod cloned_hosts;
 mod cost;
 mod delivery;
 mod encryption;
+#[cfg(target_os = "linux")]
+#[path = "../suite/error_bound.rs"]
+mod error_bound;
 mod faults;
 #[cfg(target_os = "linux")]
 mod forks;

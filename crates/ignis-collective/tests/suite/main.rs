@@ -3,6 +3,8 @@
 mod algorithms;
 mod arguments;
 mod collectives;
+mod compression;
+mod error_bound;
 mod messages;
 mod mismatches;
 mod nonblocking;

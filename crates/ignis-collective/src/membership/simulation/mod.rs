@@ -45,6 +45,7 @@ impl Scenario {
             op: Op::Sum,
             root: if collective.has_root() { rng.usize(..size) } else { 0 },
             blocks: Blocks::Even(if collective == Collective::Barrier { 0 } else { 16 }),
+            compression: None,
             in_place: false,
         };
         Self {

@@ -5,11 +5,12 @@ use std::slice;
 
 use ignis_reduce::{Fold, Kernel, Store};
 
+use super::conversion::Converter;
 use super::links::Links;
 use super::scratch::{Scratch, lack_of_memory};
 use crate::algorithm::{Area, Operand, Plan, Receive, Round, Schedule, Span};
 use crate::base::log::log_later;
-use crate::model::call::Checked;
+use crate::model::call::{Checked, Region};
 use crate::model::recorder::Entry;
 use crate::model::request::{Blocks, Request};
 use crate::model::signature::{Signature, mismatch};
@@ -74,12 +75,14 @@ pub struct ScheduleRunner {
     scratch: [Scratch; 2],
     /// A scaled copy of the input, in words for their alignment.
     scaled: Vec<u64>,
+    residual: Region,
 
     round: usize,
     /// For each send, receive and operand of the schedule: its cursor, its elements, and whether its header came.
     sent: Vec<Cursor>,
     received: Vec<Option<usize>>,
     is_checked: Vec<bool>,
+    converter: Converter,
     /// The operands of the reduction being made.
     gathered: Vec<ignis_reduce::Operand>,
     /// Set when a header shows that the peer has made different calls. The failure detector finds out where they parted.
@@ -103,6 +106,7 @@ impl ScheduleRunner {
         self.header = entry.header();
         self.areas[Area::Input as usize].start = call.input.start.expose_provenance();
         self.areas[Area::Output as usize].start = call.output.start.expose_provenance();
+        self.residual = call.residual;
         self.rewind();
         // SAFETY: `begin`'s caller keeps the input valid.
         call.factor.map_or(Ok(()), |factor| unsafe { self.scale_input(call, factor, links) })
@@ -174,6 +178,7 @@ impl ScheduleRunner {
         self.sent.fill(Cursor::default());
         self.received.fill(None);
         self.is_checked.fill(false);
+        self.converter = Converter::default();
     }
 
     /// # Safety
@@ -270,11 +275,31 @@ impl ScheduleRunner {
         if moved {
             links.wake(LANE, self.peers(&round));
         }
+        if self.converter.next < round.conversions.end {
+            self.convert(links);
+            moved = true;
+            finished &= self.converter.next == round.conversions.end;
+        }
         if !finished {
             return Ok(if moved { Progress::Moved } else { Progress::Idle });
         }
         self.round += 1;
         if self.round < self.schedule.rounds.len() { Ok(Progress::Moved) } else { self.next_fragment(links) }
+    }
+
+    /// Runs one piece of the round's conversions.
+    #[inline(never)]
+    fn convert(&mut self, links: &Links) {
+        let Some(Planned { request, .. }) = &self.planned else { return };
+        let (mut converter, ranks) = (self.converter, links.state.topology.size());
+        let residual = (!self.residual.is_empty()).then(|| self.residual.start.cast());
+        // SAFETY: plans stay inside their areas, no transfer of a round uses what its conversions write, and the
+        // residual's length was checked.
+        unsafe {
+            converter
+                .step(&self.schedule.conversions, request, ranks, residual, |span| self.locate(span, 0).0)
+        };
+        self.converter = converter;
     }
 
     #[inline]

@@ -44,8 +44,10 @@ impl CacheKey {
         let overlap = distance < input.bytes || distance.wrapping_neg() < output.bytes;
         let flags =
             u8::from(in_place) | u8::from(input.start.is_null()) << 1 | u8::from(output.start.is_null()) << 2;
-        let arguments = u64::from(u32::from_le_bytes([call.collective as u8, call.op as u8, flags, 0]))
-            | u64::from(call.element.code()) << 32;
+        let compression = call.compression.map_or(0, |compression| compression as u8 + 1);
+        let arguments =
+            u64::from(u32::from_le_bytes([call.collective as u8, call.op as u8, flags, compression]))
+                | u64::from(call.element.code()) << 32;
         let key = Self {
             arguments,
             root: call.root,

@@ -5,6 +5,7 @@
 //! out of it: every entry catches one, and fails the engine, which lets go of that memory.
 
 mod collective;
+mod conversion;
 mod fast_path;
 mod links;
 mod messages;
