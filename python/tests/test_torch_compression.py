@@ -105,3 +105,16 @@ def test_what_cannot_be_compressed_is_refused(rank):
     ]:
         with pytest.raises(RuntimeError, match=words):
             averaged(model, gradient_of(rank))
+
+
+@as_ranks
+def test_a_gradient_scaler_skips_the_step_that_overflows_on_one_rank(rank):
+    model = hooked(GivenGradients(torch.float32))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler("cpu")
+    for size, scale, has_moved in [(1e36 if rank == 2 else 1, 2**15, False), (1, 2**15, True)]:
+        optimizer.zero_grad()
+        scaler.scale(model(gradient_of(rank) * size)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        largest = max(it.abs().max().item() for it in model.parameters())
+        assert (scaler.get_scale(), largest) == (scale, pytest.approx(int(has_moved), rel=0.01))

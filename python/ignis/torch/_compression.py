@@ -24,10 +24,12 @@ class Int8State:
         self._residuals: dict[Tensor, Tensor] = {}
         self._has_overflowed = False
 
-    def _residual_of(self, bucket: dist.GradBucket) -> Tensor:
-        if bucket.index() == 0 and self._has_overflowed:
+    def _begin_step(self) -> None:
+        if self._has_overflowed:
             # The last step is void, and what it left out may be far larger than the gradients to come.
             self._buckets, self._residuals, self._has_overflowed = {}, {}, False
+
+    def _residual_of(self, bucket: dist.GradBucket) -> Tensor:
         parameters = bucket.parameters()
         ids = [id(parameter) for parameter in parameters]
         known_ids, residual = self._buckets.get(bucket.index(), ([], None))
@@ -51,11 +53,12 @@ def int8_hook(state: Int8State, bucket: dist.GradBucket) -> Future[Tensor]:
     backend = backend_of(group, gradients.device)
     if not isinstance(backend, Collectives):
         raise UsageError('int8_hook needs a process group whose backend is "ignis"')
-    residual = None if gradients.is_sparse else state._residual_of(bucket)
-    if residual is None:
-        work = dist.all_reduce(gradients.div_(group.size()), group=group, async_op=True)
-        return work.get_future().then(lambda done: done.value()[0])  # type: ignore[union-attr]
+    if bucket.index() == 0:
+        state._begin_step()
+    if gradients.is_sparse:
+        return backend.allreduce([gradients.div_(group.size())]).get_future().then(lambda it: it.value()[0])
 
+    residual = state._residual_of(bucket)
     # A 16-bit gradient would round most of the residual away.
     values = gradients.float() if gradients.element_size() < 4 else gradients
     values.add_(residual)
