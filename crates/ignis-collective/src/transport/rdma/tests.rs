@@ -92,7 +92,9 @@ fn a_queue_pair_that_fails_in_mid_message_is_replaced_by_tcp() {
             pair.ends.iter().all(|end| end.demand().unwrap().paths.is_empty()).then_some(())
         });
         for (end, socket) in pair.ends.iter().zip(tcp_sockets()) {
-            assert!(end.add_path(Channel::new(socket)).is_some_and(|cause| !cause.is_empty()));
+            let mut channel = Channel::new(socket);
+            channel.id = 1;
+            assert!(end.add_path(channel).is_some_and(|cause| !cause.is_empty()));
             assert_eq!(end.transport(), "tcp");
         }
         std::thread::scope(|scope| {

@@ -40,6 +40,8 @@ use crate::transport::{Control, Demand, Direction, WaitSet, share};
 const BULK: usize = 32 << 10;
 /// More paths are asked for once this much bulk has passed, so a pair with only small messages has one.
 const BULK_BEFORE_STRIPING: u64 = 1 << 20;
+/// The peer never answers for a path that it has not had, so only this many are remembered.
+const MOST_DROPPED: usize = 64;
 /// How often a sender that waits for room looks at how its paths are doing.
 const LOOK_EVERY: Duration = Duration::from_millis(4);
 
@@ -75,6 +77,12 @@ pub struct Multipath {
     /// The bytes that `read` has given, and how many of them the peer is sure to learn of.
     received: u64,
     reported: u64,
+    /// How many of them any segment or message has acknowledged.
+    mentioned: u64,
+    /// For each path that the peer has yet to drop too: its id, and how many bytes it gave.
+    dropped: VecDeque<(u64, u64)>,
+    /// Whether bytes are missing of which the peer has no copy.
+    has_gap: bool,
     /// Bytes that were taken from their paths before their turn, by their offsets. They do not overlap.
     early: BTreeMap<u64, Vec<u8>>,
     /// The path of the latest segment, unless that was bulk, and when all paths were last read.
@@ -101,6 +109,9 @@ impl Multipath {
             sampled: Instant::now(),
             received: 0,
             reported: 0,
+            mentioned: 0,
+            dropped: VecDeque::new(),
+            has_gap: false,
             early: BTreeMap::new(),
             expected: None,
             searched: Instant::now(),
@@ -137,10 +148,14 @@ impl Multipath {
             self.salvage(index);
         }
         let path = self.paths.remove(index);
+        if path.shares_kernel {
+            self.dropped.truncate(MOST_DROPPED - 1);
+            self.dropped.push_front((id, path.read));
+        }
         self.queue_again(path.unacknowledged.into_iter().map(|(segment, _)| segment));
         self.failure = Some(Arc::new(error));
         // This also makes both endpoint threads look at the stream, and one of them dial.
-        self.tell_peer(PathMessage::Lost { path: id, received: self.received });
+        self.tell_peer(PathMessage::Lost { path: id, received: self.received, safe_until: path.safe_until });
         self.wake();
     }
 
@@ -180,6 +195,9 @@ impl Multipath {
     /// A stream with no path waits for one, for as long as the endpoint is connected to the peer.
     fn check(&self) -> io::Result<()> {
         match &self.failure {
+            _ if self.has_gap => {
+                Err(io::Error::other("something on this host has discarded data in its socket"))
+            }
             Some(failure) if self.paths.is_empty() && self.control.peer.strong_count() == 0 => {
                 Err(share(failure))
             }

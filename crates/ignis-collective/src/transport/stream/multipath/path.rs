@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::BULK;
 use super::rate::{FIRST_GUESS, Rate};
-use super::segment::{Header, LONGEST_HEADER, Segment};
+use super::segment::{Header, LONGEST_HEADER, Segment, SparePool};
 use crate::transport::stream::{Stream, as_uninit, copy_to_uninit};
 
 /// Read along with a header, so that a small segment takes one system call.
@@ -29,6 +29,8 @@ pub struct Path {
     /// Whether both ends are sockets of one Linux kernel. Bytes that it has acknowledged can be read even after a
     /// reset, so the sender need not copy them.
     pub shares_kernel: bool,
+    /// How many of the written bytes are safe in that way.
+    pub safe_until: u64,
 
     /// The bytes that `stream` has taken, headers included.
     pub written: u64,
@@ -72,6 +74,7 @@ impl Path {
             far: socket.as_ref().and_then(|socket| socket.peer_address()).map(|address| address.ip()),
             socket,
             shares_kernel: false,
+            safe_until: 0,
             written: 0,
             outgoing: None,
             is_resending: false,
@@ -128,10 +131,21 @@ impl Path {
     }
 
     /// How many of the first bytes of a segment need no copy, now that `written` are, header included.
-    pub fn safe_bytes(&self, header: &Header, written: usize) -> usize {
+    pub fn safe_bytes(&mut self, header: &Header, written: usize) -> usize {
         let socket = self.socket.as_deref().filter(|_| self.shares_kernel && written >= BULK);
-        let missing = socket.and_then(Socket::unacknowledged).unwrap_or(written);
+        let Some(missing) = socket.and_then(Socket::unacknowledged) else { return 0 };
+        self.safe_until = (self.written + written as u64).saturating_sub(missing as u64);
         written.saturating_sub(missing).saturating_sub(header.bytes())
+    }
+
+    /// Frees the segments that need no copy any more, now that the peer has read so much of the stream.
+    pub fn release(&mut self, received: u64, spare: &SparePool) {
+        while let Some((segment, end)) = self.unacknowledged.front()
+            && (segment.end() <= received || *end <= self.safe_until)
+        {
+            let freed = self.unacknowledged.pop_front().and_then(|(it, _)| Arc::into_inner(it.bytes));
+            spare.give_back(freed.unwrap_or_default());
+        }
     }
 
     /// Takes on a segment of which `written` bytes, header included, are written already. `segment` may lack its

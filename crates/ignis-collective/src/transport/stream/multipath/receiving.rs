@@ -47,8 +47,11 @@ impl Multipath {
                 break;
             }
         }
-        if self.received - self.reported >= (self.limit / 4).min(ACKNOWLEDGE_EVERY) {
-            self.reported = self.received;
+        // A peer that only sends never reads the segments that carry acknowledgements.
+        if self.received - self.reported >= self.limit / 2
+            || self.received - self.mentioned >= ACKNOWLEDGE_EVERY
+        {
+            (self.reported, self.mentioned) = (self.received, self.received);
             self.tell_peer(PathMessage::Received(self.received));
         }
         // Another link's thread may be asleep on a socket whose bytes this call has taken.

@@ -17,7 +17,7 @@ const PADDED_FROM: u32 = 4 << 10;
 pub const LONGEST_SEGMENT: usize = 1 << 20;
 /// The allocator is quick enough for shorter buffers.
 const POOLED_FROM: usize = 16 << 10;
-const MOST_SPARE_BYTES: usize = 8 << 20;
+const MOST_SPARE_BYTES: usize = 4 << 20;
 
 /// On the wire, the four fields are little-endian and in this order.
 #[derive(Clone, Copy, Debug, PartialEq)]

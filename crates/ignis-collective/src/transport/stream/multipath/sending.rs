@@ -41,6 +41,7 @@ impl Multipath {
         slice(parts, safe, length - safe).for_each(|part| bytes.extend_from_slice(part));
         let segment = Segment { start: self.sent + safe as u64, bytes: Arc::new(bytes) };
         self.paths[index].keep(header, segment, written);
+        self.paths[index].release(self.acknowledged, &self.spare);
         self.paths[index].is_resending = false;
         self.sent += length as u64;
         if let Err(error) = begun {
@@ -53,7 +54,8 @@ impl Multipath {
         Ok(length)
     }
 
-    fn header(&self, start: u64, length: usize) -> Header {
+    fn header(&mut self, start: u64, length: usize) -> Header {
+        self.mentioned = self.received;
         let unacknowledged = start.saturating_sub(self.acknowledged) as u32;
         Header { start, received: self.received, length: length as u32, unacknowledged }
     }
@@ -112,12 +114,7 @@ impl Multipath {
             self.wake();
         }
         self.acknowledged = received;
-        for path in &mut self.paths {
-            while path.unacknowledged.front().is_some_and(|(segment, _)| segment.end() <= received) {
-                let freed = path.unacknowledged.pop_front().and_then(|(it, _)| Arc::into_inner(it.bytes));
-                self.spare.give_back(freed.unwrap_or_default());
-            }
-        }
+        self.paths.iter_mut().for_each(|path| path.release(received, &self.spare));
         self.resend.retain(|segment| segment.end() > received);
     }
 

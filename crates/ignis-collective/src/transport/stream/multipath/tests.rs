@@ -156,6 +156,19 @@ fn what_has_arrived_outlives_its_path_and_the_peer() {
 }
 
 #[test]
+fn bytes_that_are_gone_for_good_give_an_error() {
+    let mut network = Network::new(1000);
+    network.add_path(1 << 20);
+    network.write(0, 1000);
+    (network.ends[0].0.paths[0].safe_until, network.ends[1].0.paths[0].shares_kernel) = (500, true);
+    network.reset(0);
+    network.read(0, 1);
+    network.serve(1);
+    let error = network.ends[1].0.read(&mut [std::mem::MaybeUninit::uninit()]).unwrap_err();
+    assert!(error.to_string().contains("discarded"), "{error}");
+}
+
+#[test]
 fn each_path_gets_a_share_in_proportion_to_its_rate() {
     let mut network = Network::new(LIMIT as usize * 40);
     for (index, rate) in [300e6, 100e6, 1e6].into_iter().enumerate() {
