@@ -7,33 +7,38 @@
 #![forbid(unsafe_code)]
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ignis_os::descriptors::{self, StandardError};
-use ignis_os::{limits, local};
+use ignis_os::descriptors::StandardError;
+use ignis_os::local;
 
 use super::holder::Holder;
 use super::launch::{Master, slurm};
+use super::lookup::{HostName, Lookup, not_found, resolve, unresolved};
 use super::rendezvous::Rendezvous;
 use super::torch_store::{Publisher, TorchStore};
 use super::{Launch, Stop};
 use crate::base::hex;
-use crate::base::settings::{Settings, unreadable, variable};
-use crate::net::{Address, Binding, Key, Listeners, interfaces, parse_address};
+use crate::base::settings::Settings;
+use crate::net::{Address, Binding, Exposure, Key, Listeners, interfaces, parse_address};
 use crate::{Error, ErrorKind, Result};
 
 const LOCAL: &str = "all ranks on its host (no MASTER_ADDR, or LOCAL_WORLD_SIZE equal to WORLD_SIZE)";
 const OVER_TCP: &str = "ranks on several hosts (MASTER_ADDR, and no LOCAL_WORLD_SIZE equal to WORLD_SIZE)";
+/// How long a rank waits for the first lookup of `MASTER_ADDR`. Rank 0 needs none, and the others look again as they dial.
+const FIRST_LOOKUP: Duration = Duration::from_secs(1);
 
 pub(crate) struct RendezvousAddress {
     pub(super) addresses: Vec<Address>,
+    /// The name that the TCP addresses come from, if it may yet lead to others.
+    pub(super) name: Option<HostName>,
     pub(super) key: Key,
     /// Whether the rendezvous was listening before any rank could call, so that a refusal is final.
     pub(super) is_open: bool,
     /// What to check if the rendezvous cannot be reached.
-    pub(super) advice: &'static str,
+    pub(super) advice: String,
     /// Which kind of rendezvous the launcher's variables imply. All ranks must have the same.
     pub(super) kind: &'static str,
     /// The rendezvous itself, if it runs in this process.
@@ -65,15 +70,24 @@ impl RendezvousAddress {
         // The size is left out, so that ranks which disagree on it meet.
         let job = hex(&Key::new(&[]).sign(&launch.identity())[..12]);
         let [name, name_beside_tcp] = [format!("ignis-meet-{job}"), format!("ignis-meet-{job}-tcp")];
-        let open =
-            |listeners| Holder::start(Rendezvous::new(listeners, key, secret.is_none(), Role::RankZero));
+        // A bad value is reported at the rendezvous, so that every rank hears of it.
+        let exposure = Exposure::read(settings).unwrap_or_default();
+        let open = |listeners, advice| {
+            let shared_ports = shared_ports(&listeners, &exposure);
+            let mut rendezvous = Rendezvous::new(listeners, key, secret.is_none(), Role::RankZero);
+            (rendezvous.advice, rendezvous.shared_ports) = (advice, shared_ports);
+            Holder::start(rendezvous)
+        };
         let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
         // A second rank 0 dials the first, which then fails the job on all ranks.
         let as_second = |name, kind| Self {
             addresses: vec![Address::Local(name)],
+            name: None,
             key,
             is_open: true,
-            advice: "another process is rank 0 here; give each its own RANK, and each job its own MASTER_PORT",
+            advice:
+                "another process is rank 0 here; give each its own RANK, and each job its own MASTER_PORT"
+                    .into(),
             kind,
             holder: None,
             _publisher: None,
@@ -83,39 +97,42 @@ impl RendezvousAddress {
         let Some(master) = &launch.master else {
             if launch.rank == 0 {
                 match local::Listener::bind(&name) {
-                    Ok(listener) => holder = Some(open(Listeners { local: Some(listener), tcp: Vec::new() })),
+                    Ok(listener) => {
+                        holder = Some(open(Listeners { local: Some(listener), tcp: Vec::new() }, None))
+                    }
                     Err(error) if is_taken(&error) => return Ok(as_second(name, LOCAL)),
                     Err(error) => return Err(Error::system("open a local socket", error)),
                 }
             }
             return Ok(Self {
                 addresses: [name, name_beside_tcp].map(Address::Local).into(),
+                name: None,
                 key,
                 is_open: launch.rank == 0,
-                advice: "if it runs on another host, set MASTER_ADDR; if not, give all ranks the same MASTER_PORT",
+                advice:
+                    "if it runs on another host, set MASTER_ADDR; if not, give all ranks the same MASTER_PORT"
+                        .into(),
                 kind: LOCAL,
                 holder,
                 _publisher: None,
             });
         };
 
-        let mut addresses = locate(master, launch.port, settings, stop)?;
-        let own = interfaces().unwrap_or_default();
-        let is_own = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified() || own.iter().any(|it| it.1 == ip);
+        let (mut addresses, host_name) = locate(master, launch.port, stop)?;
+        let is_own = are_own();
         let is_here = addresses.iter().any(|address| is_own(address.ip()));
-        let (mut store, mut publisher) = (None, None);
+        let (mut store, mut publisher, mut port) = (None, None, launch.port);
         if launch.store_holds_port {
             // A process may make several communicators, and the store keeps the earlier ones' keys.
             static MADE: AtomicU64 = AtomicU64::new(0);
-            let (connection, address) = TorchStore::connect(&addresses, settings.peer_timeout, stop)?;
-            addresses.sort_by_key(|other| *other != address);
+            let (connection, address) = TorchStore::connect(&addresses, host_name.clone(), settings, stop)?;
+            addresses.retain(|other| *other != address);
+            addresses.insert(0, address);
             store =
                 Some((connection, format!("/ignis/{job}/{}/{}", launch.size, MADE.fetch_add(1, Relaxed))));
         }
         if launch.rank == 0 {
-            let binding = choose_binding(master, is_here, settings)?;
-            // A bad value is reported at the rendezvous, so that every rank hears of it.
-            let binding = binding.within(crate::net::Exposure::read(settings).unwrap_or_default());
+            let binding = choose_binding(master, is_here, settings)?.within(exposure.clone());
             // The job does not need this socket, so it goes on without.
             let beside = store.is_none().then(|| local::Listener::bind(&name_beside_tcp));
             let (tcp, bound) =
@@ -135,21 +152,49 @@ impl RendezvousAddress {
             // If the master is another host, a rank 0 that is already there should hear of this one.
             addresses.retain(|_| !is_here && store.is_none());
             publisher = store.map(|(store, name)| store.publish(name, bound[0].port(), stop)).transpose()?;
-            holder = Some(open(Listeners { local: beside.and_then(Result::ok), tcp }));
+            port = bound[0].port();
+            let advice = match master {
+                Master::Host(host) if !is_here => format!(
+                    "MASTER_ADDR={host} was not an address of rank 0's host, so check that it leads there, and that {}",
+                    firewall(port)
+                ),
+                _ => format!("check that they have started, and that {}", firewall(port)),
+            };
+            let advice = (!binding.is_loopback()).then_some(advice);
+            holder = Some(open(Listeners { local: beside.and_then(Result::ok), tcp }, advice));
             addresses.extend(bound);
         } else if let Some((store, name)) = &mut store {
-            let port = store.wait_for(name, settings.timeout, stop)?;
+            port = store.wait_for(name, settings.timeout, stop)?;
             addresses.iter_mut().for_each(|address| address.set_port(port));
         }
         let advice = match launch.store_holds_port {
-            true => "rank 0 has just failed, or a firewall blocks its port",
+            true => "check that rank 0 has not just failed",
             false => "check that all ranks have the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE",
         };
+        let advice = format!("{advice}, and that {}", firewall(port));
         let is_open = launch.rank == 0 || launch.store_holds_port;
         let other_kind = (is_here && !is_open).then_some(Address::Local(name));
         let addresses = addresses.into_iter().map(Address::Tcp).chain(other_kind).collect();
-        Ok(Self { addresses, key, is_open, advice, kind: OVER_TCP, holder, _publisher: publisher })
+        let name = host_name.filter(|_| !is_open);
+        Ok(Self { addresses, name, key, is_open, advice, kind: OVER_TCP, holder, _publisher: publisher })
     }
+}
+
+/// The end of the advice for a TCP rendezvous that cannot be reached.
+pub(super) fn firewall(port: u16) -> String {
+    format!("no firewall blocks TCP port {port} on the way to the rendezvous")
+}
+
+/// How many ports `IGNIS_PORTS` has, if one of them is the rendezvous's.
+pub(super) fn shared_ports(listeners: &Listeners, exposure: &Exposure) -> Option<usize> {
+    let port = listeners.tcp.first()?.local_address()?.port();
+    exposure.ports.clone().filter(|ports| ports.contains(&port)).map(Iterator::count)
+}
+
+/// Tells the addresses of this host from others.
+pub(super) fn are_own() -> impl Fn(IpAddr) -> bool {
+    let own = interfaces().unwrap_or_default();
+    move |ip| ip.is_loopback() || ip.is_unspecified() || own.iter().any(|it| it.1 == ip)
 }
 
 /// Where rank 0 listens.
@@ -161,12 +206,10 @@ fn choose_binding(master: &Master, is_here: bool, settings: &Settings) -> Result
         Master::Nodes(_) => "",
     };
     match parse_address(host) {
-        // It may be that of a NAT or a Kubernetes service, but more often rank 0 is on the wrong host.
-        Some(_) if !is_here => requested()?.filter(|binding| !binding.is_loopback()).ok_or_else(|| {
-            let remedy = "rank 0's host does not have this address; give one that it has, or, if this one is \
-                          forwarded to it, set IGNIS_INTERFACE to where it should listen (0.0.0.0 for everywhere)";
-            unreadable("MASTER_ADDR", host, remedy)
-        }),
+        // It may be that of a NAT or a Kubernetes service, which forwards it to any address of this host.
+        Some(_) if !is_here => {
+            requested()?.filter(|binding| !binding.is_loopback()).map_or_else(|| Binding::everywhere(&[]), Ok)
+        }
         Some(address) if !address.is_unspecified() => Ok(Binding::exactly(address)),
         _ if host.eq_ignore_ascii_case("localhost") => Ok(Binding::loopback()),
         // A host's own name often resolves to loopback there, and to its real address elsewhere.
@@ -174,11 +217,18 @@ fn choose_binding(master: &Master, is_here: bool, settings: &Settings) -> Result
     }
 }
 
-fn locate(master: &Master, port: u16, settings: &Settings, stop: Stop<'_>) -> Result<Vec<SocketAddr>> {
-    let nodes = match master {
-        Master::Host(host) => return locate_host(host, port, settings, stop),
-        Master::Nodes(nodes) => nodes,
-    };
+/// The master's addresses for now, and its name if that is worth looking up again.
+fn locate(master: &Master, port: u16, stop: Stop<'_>) -> Result<(Vec<SocketAddr>, Option<HostName>)> {
+    match master {
+        Master::Nodes(nodes) => Ok((locate_nodes(nodes, port)?, None)),
+        Master::Host(host) => match HostName::new(host, port) {
+            Some(name) => Ok((Lookup::once(&name, FIRST_LOOKUP, stop)?, Some(name))),
+            None => Ok((resolve(host, port).map_err(|error| not_found(host, error))?, None)),
+        },
+    }
+}
+
+fn locate_nodes(nodes: &[String], port: u16) -> Result<Vec<SocketAddr>> {
     let (mut addresses, mut unknown, mut failure) = (Vec::new(), Vec::new(), None);
     for node in nodes {
         match resolve(node, port) {
@@ -197,48 +247,6 @@ fn locate(master: &Master, port: u16, settings: &Settings, stop: Stop<'_>) -> Re
         return Err(unresolved("SLURM_STEP_NODELIST", unknown[0], failure, remedy));
     }
     Ok([addresses, found.concat()].concat())
-}
-
-/// Kubernetes publishes a pod's name only once the pod runs, so there a name that is unknown is waited for.
-fn locate_host(host: &str, port: u16, settings: &Settings, stop: Stop<'_>) -> Result<Vec<SocketAddr>> {
-    const PAUSES_PER_LOOKUP: u32 = 10;
-    let is_name = host.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
-    let (begun, waits) = (Instant::now(), is_name && variable("KUBERNETES_SERVICE_HOST").is_some());
-    loop {
-        match resolve(host, port) {
-            Err(error)
-                if waits
-                    && !limits::is_exhaustion(&error)
-                    && settings.timeout.is_none_or(|it| begun.elapsed() < it) =>
-            {
-                for _ in 0..PAUSES_PER_LOOKUP {
-                    stop().map_or(Ok(()), Err)?;
-                    std::thread::sleep(Duration::from_millis(50));
-                }
-            }
-            found => {
-                let remedy = "give rank 0's address, or a name that resolves, with no port";
-                return found.map_err(|error| unresolved("MASTER_ADDR", host, error, remedy));
-            }
-        }
-    }
-}
-
-fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-    match parse_address(host) {
-        Some(address) => Ok(vec![(address, port).into()]),
-        None if host.eq_ignore_ascii_case("localhost") => {
-            Ok(vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()])
-        }
-        None => descriptors::open_inside(|| (host, port).to_socket_addrs()).map(Iterator::collect),
-    }
-}
-
-fn unresolved(name: &str, host: &str, error: io::Error, remedy: &str) -> Error {
-    match limits::is_exhaustion(&error) {
-        true => Error::system(format_args!("look up {host}"), error),
-        false => unreadable(name, host, format!("{error}; {remedy}")),
-    }
 }
 
 fn warn_of_no_secret(address: SocketAddr) {

@@ -9,20 +9,22 @@ use ignis_os::local;
 
 use super::UniqueId;
 use super::address::Role;
+use super::connection::Connection;
+use super::dialer::Dialer;
 use super::join::{RankInfo, places};
-use super::protocol::Reply;
-use super::rendezvous::Rendezvous;
+use super::protocol::{Numbered, ROUNDS, Reply};
+use super::rendezvous::{Rendezvous, Verdict};
 use crate::Error;
 use crate::base::{hex, random};
 use crate::endpoint::InterfaceAddress;
 use crate::harness::decode;
 use crate::model::topology::Topology;
-use crate::net::{Acceptor, Answer, Channel, Handshake, Key, Listeners, Preamble};
+use crate::net::{Acceptor, Answer, Channel, Handshake, Hello, Key, Listeners, Preamble, SilenceLimits};
 
-/// Ids, the handshake and its framing, and the rendezvous's rounds. The first byte chooses.
+/// Ids, the handshake and its framing, the rendezvous's rounds, and both sides of a session. The first byte chooses.
 pub fn bootstrap(bytes: &[u8]) -> usize {
     let Some((choice, bytes)) = bytes.split_first() else { return 0 };
-    match choice % 7 {
+    match choice % 9 {
         0 => {
             let mut rendezvous = Rendezvous::new(Listeners::default(), Key::new(&[]), false, Role::RankZero);
             decode(bytes)
@@ -62,6 +64,8 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
             drop(sender);
             0
         }
+        7 => sessions(bytes),
+        8 => replies(bytes),
         _ => {
             let (listener, _sender) = send(bytes);
             let Ok(Some(socket)) = listener.socket().accept() else { return 0 };
@@ -69,6 +73,38 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
             std::iter::from_fn(|| channel.receive::<Reply>().ok()?).count()
         }
     }
+}
+
+/// Ranks dial, and send requests that may be repeated or out of order.
+fn sessions(bytes: &[u8]) -> usize {
+    let mut rendezvous = Rendezvous::new(Listeners::default(), Key::new(&[]), false, Role::RankZero);
+    let step = |((rank, session, dial, purpose), is_encrypted, request): (
+        (u8, u8, u8, u8),
+        u8,
+        Option<Numbered>,
+    )| {
+        let (from, connection, is_encrypted) = ((rank % 4).into(), (session % 2).into(), is_encrypted == 3);
+        let hello = Hello { from, to: dial.into(), connection, purpose, is_encrypted, ..Hello::default() };
+        if rendezvous.judge(&hello) == Verdict::Accept {
+            rendezvous.accept(hello, None, Duration::ZERO);
+        }
+        if let Some(request) = request.and_then(|it| rendezvous.session(&hello)?.take(it, Duration::ZERO)) {
+            rendezvous.hear(from as usize, request, Duration::ZERO);
+        }
+        rendezvous.turn(&mut rendezvous.ranks());
+    };
+    decode(bytes).map(step).count()
+}
+
+/// A rank takes no more replies than a join has, however often they are repeated.
+fn replies(bytes: &[u8]) -> usize {
+    let limits = SilenceLimits { peer_timeout: Duration::from_secs(30), pause_timeout: None };
+    let dialer = Dialer::new(Vec::new(), Key::new(&[]), Hello::default(), limits.peer_timeout);
+    let mut connection = Connection::new(dialer, None, limits, Default::default());
+    let count = decode(bytes).map(|reply| (connection.take(reply), connection.serve())).count();
+    let replies = &connection.replies;
+    assert!(replies.len() <= ROUNDS && replies.iter().rev().skip(1).all(Result::is_ok));
+    count
 }
 
 /// A listener of our own, with a connection waiting that has sent the bytes.

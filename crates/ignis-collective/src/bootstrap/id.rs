@@ -9,14 +9,13 @@ use std::str::FromStr;
 use ignis_os::local;
 use serde::{Deserialize, Serialize};
 
-use super::address::{RendezvousAddress, Role};
+use super::address::{RendezvousAddress, Role, firewall, shared_ports};
 use super::holder::Holder;
 use super::rendezvous::Rendezvous;
 use crate::base::settings::Settings;
 use crate::base::{hex, random};
 use crate::model::call::invalid;
-use crate::net::Binding;
-use crate::net::{Address, Key, Listeners, PROTOCOL};
+use crate::net::{Address, Binding, Exposure, Key, Listeners, PROTOCOL};
 use crate::{Error, ErrorKind, Result};
 
 const BYTES: usize = 128;
@@ -42,21 +41,34 @@ impl UniqueId {
         let mut id = Self(Contents { secret: random(), addresses: Vec::new() });
         let mut listeners =
             Listeners { local: local::Listener::bind(&id.local_name()).ok(), tcp: Vec::new() };
+        let mut ports = None;
         if beyond_this_host || listeners.local.is_none() {
             let binding = match &settings.interface {
                 Some(interface) => Binding::requested(interface)?,
                 None if beyond_this_host => Binding::everywhere(&[])?,
                 None => Binding::loopback(),
             };
-            let binding = binding.exposed(crate::net::Exposure::read(settings)?);
-            (listeners.tcp, id.0.addresses) = binding.listen_for_rendezvous(0)?;
+            let exposure = Exposure::read(settings)?;
+            (listeners.tcp, id.0.addresses) = binding.exposed(exposure.clone()).listen_for_rendezvous(0)?;
+            ports = shared_ports(&listeners, &exposure);
             while postcard::to_slice(&id.0, &mut [0; BYTES - CONTENTS_AT]).is_err() {
                 id.0.addresses.pop();
             }
         }
-        Holder::start(Rendezvous::new(listeners, id.key(), false, Role::Independent(settings.timeout)))
-            .register(id.local_name())?;
+        let mut rendezvous = Rendezvous::new(listeners, id.key(), false, Role::Independent(settings.timeout));
+        rendezvous.shared_ports = ports;
+        rendezvous.advice = id.firewall().map(|it| format!("check that they have started, and that {it}"));
+        Holder::start(rendezvous).register(id.local_name())?;
         Ok(id)
+    }
+
+    /// The advice on firewalls, unless the id is for one host.
+    fn firewall(&self) -> Option<String> {
+        self.0
+            .addresses
+            .iter()
+            .find(|address| !address.ip().is_loopback())
+            .map(|address| firewall(address.port()))
     }
 
     fn key(&self) -> Key {
@@ -69,11 +81,19 @@ impl UniqueId {
 
     pub(crate) fn rendezvous_address(&self) -> RendezvousAddress {
         let tcp = self.0.addresses.iter().copied().map(Address::Tcp);
+        let advice =
+            "an id is good once, while its maker lives, and on the IGNIS_INTERFACE that it was made with";
+        let firewall = self.firewall().map(|it| {
+            format!(
+                "; check that {it}; the maker's IGNIS_PORTS and IGNIS_ADVERTISE set that port and address"
+            )
+        });
         RendezvousAddress {
             addresses: [Address::Local(self.local_name())].into_iter().chain(tcp).collect(),
+            name: None,
             key: self.key(),
             is_open: true,
-            advice: "an id is good once, while its maker lives, and on the IGNIS_INTERFACE that it was made with",
+            advice: format!("{advice}{}", firewall.unwrap_or_default()),
             kind: "a unique id",
             holder: Holder::find(&self.local_name()),
             _publisher: None,

@@ -96,7 +96,14 @@ pub(crate) fn withdraw(
     // A rank that is about to return an error must not wait long for a rendezvous that may never open, or be lost too.
     let timeout = (!rendezvous.is_open || cause.kind() == ErrorKind::RankLost).then_some(REPORT_TIMEOUT);
     let limits = SilenceLimits { peer_timeout: settings.peer_timeout, pause_timeout: None };
-    let applicant = Applicant { rank, size, stop: &|| None, lease: None, awaited: Arc::default() };
+    let applicant = Applicant {
+        rank,
+        size,
+        is_encrypted: settings.encrypt,
+        stop: &|| None,
+        lease: None,
+        awaited: Arc::default(),
+    };
     once_there_is_room(|| Client::connect(rendezvous, &applicant, limits, timeout))?.report(&cause)
 }
 
@@ -187,8 +194,7 @@ impl Client<'_> {
             processors.resize(processors.len().max(processor / 8 + 1), 0);
             processors[processor / 8] |= 1 << (processor % 8);
         }
-        let socket = &lock(&self.connection).channel.socket;
-        let route = socket.local_address().zip(socket.peer_address());
+        let route = lock(&self.connection).ends;
         RankInfo {
             nonce: random(),
             host: blake3::hash(host.as_bytes()).as_bytes().as_chunks().0[0],

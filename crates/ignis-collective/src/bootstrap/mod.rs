@@ -7,6 +7,8 @@
 mod address;
 mod client;
 mod connection;
+mod contact;
+mod dialer;
 #[cfg(any(test, fuzzing))]
 pub mod harness;
 mod holder;
@@ -14,9 +16,11 @@ mod id;
 mod join;
 mod launch;
 mod locality;
+mod lookup;
 mod protocol;
 mod quota;
 mod rendezvous;
+mod session;
 mod torch_store;
 
 use std::sync::{Arc, Mutex};
@@ -31,12 +35,13 @@ pub use launch::Launch;
 pub(crate) type Stop<'a> = &'a dyn Fn() -> Option<crate::Error>;
 
 /// A rank that wants to join.
-pub(crate) struct Applicant<'a> {
+pub(crate) struct Applicant<'a, 'lease> {
     pub rank: usize,
     pub size: usize,
+    pub is_encrypted: bool,
     pub stop: Stop<'a>,
     /// The endpoint thread, which sends the rank's heartbeats while its own thread is busy.
-    pub lease: Option<&'a crate::endpoint::Lease>,
+    pub lease: Option<&'lease crate::endpoint::Lease>,
     /// Gets the first of the ranks that the rendezvous waits for.
     pub awaited: Arc<Mutex<Vec<usize>>>,
 }

@@ -1,4 +1,9 @@
 //! What ranks and their rendezvous say to each other.
+//!
+//! A rank has one *session* for a join. A local socket ends only with its process, but a TCP connection may be reset
+//! or cut, and the rank then dials again. Each dial's `Hello` has the rank in `from`, the session's random number in
+//! `connection`, and the dial's own number in `to`. On a new connection the rank repeats all its requests and the
+//! rendezvous its latest replies, and each passes over those that it has had.
 
 #![forbid(unsafe_code)]
 
@@ -15,6 +20,14 @@ use crate::net::SilenceLimits;
 
 /// Four rounds make the roster. In the last, each rank says that it has reached its neighbours.
 pub const ROUNDS: usize = 5;
+/// The ranks open their own listeners after this many.
+pub const ROUNDS_BEFORE_LISTENING: usize = 3;
+
+/// The `purpose` of a dial by a rank that has had a reply. A rendezvous that does not know the session denies it.
+pub const RESUMES: u8 = 1;
+
+/// A request, after the number of those that came before it. Heartbeats are not counted.
+pub type Numbered = (u32, Request);
 
 /// Tells processes apart, even on hosts of one name and in containers that reuse ids.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -56,21 +69,27 @@ pub enum Request {
         location: Location,
         process: ProcessKey,
         limits: SilenceLimits,
+        /// Whether the connection is one that the rank would replace.
+        resumes: bool,
     },
     Contribute(Vec<u8>),
     Fail(WireError),
     /// The rank's timeout has passed.
     GiveUp(Duration),
     Heartbeat,
+    /// The last message of a rank that resumes. Until it comes, the rendezvous listens for that rank.
+    Leave,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     /// This is also the rendezvous's heartbeat.
     Waiting(Progress),
-    /// Every rank's payload.
-    Round(Vec<Vec<u8>>),
+    /// The round's number, and every rank's payload.
+    Round(usize, Vec<Vec<u8>>),
     Failed(WireError),
+    /// The answer to [`Request::Leave`].
+    Farewell,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -85,4 +104,6 @@ pub struct Progress {
     pub contributions: usize,
     /// The first of the ranks that this round waits for.
     pub missing: Vec<usize>,
+    /// Whether the rendezvous has given its port to a rank, so that no session can resume.
+    pub has_freed_port: bool,
 }

@@ -12,13 +12,14 @@ use ignis_os::doorbell::Doorbell;
 use ignis_os::poller::Poller;
 
 use super::address::Role;
-use super::protocol::{ProcessKey, Progress, ROUNDS, Reply, Request};
+use super::protocol::{ProcessKey, Progress, RESUMES, ROUNDS, ROUNDS_BEFORE_LISTENING, Reply, Request};
+use super::session::Session;
 use crate::base::MOST_RANKS;
 use crate::base::clock::RunningClock;
 use crate::base::error::name_ranks;
 use crate::base::naming::Location;
 use crate::base::settings::USUAL_PEER_TIMEOUT;
-use crate::net::{Acceptor, Channel, Key, Listeners, SilenceLimits};
+use crate::net::{Acceptor, Channel, Hello, Key, Listeners, SilenceLimits};
 use crate::{Error, ErrorKind};
 
 /// The most that a rank contributes in a round.
@@ -35,39 +36,42 @@ const REPORT_EVERY: Duration = Duration::from_millis(250);
 /// The limits until a rank has given its own.
 const USUAL_LIMITS: SilenceLimits = SilenceLimits { peer_timeout: USUAL_PEER_TIMEOUT, pause_timeout: None };
 
-struct Client {
-    channel: Channel,
-    heard: Duration,
-    /// Whether it runs in this process, and so takes the rendezvous with it when it exits.
-    is_holder: bool,
-}
-
-impl Client {
-    fn is_silent(&self, limits: SilenceLimits, now: Duration) -> bool {
-        let host_answered = || now.saturating_sub(self.channel.socket.host_silence());
-        now >= self.heard.saturating_add(limits.peer_timeout)
-            && now >= limits.deadline(self.heard, host_answered())
-    }
+/// What to do with a dial that has proved the key.
+#[derive(PartialEq)]
+pub(super) enum Verdict {
+    Accept,
+    Defer,
+    Deny,
 }
 
 pub struct Rendezvous {
     acceptor: Acceptor,
+    /// Whether it takes new sessions. It listens for longer than that, for the ranks that may have to dial again.
+    is_admitting: bool,
     key: Key,
     role: Role,
+    /// What to check if ranks do not come.
+    pub(super) advice: Option<String>,
+    /// How many ports `IGNIS_PORTS` has, if the rendezvous listens on one of them.
+    pub(super) shared_ports: Option<usize>,
     clock: RunningClock,
     /// The most that the clock may move before the next turn.
     longest_sleep: Duration,
     /// The first rank to arrive, and the size that it gave.
     size: Option<(usize, usize)>,
+    /// The first rank to contribute, and whether it encrypts.
+    encryption: Option<(usize, bool)>,
     limits: Option<SilenceLimits>,
-    clients: BTreeMap<usize, Client>,
-    /// Those that have been sent their last reply. They hang up first, because closing on a request that has not
+    clients: BTreeMap<usize, Session>,
+    /// Those that have been sent their last reply. They leave first, because closing on a request that has not
     /// been read would reset the connection and lose the reply.
-    told: Vec<Client>,
+    told: Vec<Session>,
     /// Every rank that has come, with where it runs once it has said.
     arrivals: BTreeMap<usize, Option<Location>>,
     payloads: BTreeMap<usize, Vec<u8>>,
     round: usize,
+    /// The reply of the round before, for a rank whose connection has lost it.
+    last_round: Option<Reply>,
     progress: Progress,
     next_report: Duration,
     next_heartbeat: Duration,
@@ -86,17 +90,22 @@ impl Rendezvous {
         let (size, limits, clients, told, arrivals, payloads, outcome) = Default::default();
         Self {
             acceptor: Acceptor::new(listeners, own_user_only),
+            is_admitting: true,
             key,
             role,
+            advice: None,
+            shared_ports: None,
             clock: RunningClock::new(),
             longest_sleep: Duration::ZERO,
             size,
+            encryption: None,
             limits,
             clients,
             told,
             arrivals,
             payloads,
             round: 0,
+            last_round: None,
             progress: Progress {
                 holder: Location::here(),
                 holder_key: ProcessKey::own(),
@@ -120,7 +129,17 @@ impl Rendezvous {
     /// Lets a launched rank 0 open its next rendezvous. That of a unique id goes on telling the ranks that come late.
     pub(super) fn free_address(&mut self) {
         if matches!(self.role, Role::RankZero) {
+            self.is_admitting = false;
             self.acceptor.stop_listening();
+        }
+    }
+
+    /// Closes the listeners that no rank needs any more, so that the same address can hold the next rendezvous.
+    fn stop_admitting(&mut self) {
+        self.is_admitting = false;
+        match self.clients.values().chain(&self.told).any(Session::may_resume) {
+            true => self.acceptor.keep_one_kind_of_listener(),
+            false => self.acceptor.stop_listening(),
         }
     }
 
@@ -128,7 +147,7 @@ impl Rendezvous {
         self.limits.unwrap_or(USUAL_LIMITS)
     }
 
-    /// The ranks that are connected and have not had their last reply.
+    /// The ranks that have come and have not had their last reply.
     pub(super) fn ranks(&self) -> Vec<usize> {
         self.clients.keys().copied().collect()
     }
@@ -164,8 +183,8 @@ impl Rendezvous {
 
     /// Watches the sockets of these ranks, and those of no rank. Returns whether the system took them all.
     pub(super) fn watch(&self, poller: &Poller, ranks: &[usize]) -> bool {
-        let clients = ranks.iter().filter_map(|&rank| Some((self.clients.get(&rank)?.channel.watch(), rank)));
-        let others = self.acceptor.watches().chain(self.told.iter().map(|client| client.channel.watch()));
+        let clients = ranks.iter().filter_map(|&rank| Some((self.clients.get(&rank)?.watch()?, rank)));
+        let others = self.acceptor.watches().chain(self.told.iter().filter_map(Session::watch));
         let watches = clients.chain(others.map(|watch| (watch, MOST_RANKS)));
         watches.filter(|(watch, key)| poller.watch(watch, *key).is_err()).count() == 0
     }
@@ -174,29 +193,11 @@ impl Rendezvous {
     fn admit(&mut self, now: Duration) -> Vec<usize> {
         let mut admitted = Vec::new();
         for incoming in self.acceptor.poll(now, |_| Some(self.key)) {
-            let rank = incoming.hello.from.min(MOST_RANKS as u128) as usize;
-            if rank == MOST_RANKS {
-                incoming.deny();
-                continue;
-            } else if self.should_try_later(rank, incoming.hello.process) {
-                incoming.defer();
-                continue;
-            }
-            let process = incoming.hello.process;
-            let mut client = Client { channel: incoming.accept(), heard: now, is_holder: false };
-
-            if let Entry::Vacant(entry) = self.clients.entry(rank) {
-                entry.insert(client);
-                self.arrivals.entry(rank).or_default();
-                admitted.push(rank);
-                self.outcome.iter_mut().for_each(|(_, until)| *until = now + LATECOMERS);
-            } else {
-                let message = format!(
-                    "two processes joined as rank {rank}, of which the second has the id {process}; give each process its own rank, and each job its own MASTER_PORT or unique id"
-                );
-                self.fail(Error::about(ErrorKind::Mismatch, [rank], message), now);
-                self.outcome.iter().for_each(|(reply, _)| client.channel.send(reply));
-                self.told.push(client);
+            let hello = incoming.hello;
+            match self.judge(&hello) {
+                Verdict::Deny => incoming.deny(),
+                Verdict::Defer => incoming.defer(),
+                Verdict::Accept => admitted.push(self.accept(hello, Some(incoming.accept()), now)),
             }
         }
         if let Some(error) = self.acceptor.take_exhaustion() {
@@ -208,6 +209,56 @@ impl Rendezvous {
             self.fail(error, now);
         }
         admitted
+    }
+
+    /// The session that a dial belongs to, if it has begun.
+    pub(super) fn session(&mut self, hello: &Hello) -> Option<&mut Session> {
+        let untold = self.clients.get_mut(&(hello.from as usize));
+        untold.into_iter().chain(&mut self.told).find(|session| session.is_dialled_by(hello))
+    }
+
+    pub(super) fn judge(&mut self, hello: &Hello) -> Verdict {
+        match self.session(hello).map(|session| session.hello.to) {
+            _ if hello.from >= MOST_RANKS as u128 => Verdict::Deny,
+            // The rank has given this dial up, and a later one has overtaken it.
+            Some(latest) if hello.to <= latest => Verdict::Defer,
+            Some(_) => Verdict::Accept,
+            None if hello.purpose == RESUMES => Verdict::Deny,
+            None if !self.is_admitting || self.should_try_later(hello.from as usize, hello.process) => {
+                Verdict::Defer
+            }
+            None => Verdict::Accept,
+        }
+    }
+
+    /// Begins or resumes a session, and returns its rank.
+    pub(super) fn accept(&mut self, hello: Hello, channel: Option<Channel>, now: Duration) -> usize {
+        let rank = hello.from as usize;
+        // A rank that has contributed to this round has had the reply of the last.
+        let missed = self.last_round.as_ref().filter(|_| !self.payloads.contains_key(&rank));
+        if let Some(client) = self.clients.get_mut(&rank).filter(|client| client.is_dialled_by(&hello)) {
+            client.resume(hello, channel);
+            missed.into_iter().for_each(|reply| client.send(reply));
+            client.send(&Reply::Waiting(self.progress.clone()));
+        } else if let Some(client) = self.told.iter_mut().find(|client| client.is_dialled_by(&hello)) {
+            client.resume(hello, channel);
+            let outcome = self.outcome.iter().map(|(reply, _)| reply);
+            missed.into_iter().chain(outcome).for_each(|reply| client.send(reply));
+        } else if let Entry::Vacant(entry) = self.clients.entry(rank) {
+            entry.insert(Session::new(hello, channel, now));
+            self.arrivals.entry(rank).or_default();
+            self.outcome.iter_mut().for_each(|(_, until)| *until = now + LATECOMERS);
+        } else {
+            let message = format!(
+                "two processes joined as rank {rank}, of which the second has the id {}; give each process its own rank, and each job its own MASTER_PORT or unique id",
+                hello.process
+            );
+            self.fail(Error::about(ErrorKind::Mismatch, [rank], message), now);
+            let mut second = Session::new(hello, channel, now);
+            self.outcome.iter().for_each(|(reply, _)| second.send(reply));
+            self.told.push(second);
+        }
+        rank
     }
 
     fn should_try_later(&self, rank: usize, process: u32) -> bool {
@@ -225,24 +276,21 @@ impl Rendezvous {
     }
 
     fn listen(&mut self, rank: usize, now: Duration) {
-        while let Some(client) = self.clients.get_mut(&rank) {
-            match client.channel.receive() {
-                Ok(None) => break,
-                Ok(Some(request)) => {
-                    client.heard = now;
-                    self.hear(rank, request, now);
-                }
-                // It has given up its dial just as that succeeded, and may dial again to say why.
-                Err(_) if self.arrivals[&rank].is_none() => {
-                    self.clients.remove(&rank);
-                    self.arrivals.remove(&rank);
-                }
-                Err(_) => {
-                    self.clients.remove(&rank);
-                    let message = format!("rank {rank} died while the ranks were joining");
-                    self.fail(Error::about(ErrorKind::RankLost, [rank], message), now);
-                }
-            }
+        while let Some(request) = self.clients.get_mut(&rank).and_then(|client| client.receive(now)) {
+            self.hear(rank, request, now);
+        }
+        let Some(client) = self.clients.get(&rank) else { return };
+        if !client.has_left && !client.is_gone(now, self.acceptor.has_dialers()) {
+            let check = client.next_check().map_or(Duration::MAX, |time| time.max(now + Self::RETRY / 4));
+            self.next_report = self.next_report.min(check);
+        } else if self.arrivals[&rank].is_none() {
+            // It has given up its dial just as that succeeded, and may dial again to say why.
+            self.clients.remove(&rank);
+            self.arrivals.remove(&rank);
+        } else {
+            self.told.extend(self.clients.remove(&rank).filter(|client| client.has_left));
+            let message = format!("rank {rank} died while the ranks were joining");
+            self.fail(Error::about(ErrorKind::RankLost, [rank], message), now);
         }
     }
 
@@ -251,8 +299,8 @@ impl Rendezvous {
             Error::about(ErrorKind::Connection, [rank], format!("rank {rank} sent a request past the limits"))
         };
         match request {
-            Request::Heartbeat => {}
-            Request::Arrive { size, location, process, limits } => {
+            Request::Heartbeat | Request::Leave => {}
+            Request::Arrive { size, location, process, limits, .. } => {
                 self.arrivals.insert(rank, Some(location));
                 self.welcome(rank, process, limits, now);
                 let (first, agreed) = *self.size.get_or_insert((rank, size));
@@ -267,7 +315,11 @@ impl Rendezvous {
             Request::Contribute(payload) if payload.len() > LONGEST_PAYLOAD || rank >= self.size() => {
                 self.fail(past_limits(), now)
             }
-            Request::Contribute(payload) => drop(self.payloads.insert(rank, payload)),
+            // A round goes out only once all have contributed, so none does if they disagree on encryption.
+            Request::Contribute(payload) => match self.check_encryption(rank) {
+                Ok(()) => drop(self.payloads.insert(rank, payload)),
+                Err(error) => self.fail(error, now),
+            },
             Request::Fail(fault) => {
                 let error = Error::from(fault);
                 // A rank that cannot be reached has no fault in its addresses if it has fallen silent here too.
@@ -283,6 +335,8 @@ impl Rendezvous {
                 let missing: Vec<usize> = self.missing().collect();
                 let denial = self.acceptor.last_denial.as_ref();
                 let hint = denial.map(|why| format!("; a process was turned away because {why}"));
+                let advice = self.advice.as_ref().filter(|_| self.round == 0);
+                let hint = hint.or(advice.map(|advice| format!("; {advice}")));
                 let message = format!(
                     "{} did not join within {limit:?}{}",
                     name_ranks(&missing),
@@ -292,6 +346,20 @@ impl Rendezvous {
                 self.outcome.iter_mut().for_each(|(_, until)| *until = now);
             }
         }
+    }
+
+    /// This is not checked on arrival, since a rank whose settings cannot be read arrives to say so.
+    fn check_encryption(&mut self, rank: usize) -> Result<(), Error> {
+        let is_encrypted = self.clients.get(&rank).is_some_and(|client| client.hello.is_encrypted);
+        let (first, agreed) = *self.encryption.get_or_insert((rank, is_encrypted));
+        if is_encrypted == agreed {
+            return Ok(());
+        }
+        let (on, off) = if is_encrypted { (rank, first) } else { (first, rank) };
+        let message = format!(
+            "rank {on} has IGNIS_ENCRYPT=1, but rank {off} has IGNIS_ENCRYPT=0; give all ranks the same"
+        );
+        Err(Error::about(ErrorKind::Mismatch, [on.min(off), on.max(off)], message))
     }
 
     /// Takes the failure of a rank of this process, which need not be connected. Returns the first failure.
@@ -321,8 +389,7 @@ impl Rendezvous {
         }
         if let Some(client) = self.clients.get_mut(&rank) {
             client.is_holder = is_holder;
-            client.channel.follow(process.watch());
-            client.channel.send(&Reply::Waiting(self.progress.clone()));
+            client.send(&Reply::Waiting(self.progress.clone()));
         }
     }
 
@@ -339,16 +406,35 @@ impl Rendezvous {
         if self.outcome.is_some() || self.payloads.is_empty() || self.payloads.len() < self.size() {
             return false;
         }
-        // Before any rank goes on, so that the same address can hold the next rendezvous.
-        self.acceptor.stop_listening();
-        let reply = Reply::Round(std::mem::take(&mut self.payloads).into_values().collect());
+        // This finds a process that is connected but is none of the ranks.
+        if let Err(error) = self.ranks().into_iter().try_for_each(|rank| self.check_encryption(rank)) {
+            self.fail(error, now);
+            return false;
+        }
+        // Before any rank goes on, since it may then look for the next rendezvous.
+        self.stop_admitting();
+        let reply = Reply::Round(self.round, std::mem::take(&mut self.payloads).into_values().collect());
         self.round += 1;
+        if self.round == ROUNDS_BEFORE_LISTENING {
+            self.free_port_if_needed();
+        }
         if self.round == ROUNDS {
-            self.outcome = Some((reply, now));
+            (self.outcome, self.last_round) = (Some((reply, now)), None);
         } else {
-            self.clients.values_mut().for_each(|client| client.channel.send(&reply));
+            self.clients.values_mut().for_each(|client| client.send(&reply));
+            self.last_round = Some(reply);
         }
         true
+    }
+
+    /// A join that cannot resume its last rounds is better than one that fails for lack of a port.
+    fn free_port_if_needed(&mut self) {
+        let near = || self.clients.values().filter(|client| client.is_near).count();
+        if self.shared_ports.is_some_and(|ports| ports <= near()) {
+            self.acceptor.stop_listening();
+            self.progress.has_freed_port = true;
+            self.clients.values_mut().for_each(|client| client.send(&Reply::Waiting(self.progress.clone())));
+        }
     }
 
     /// Looks for dead and silent ranks, and tells the others how far they have got. Returns whether that was due.
@@ -358,7 +444,8 @@ impl Rendezvous {
         }
         let limits = self.limits();
         self.next_report = now + limits.heartbeat().min(REPORT_EVERY);
-        if let Some((&rank, _)) = self.clients.iter().find(|(_, client)| client.channel.peer_has_died()) {
+        let doubted = self.clients.iter().filter(|(_, client)| client.next_check().is_some());
+        for rank in doubted.map(|(&rank, _)| rank).collect::<Vec<_>>() {
             self.listen(rank, now);
         }
         if let Some((&rank, _)) = self.clients.iter().find(|(_, client)| client.is_silent(limits, now)) {
@@ -370,10 +457,10 @@ impl Rendezvous {
             self.progress.contributions = contributions;
             self.progress.missing = self.missing().take(MOST_REPORTED).collect();
             let reply = Reply::Waiting(self.progress.clone());
-            for Client { channel, .. } in self.clients.values_mut() {
+            for client in self.clients.values_mut() {
                 // Bytes that are still waiting will do as well, and a stopped rank must not make them pile up.
-                if channel.flush() {
-                    channel.send(&reply);
+                if client.flush() {
+                    client.send(&reply);
                 }
             }
         }
@@ -383,17 +470,15 @@ impl Rendezvous {
     /// Gives out the last reply, if there is one.
     fn conclude(&mut self, now: Duration) {
         let Some((reply, until)) = &self.outcome else { return };
-        // A stopped rank is not waited for here, since it finds the reply in its socket when it resumes.
+        // A stopped rank is not waited for long, since it finds the reply in its socket when it goes on.
         let limits = SilenceLimits { pause_timeout: None, ..self.limits() };
         let is_independent = matches!(self.role, Role::Independent(_));
         let all_came = self.size.is_some() && self.arrivals.len() >= self.size();
-        if all_came || !is_independent && self.is_overdue(*until) {
-            self.acceptor.stop_listening();
-        }
+        let is_over = all_came || !is_independent && self.is_overdue(*until) || !self.is_admitting;
         // Ranks of this process hear of success once the others have, as they may then exit. After a failure they
         // wait for that in `Holder::withdraw`, once they have freed their descriptors.
         let holder_is_last = !matches!(reply, Reply::Failed(_));
-        let tell = |mut client: Client| (client.channel.send(reply), client).1;
+        let tell = |mut client: Session| (client.send(reply), client).1;
         for (rank, client) in std::mem::take(&mut self.clients) {
             // Whether a rank is of this process is known only once it has said where it runs.
             if self.arrivals[&rank].is_some() && !(client.is_holder && holder_is_last) {
@@ -402,14 +487,23 @@ impl Rendezvous {
                 self.clients.insert(rank, client);
             }
         }
-        self.told.retain_mut(|client| {
-            let requests = std::iter::from_fn(|| client.channel.receive::<Request>().transpose());
-            let is_open = requests.inspect(|_| client.heard = now).all(|request| request.is_ok());
-            is_open && !client.is_silent(limits, now)
-        });
+        let (is_anyone_dialling, mut leavers) = (self.acceptor.has_dialers(), Vec::new());
+        for mut client in std::mem::take(&mut self.told) {
+            while client.receive(now).is_some() {}
+            if client.has_left {
+                leavers.push(client);
+            } else if !client.is_gone(now, is_anyone_dialling) && !client.is_silent(limits, now) {
+                self.told.push(client);
+            }
+        }
         if others_know(&self.clients, &mut self.told) {
             self.told.extend(std::mem::take(&mut self.clients).into_values().map(tell));
         }
+        // This comes before the farewells, after which rank 0 may open its next rendezvous.
+        if is_over {
+            self.stop_admitting();
+        }
+        leavers.iter_mut().for_each(|client| client.send(&Reply::Farewell));
     }
 
     fn is_overdue(&self, until: Duration) -> bool {
@@ -423,14 +517,14 @@ impl Rendezvous {
             (Role::Independent(_), Some((_, until))) => {
                 self.acceptor.has_dialers() && !self.is_overdue(*until)
             }
-            _ => self.acceptor.is_listening(),
+            _ => self.is_admitting,
         };
         !awaits_more && others_know(&self.clients, &mut self.told)
     }
 
     fn lose(&mut self, rank: usize, now: Duration) {
         let limits = self.limits();
-        let host_answers = self.clients[&rank].channel.socket.host_silence() < limits.peer_timeout / 2;
+        let host_answers = self.clients[&rank].host_silence(now) < limits.peer_timeout / 2;
         let silence = limits.describe(host_answers);
         let message = format!("rank {rank} is lost: the rendezvous has not heard from it {silence}");
         self.fail(Error::about(ErrorKind::RankLost, [rank], message), now);
@@ -446,7 +540,6 @@ impl Rendezvous {
 }
 
 /// Whether the last reply has reached the ranks of all other processes that have come.
-fn others_know(untold: &BTreeMap<usize, Client>, told: &mut [Client]) -> bool {
-    untold.values().all(|client| client.is_holder)
-        && told.iter_mut().all(|client| client.channel.is_delivered())
+fn others_know(untold: &BTreeMap<usize, Session>, told: &mut [Session]) -> bool {
+    untold.values().all(|client| client.is_holder) && told.iter_mut().all(Session::is_delivered)
 }

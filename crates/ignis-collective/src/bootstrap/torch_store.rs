@@ -5,7 +5,8 @@
 //! takes only a port whose count includes its own request.
 //!
 //! A message to the store is a type byte and its arguments. Numbers are little-endian, and text follows a
-//! 64-bit length.
+//! 64-bit length. Every exchange ends with a reply and may be repeated, so one whose connection fails is made again
+//! on a new one.
 
 #![forbid(unsafe_code)]
 
@@ -17,6 +18,10 @@ use std::time::{Duration, Instant};
 use ignis_os::{descriptors, limits, thread};
 
 use super::Stop;
+use super::lookup::{HostName, Lookup};
+use crate::base::clock::RunningClock;
+use crate::base::error::list;
+use crate::base::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
 const VALIDATE: u8 = 0;
@@ -33,9 +38,32 @@ const TICK: Duration = Duration::from_millis(50);
 const CONNECT_TICK: Duration = Duration::from_secs(1);
 
 pub struct TorchStore {
-    stream: TcpStream,
-    /// How long the store may be silent. Waits count their ticks, so time in which this rank was stopped is left out.
+    /// Only the one that has worked, once one has.
+    addresses: Vec<SocketAddr>,
+    stream: Option<TcpStream>,
+    /// How long the store may be silent. Time in which this rank was stopped is left out.
     limit: Duration,
+}
+
+/// Why an exchange has not ended.
+enum Fault {
+    Stopped(Error),
+    Connection(io::Error),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Connection(error)
+    }
+}
+
+/// One exchange on one connection.
+struct Exchange<'a> {
+    stream: &'a TcpStream,
+    /// How long a read waits before the connection counts as cut.
+    patience: Duration,
+    stop: Stop<'a>,
+    clock: &'a mut RunningClock,
 }
 
 /// Keeps the thread that answers requests running.
@@ -44,30 +72,114 @@ pub struct Publisher {
 }
 
 impl TorchStore {
-    /// Returns the address that worked too.
-    pub fn connect(addresses: &[SocketAddr], limit: Duration, stop: Stop<'_>) -> Result<(Self, SocketAddr)> {
-        let (mut silent, mut waited) = (addresses.to_vec(), Duration::ZERO);
-        let (tick, mut failure) = (CONNECT_TICK.min(limit), io::ErrorKind::AddrNotAvailable.into());
-        while !silent.is_empty() && waited < limit {
-            for address in std::mem::take(&mut silent) {
-                stop().map_or(Ok(()), Err)?;
-                match descriptors::open(|| TcpStream::connect_timeout(&address, tick)) {
-                    Ok(stream) => {
-                        let set = stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(TICK)));
-                        let mut store = Self { stream, limit };
-                        set.map_err(store_error)?;
-                        store.send(&[vec![VALIDATE], MAGIC.to_le_bytes().to_vec()])?;
-                        return Ok((store, address));
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                        silent.push(address);
-                        (failure, waited) = (no_answer(limit), waited + tick);
-                    }
-                    Err(error) => failure = error,
+    /// Returns the address that worked too. A `name` is looked up again until the store answers or the join times out.
+    pub fn connect(
+        addresses: &[SocketAddr],
+        name: Option<HostName>,
+        settings: &Settings,
+        stop: Stop<'_>,
+    ) -> Result<(Self, SocketAddr)> {
+        let mut store = Self { addresses: addresses.to_vec(), stream: None, limit: settings.peer_timeout };
+        let lookup = name.map(|name| Lookup::new(name, addresses.to_vec()));
+        let limit = if lookup.is_some() { settings.timeout.unwrap_or(Duration::MAX) } else { store.limit };
+        store.persist(lookup, limit, stop, |exchange| exchange.has("/ignis"))?;
+        let address = store.addresses[0];
+        Ok((store, address))
+    }
+
+    fn exchange<T>(
+        &mut self,
+        stop: Stop<'_>,
+        talk: impl Fn(&mut Exchange<'_>) -> Result<T, Fault>,
+    ) -> Result<T> {
+        self.persist(None, self.limit, stop, talk)
+    }
+
+    /// Repeats an exchange until it succeeds, the store is known to be gone, or `limit` has passed.
+    fn persist<T>(
+        &mut self,
+        mut lookup: Option<Lookup>,
+        limit: Duration,
+        stop: Stop<'_>,
+        talk: impl Fn(&mut Exchange<'_>) -> Result<T, Fault>,
+    ) -> Result<T> {
+        use io::ErrorKind::{ConnectionRefused, InvalidData, TimedOut};
+        let (mut clock, begun) = (RunningClock::new(), Instant::now());
+        let patience = if lookup.is_some() { CONNECT_TICK * 5 } else { Duration::MAX }.min(self.limit / 3);
+        loop {
+            if let Some(lookup) = &mut lookup
+                && lookup.poll(Duration::ZERO)?
+            {
+                self.addresses.clone_from(&lookup.addresses);
+            }
+            let outcome =
+                self.stream.take().map_or_else(|| self.dial(&mut clock, stop), Ok).and_then(|stream| {
+                    Ok((talk(&mut Exchange { stream: &stream, patience, stop, clock: &mut clock })?, stream))
+                });
+            let error = match outcome {
+                Ok((value, stream)) => {
+                    self.addresses.truncate(1);
+                    self.stream = Some(stream);
+                    return Ok(value);
                 }
+                Err(Fault::Stopped(error)) => return Err(error),
+                Err(Fault::Connection(error)) => error,
+            };
+            clock.advance(TICK * 4);
+            let is_gone = lookup.is_none() && matches!(error.kind(), ConnectionRefused | InvalidData);
+            if limits::is_exhaustion(&error) {
+                return Err(Error::system("connect to torchrun's store", error));
+            } else if is_gone || clock.now() >= limit {
+                let setting = if lookup.is_some() { "IGNIS_TIMEOUT" } else { "IGNIS_PEER_TIMEOUT" };
+                let why = match error.kind() {
+                    TimedOut => format!("it has not answered for {limit:?} ({setting})"),
+                    _ => error.to_string(),
+                };
+                let unresolved = lookup.and_then(|mut lookup| lookup.never_resolved(limit));
+                return Err(unresolved.unwrap_or_else(|| self.error(&why)));
+            }
+            stop().map_or(Ok(()), Err)?;
+            // An address that takes connections but does not answer must not keep the others from their turn.
+            let turn = self.addresses.len().min(1);
+            self.addresses.rotate_left(turn);
+            std::thread::sleep(pause(begun));
+        }
+    }
+
+    /// Connects to the first address that lets it, and puts that one first.
+    fn dial(&mut self, clock: &mut RunningClock, stop: Stop<'_>) -> Result<TcpStream, Fault> {
+        use io::ErrorKind::{AddrNotAvailable, TimedOut};
+        let mut failures = Vec::new();
+        for (index, address) in self.addresses.iter().enumerate() {
+            stop().map_or(Ok(()), |error| Err(Fault::Stopped(error)))?;
+            let connected =
+                descriptors::open(|| TcpStream::connect_timeout(address, CONNECT_TICK.min(self.limit)));
+            clock.advance(CONNECT_TICK * 2);
+            match connected {
+                Ok(mut stream) => {
+                    self.addresses.swap(0, index);
+                    stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(TICK)))?;
+                    stream.write_all(&[&[VALIDATE][..], &MAGIC.to_le_bytes()].concat())?;
+                    return Ok(stream);
+                }
+                Err(error) => failures.push(error),
             }
         }
-        Err(store_error(failure))
+        // An address that is silent may yet answer. One of a family that this host lacks says least.
+        let rank = |error: &io::Error| match error.kind() {
+            TimedOut => 0,
+            io::ErrorKind::ConnectionRefused => 1,
+            _ => 2,
+        };
+        Err(failures.into_iter().min_by_key(rank).unwrap_or(AddrNotAvailable.into()).into())
+    }
+
+    fn error(&self, why: &str) -> Error {
+        let message = format!(
+            "cannot use torchrun's store at MASTER_ADDR and MASTER_PORT: {why}; tried {}; check that torchrun runs there, and that no firewall blocks that port",
+            list(&self.addresses)
+        );
+        Error::new(ErrorKind::Connection, message)
     }
 
     /// Answers every request for the port until the result is dropped.
@@ -77,8 +189,10 @@ impl TorchStore {
         let begun = Instant::now();
         // If the store is lost, the other ranks find that out for themselves.
         let serve = move || -> Result<()> {
+            let is_dropped = || stopped.try_recv() == Err(mpsc::TryRecvError::Disconnected);
+            let stop = || is_dropped().then(|| Error::new(ErrorKind::Aborted, "the join has ended"));
             while stopped.recv_timeout(pause(begun)) == Err(mpsc::RecvTimeoutError::Timeout) {
-                answered = self.answer(&key, port, Some(answered), &|| None)?;
+                answered = self.answer(&key, port, Some(answered), &stop)?;
             }
             Ok(())
         };
@@ -88,18 +202,25 @@ impl TorchStore {
 
     /// Publishes the port with the number of requests so far, unless that many are `answered`. Returns the number.
     fn answer(&mut self, key: &str, port: u16, answered: Option<u64>, stop: Stop<'_>) -> Result<u64> {
-        let requests = self.add(&format!("{key}/requests"), 0, stop)?;
-        if answered != Some(requests) {
-            self.send(&[vec![SET], text(key), text(&format!("{requests} {port}"))])?;
-        }
-        Ok(requests)
+        self.exchange(stop, |exchange| {
+            let requests = exchange.add(&format!("{key}/requests"), 0)?;
+            if answered != Some(requests) {
+                exchange.send(&[vec![SET], text(key), text(&format!("{requests} {port}"))])?;
+                // The store does not answer that, so only a later reply shows that it has arrived.
+                exchange.has(key)?;
+            }
+            Ok(requests)
+        })
     }
 
     /// Waits for a port that rank 0 has published since this call began.
     pub fn wait_for(&mut self, key: &str, timeout: Option<Duration>, stop: Stop<'_>) -> Result<u16> {
-        let (begun, request) = (Instant::now(), self.add(&format!("{key}/requests"), 1, stop)?);
+        let begun = Instant::now();
+        // A request that is counted twice does no harm.
+        let request = self.exchange(stop, |exchange| exchange.add(&format!("{key}/requests"), 1))?;
         loop {
-            if let Some((_, port)) = self.look_up(key, stop)?.filter(|answer| answer.0 >= request) {
+            let answer = self.exchange(stop, |exchange| exchange.look_up(key))?;
+            if let Some((_, port)) = answer.filter(|answer| answer.0 >= request) {
                 return Ok(port);
             } else if let Some(error) = stop() {
                 return Err(error);
@@ -113,61 +234,64 @@ impl TorchStore {
             std::thread::sleep(pause(begun));
         }
     }
+}
 
+impl Exchange<'_> {
     /// Returns the counter's new value.
-    fn add(&mut self, key: &str, amount: u64, stop: Stop<'_>) -> Result<u64> {
+    fn add(&mut self, key: &str, amount: u64) -> Result<u64, Fault> {
         self.send(&[vec![ADD], text(key), amount.to_le_bytes().to_vec()])?;
-        self.read_number(stop)
+        self.read_number()
+    }
+
+    fn has(&mut self, key: &str) -> Result<bool, Fault> {
+        self.send(&[vec![CHECK], 1u64.to_le_bytes().to_vec(), text(key)])?;
+        let mut state = [0];
+        self.read(&mut state).map(|()| state == [READY])
     }
 
     /// The latest answer: how many requests it covers, and the port.
-    fn look_up(&mut self, key: &str, stop: Stop<'_>) -> Result<Option<(u64, u16)>> {
-        self.send(&[vec![CHECK], 1u64.to_le_bytes().to_vec(), text(key)])?;
-        let (mut state, mut value) = ([0], [0; 32]);
-        self.read(&mut state, stop)?;
-        if state != [READY] {
+    fn look_up(&mut self, key: &str) -> Result<Option<(u64, u16)>, Fault> {
+        if !self.has(key)? {
             return Ok(None);
         }
         self.send(&[vec![GET], text(key)])?;
-        let garbled = || store_error(io::ErrorKind::InvalidData.into());
-        let value = value.get_mut(..self.read_number(stop)? as usize).ok_or_else(garbled)?;
-        self.read(value, stop)?;
+        let (mut value, garbled) = ([0; 32], || Fault::Connection(io::ErrorKind::InvalidData.into()));
+        let value = value.get_mut(..self.read_number()? as usize).ok_or_else(garbled)?;
+        self.read(value)?;
         let parse = |(requests, port): (&str, &str)| requests.parse().ok().zip(port.parse().ok());
         String::from_utf8_lossy(value).split_once(' ').and_then(parse).map(Some).ok_or_else(garbled)
     }
 
-    fn send(&mut self, parts: &[Vec<u8>]) -> Result<()> {
-        self.stream.write_all(&parts.concat()).map_err(store_error)
+    fn send(&mut self, parts: &[Vec<u8>]) -> io::Result<()> {
+        self.stream.write_all(&parts.concat())
     }
 
-    fn read(&mut self, mut into: &mut [u8], stop: Stop<'_>) -> Result<()> {
+    fn read(&mut self, mut into: &mut [u8]) -> Result<(), Fault> {
         use io::ErrorKind::{Interrupted, TimedOut, UnexpectedEof, WouldBlock};
-        let mut waited = Duration::ZERO;
+        let begun = self.clock.now();
         while !into.is_empty() {
             // On Windows a read that times out may lose bytes, so the wait is a peek.
             match self.stream.peek(into).and_then(|_| self.stream.read(into)) {
-                Ok(0) => return Err(store_error(io::Error::new(UnexpectedEof, "it closed the connection"))),
+                Ok(0) => return Err(io::Error::new(UnexpectedEof, "it closed the connection").into()),
                 Ok(count) => into = &mut into[count..],
-                Err(error) if error.kind() == Interrupted => {}
-                Err(error) if matches!(error.kind(), WouldBlock | TimedOut) => waited += TICK,
-                Err(error) => return Err(store_error(error)),
+                Err(error) if !matches!(error.kind(), Interrupted | WouldBlock | TimedOut) => {
+                    return Err(error.into());
+                }
+                Err(_) if self.clock.now() - begun >= self.patience => {
+                    return Err(io::Error::from(TimedOut).into());
+                }
+                Err(_) => {}
             }
-            if waited >= self.limit {
-                return Err(store_error(no_answer(self.limit)));
-            }
-            stop().map_or(Ok(()), Err)?;
+            self.clock.advance(TICK * 2);
+            (self.stop)().map_or(Ok(()), |error| Err(Fault::Stopped(error)))?;
         }
         Ok(())
     }
 
-    fn read_number(&mut self, stop: Stop<'_>) -> Result<u64> {
+    fn read_number(&mut self) -> Result<u64, Fault> {
         let mut bytes = [0; 8];
-        self.read(&mut bytes, stop).map(|()| u64::from_le_bytes(bytes))
+        self.read(&mut bytes).map(|()| u64::from_le_bytes(bytes))
     }
-}
-
-fn no_answer(limit: Duration) -> io::Error {
-    io::Error::other(format!("it has not answered for {limit:?} (IGNIS_PEER_TIMEOUT)"))
 }
 
 fn pause(begun: Instant) -> Duration {
@@ -176,14 +300,4 @@ fn pause(begun: Instant) -> Duration {
 
 fn text(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
-}
-
-fn store_error(error: io::Error) -> Error {
-    if limits::is_exhaustion(&error) {
-        return Error::system("connect to torchrun's store", error);
-    }
-    Error::new(
-        ErrorKind::Connection,
-        format!("cannot use torchrun's store at MASTER_ADDR and MASTER_PORT: {error}"),
-    )
 }

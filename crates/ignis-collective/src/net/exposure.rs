@@ -17,7 +17,7 @@ type Place = (String, Option<u16>);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Exposure {
-    pub(super) ports: Option<RangeInclusive<u16>>,
+    pub ports: Option<RangeInclusive<u16>>,
     places: Vec<Place>,
 }
 

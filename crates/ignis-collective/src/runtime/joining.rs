@@ -109,6 +109,7 @@ impl Joining {
         let applicant = Applicant {
             rank,
             size,
+            is_encrypted: settings.encrypt,
             stop: &stop,
             lease: self.lease.as_ref().ok(),
             awaited: Arc::clone(awaited),

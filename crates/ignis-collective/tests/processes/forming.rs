@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use ignis::{Communicator, UniqueId};
 
 use crate::job::{Job, Rank, TIME_LIMIT, all_say, as_rank, check_sum, listen, say};
+use crate::joining::{over_tcp, own_address};
 #[cfg(windows)]
 use crate::windows::kill_but_keep_sockets as kill;
 
@@ -62,8 +63,10 @@ fn kill(rank: &mut Rank) -> impl Sized + use<> {
 fn a_death_ends_the_wait_for_a_late_rank() {
     join_without_rank_3();
     for victim in [0, 2] {
-        let job = job(4);
-        strike((0..3).map(|rank| job.start(rank)).collect(), victim, kill, "died");
+        let over_tcp = over_tcp(4, &own_address()).with("IGNIS_TIMEOUT", "none");
+        for job in [job(4), over_tcp.with("IGNIS_PEER_TIMEOUT", 1000)] {
+            strike((0..3).map(|rank| job.start(rank)).collect(), victim, kill, "died");
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use ignis::{Communicator, ErrorKind, UniqueId};
 
 use crate::job::{Job, Rank, TIME_LIMIT, all_say, as_rank, check_sum, links, say};
 
-fn join_and_sum() {
+pub fn join_and_sum() {
     as_rank(|_| check_sum(&mut Communicator::from_env()?, 100));
 }
 
@@ -15,13 +15,13 @@ pub fn own_address() -> String {
     format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
-const PORT: u16 = 19_531;
+pub const PORT: u16 = 19_531;
 
 pub fn over_tcp(size: usize, address: &str) -> Job {
     Job::new(size).with("MASTER_ADDR", address).with("MASTER_PORT", PORT)
 }
 
-fn connect(address: &str) -> TcpStream {
+pub fn connect(address: &str) -> TcpStream {
     let attempt = |_| {
         TcpStream::connect((address, PORT))
             .inspect_err(|_| std::thread::sleep(Duration::from_millis(10)))

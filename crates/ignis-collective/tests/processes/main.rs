@@ -31,6 +31,7 @@ mod namespaces;
 mod networks;
 mod rdma;
 mod relay;
+mod rendezvous;
 #[cfg(target_os = "linux")]
 mod seccomp;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
