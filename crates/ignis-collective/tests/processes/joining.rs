@@ -150,7 +150,7 @@ fn another_version_is_a_clear_error_and_is_never_told_the_secret() {
         // A preamble, and for today's protocol a challenge and an acceptance with a made-up proof.
         stream.write_all(&[&[22, 0, 0, 0][..], b"IGNIS", &[protocol], &[7; 16]].concat()).unwrap();
         if protocol == 4 {
-            let pattern = "Noise_NNpsk2_25519_ChaChaPoly_BLAKE2s".parse().unwrap();
+            let pattern = "Noise_NNpsk2_25519_AESGCM_BLAKE2s".parse().unwrap();
             let (mut handshake, mut challenge) =
                 (snow::Builder::new(pattern).build_initiator().unwrap(), [0; 48]);
             handshake.write_message(&[], &mut challenge).unwrap();

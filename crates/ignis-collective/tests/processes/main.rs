@@ -33,6 +33,8 @@ mod rdma;
 mod relay;
 mod rendezvous;
 #[cfg(target_os = "linux")]
+mod rendezvous_networks;
+#[cfg(target_os = "linux")]
 mod seccomp;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod soak;
