@@ -11,7 +11,7 @@ use super::{job, reset_all, shaped_network, wait_until};
 use crate::hosts::{side_by_side, spread};
 use crate::job::{as_rank, listen, say};
 
-/// Reads all of its host's packets. When told to, it says how many bytes they had, and how many of them held the mark.
+/// Reads the packets that enter or leave its host. When told to, it says how many bytes they had, and how many of them held the mark.
 fn tap() -> ! {
     static BYTES: AtomicUsize = AtomicUsize::new(0);
     static MARKED: AtomicUsize = AtomicUsize::new(0);
@@ -24,10 +24,16 @@ fn tap() -> ! {
     std::thread::spawn(move || {
         let mut packet = vec![0; 1 << 17];
         while let Ok(length) = socket.read(&mut packet) {
+            // Loopback has no hardware address, and what it carries stays on the host.
+            if packet[..6] == [0; 6] {
+                continue;
+            }
             // SAFETY: each pointer comes with a length that lies within its buffer.
             let found =
                 unsafe { libc::memmem(packet.as_ptr().cast(), length, MARK.as_ptr().cast(), MARK.len()) };
-            MARKED.fetch_add(usize::from(!found.is_null()), Relaxed);
+            if !found.is_null() && MARKED.fetch_add(1, Relaxed) < 3 {
+                eprintln!("{length} bytes: {}", packet[..length.min(200)].escape_ascii());
+            }
             BYTES.fetch_add(length, Relaxed);
         }
     });
@@ -62,7 +68,9 @@ fn an_encrypted_job_outlives_resets_and_sends_nothing_in_the_clear() {
         }
         wait_until("the tap has read several rounds", || seen()[0] > 10 << 20);
         finish(&mut ranks);
-        assert_eq!(seen()[1] == 0, is_encrypted, "bytes and marked packets: {:?}", seen());
+        let marked = seen()[1];
+        tap.child.kill().unwrap();
+        assert_eq!(marked == 0, is_encrypted, "{marked} packets held the mark:\n{}", tap.log());
     });
 }
 

@@ -168,7 +168,10 @@ fn a_killed_rank_is_known_to_be_dead_after_resets_and_behind_a_firewall() {
             let rests = |rank| rank == victim && firewall == Some(victim);
             order(&mut ranks, |rank| if rests(rank) { "rest" } else { "report" }, "running");
             drop(ranks.remove(victim));
-            ranks[0].says(&["RankLost", &format!("rank {victim} died"), &format!("[{victim}]")]);
+            let line = ranks[0].line_or_fate();
+            let words = ["RankLost".into(), format!("rank {victim} died"), format!("[{victim}]")];
+            let case = format!("victim {victim}, firewall {firewall:?}, {resets} resets");
+            assert!(words.iter().all(|word: &String| line.contains(word)), "{case}: {line}");
             ranks[0].says(&["1 left"]);
         }
     });
