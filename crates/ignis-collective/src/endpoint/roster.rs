@@ -82,6 +82,12 @@ impl Roster {
         self.members[peer].0.tcp.iter().copied().filter(|it| !it.ip().is_loopback() && !is_ours(it)).collect()
     }
 
+    /// The addresses of a rank on another host, for an error.
+    pub fn remote_addresses(&self, peer: usize) -> Option<String> {
+        let is_remote = self.topology.places[self.rank].host != self.topology.places[peer].host;
+        is_remote.then(|| Vec::from_iter(self.members[peer].0.tcp.iter().map(ToString::to_string)).join(", "))
+    }
+
     /// Where to dial a rank, best first.
     pub(super) fn addresses(&self, peer: usize) -> Vec<net::Address> {
         let theirs = &self.members[peer].0;

@@ -5,12 +5,19 @@
 //! the leader proposes the voters, unless one of them has accepted an earlier proposal, which may have
 //! been decided and so must stand. It decides once a quorum has accepted.
 //!
-//! A *quorum* is more than half of the ranks that are not known to have exited, nor excluded.
+//! [`Tally`] says what a quorum is. It leaves out ranks that have exited, which two more steps make safe:
+//!
+//! - A voter accepts only once no absent rank can take its later end for an exit.
+//! - Voters that are not more than half of all ranks first *check* that the absent ranks are out of their reach too.
+//!
+//! A leader with no quorum abstains, so that its voters turn to the next, if the check shows that one may do better.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use super::contacts::{Absence, Contacts};
-use super::message::{Attempt, Ballot, Decision, GiveUp, Message, Vote};
+use super::contacts::{Absence, Contacts, Doubt};
+use super::message::{Attempt, Ballot, Decision, GiveUp, Message, Request, Vote};
+use super::quorum::Tally;
 use crate::base::error::{WireError, name_ranks};
 use crate::{Error, ErrorKind};
 
@@ -18,6 +25,15 @@ use crate::{Error, ErrorKind};
 pub(crate) struct Terms {
     pub exclude: Vec<usize>,
     pub allow_minority: bool,
+}
+
+/// A leader's request to its voters. It is made anew if one of them is lost meanwhile.
+struct Round {
+    voters: Vec<usize>,
+    awaited: BTreeSet<usize>,
+    is_check: bool,
+    /// The absent ranks that have answered a voter's check.
+    reached: BTreeSet<usize>,
 }
 
 pub struct Agreement {
@@ -31,8 +47,14 @@ pub struct Agreement {
     votes: BTreeMap<usize, Vote>,
     /// Other leaders, which wait for this rank's vote or else for the outcome.
     pollers: BTreeSet<usize>,
-    /// As the leader: the proposal, and who has yet to accept it.
-    proposal: Option<(Decision, BTreeSet<usize>)>,
+    abstainers: BTreeSet<usize>,
+    /// As a voter: the request that it has yet to answer, with its round and when it came.
+    request: Option<(u32, Request, Duration)>,
+    /// As the leader: the number of the last round, and that round until it ends.
+    rounds: u32,
+    round: Option<Round>,
+    /// As the leader: what it has proposed, which later rounds must repeat.
+    proposal: Option<Decision>,
     pub outcome: Option<Result<Decision, WireError>>,
 }
 
@@ -46,6 +68,10 @@ impl Agreement {
             gave_up: None,
             votes: BTreeMap::new(),
             pollers: BTreeSet::new(),
+            abstainers: BTreeSet::new(),
+            request: None,
+            rounds: 0,
+            round: None,
             proposal: None,
             outcome: None,
         }
@@ -55,8 +81,12 @@ impl Agreement {
         (self.own, self.allow_minority) = (Some(vote), allow_minority);
     }
 
-    fn send(&self, contacts: &mut Contacts, peer: usize, ballot: Ballot) {
-        contacts.send(peer, Message::Shrink(self.attempt.clone(), ballot));
+    fn send(&mut self, contacts: &mut Contacts, peer: usize, ballot: Ballot) {
+        if peer == contacts.rank {
+            self.hear(contacts, peer, ballot);
+        } else {
+            contacts.send(peer, Message::Shrink(self.attempt.clone(), ballot));
+        }
     }
 
     fn is_excluded(&self, rank: usize) -> bool {
@@ -64,7 +94,7 @@ impl Agreement {
     }
 
     fn is_gone(&self, contacts: &Contacts, rank: usize) -> bool {
-        self.is_excluded(rank) || contacts.absence(rank).is_some()
+        self.is_excluded(rank) || self.abstainers.contains(&rank) || contacts.absence(rank).is_some()
     }
 
     fn missing(&self, contacts: &Contacts) -> impl Iterator<Item = usize> {
@@ -73,33 +103,37 @@ impl Agreement {
 
     pub fn give_up(&mut self, contacts: &mut Contacts, why: GiveUp) {
         self.gave_up = Some(why);
-        match self.leader {
-            Some(leader) if leader != contacts.rank => self.send(contacts, leader, Ballot::GiveUp(why)),
-            _ => self.hear(contacts, contacts.rank, Ballot::GiveUp(why)),
-        }
+        self.send(contacts, self.leader.unwrap_or(contacts.rank), Ballot::GiveUp(why));
     }
 
     pub fn hear(&mut self, contacts: &mut Contacts, peer: usize, ballot: Ballot) {
         match (ballot, &self.outcome) {
-            (Ballot::Decided(_) | Ballot::Accept, Some(_)) => {}
+            (Ballot::Decided(_) | Ballot::Accept(_) | Ballot::Checked(..) | Ballot::Abstain, Some(_)) => {}
+            (_, Some(_)) => self.tell_outcome(contacts, peer),
             (Ballot::Poll, None) => _ = self.pollers.insert(peer),
-            (_, Some(outcome)) => self.send(contacts, peer, Ballot::Decided(outcome.clone())),
+            (Ballot::Abstain, None) => _ = self.abstainers.insert(peer),
             (Ballot::Decided(outcome), None) => self.decide(contacts, outcome),
             (Ballot::Vote(vote), None) => drop(self.votes.insert(peer, vote)),
-            (Ballot::Propose(decision), None) => {
-                if let Some(own) = self.own.as_mut().filter(|_| self.leader == Some(peer)) {
-                    own.accepted = Some((peer, decision));
-                    self.send(contacts, peer, Ballot::Accept);
+            (Ballot::Request(round, request), None) => {
+                if self.leader == Some(peer) {
+                    self.take_request(contacts, peer, round, request);
                 }
             }
-            (Ballot::Accept, None) => {
-                if let Some((_, awaited)) = &mut self.proposal {
-                    awaited.remove(&peer);
+            (Ballot::Checked(number, view, reached), None) => {
+                if let Some(round) = self.round.as_mut().filter(|_| number == self.rounds) {
+                    round.awaited.remove(&peer);
+                    round.reached.extend(reached);
+                    self.votes.entry(peer).and_modify(|vote| vote.view = view);
+                }
+            }
+            (Ballot::Accept(number), None) => {
+                if let Some(round) = self.round.as_mut().filter(|_| number == self.rounds) {
+                    round.awaited.remove(&peer);
                 }
             }
             (Ballot::GiveUp(why), None) => {
                 let missing: Vec<usize> = self.missing(contacts).collect();
-                if self.proposal.is_none() && !missing.is_empty() {
+                if !missing.is_empty() {
                     let error = match why {
                         GiveUp::TimedOut(limit) => {
                             let message = format!(
@@ -120,6 +154,47 @@ impl Agreement {
         }
     }
 
+    fn take_request(&mut self, contacts: &mut Contacts, leader: usize, round: u32, mut request: Request) {
+        request.absent.retain(|&(rank, _)| rank < contacts.size && rank != contacts.rank);
+        for &(rank, absence) in &request.absent {
+            if request.proposal.is_some() {
+                contacts.mark(rank, absence);
+            } else if may_answer(contacts, rank) {
+                contacts.ping(rank);
+            }
+        }
+        if let (Some(own), Some(decision)) = (&mut self.own, &request.proposal) {
+            own.accepted = Some((leader, decision.clone()));
+        }
+        self.request = Some((round, request, contacts.now));
+    }
+
+    /// Answers the leader's request, if this rank is ready to.
+    fn answer(&mut self, contacts: &mut Contacts, leader: usize) {
+        let Some((round, Request { absent, proposal }, since)) = &self.request else { return };
+        let answer = if proposal.is_some() {
+            let mut silent = absent.iter().filter(|(_, absence)| *absence == Absence::Silent);
+            if !silent.all(|&(rank, _)| contacts.is_parted_from(rank)) {
+                return;
+            }
+            Ballot::Accept(*round)
+        } else {
+            let (reached, unheard): (Vec<_>, Vec<_>) =
+                absent.iter().partition(|(rank, _)| contacts.entry(*rank).has_answered_ping(*since));
+            if unheard.iter().any(|&(rank, _)| may_answer(contacts, rank))
+                && !contacts.is_ping_overdue(*since)
+            {
+                return;
+            }
+            if reached.iter().any(|&(_, absence)| absence != Absence::Silent) {
+                contacts.raise(Doubt::FalseExit);
+            }
+            Ballot::Checked(*round, contacts.view(), reached.into_iter().map(|(rank, _)| rank).collect())
+        };
+        self.request = None;
+        self.send(contacts, leader, answer);
+    }
+
     /// Takes the next step, if there is one.
     pub fn advance(&mut self, contacts: &mut Contacts) {
         let (Some(own), None) = (&self.own, &self.outcome) else { return };
@@ -127,7 +202,8 @@ impl Agreement {
         let leader =
             (self.leader.unwrap_or(0)..rank).find(|&lower| !self.is_gone(contacts, lower)).unwrap_or(rank);
         if self.leader.replace(leader) != Some(leader) {
-            let own = Vote { absences: contacts.absences(), ..own.clone() };
+            let own = Vote { view: contacts.view(), ..own.clone() };
+            self.request = None;
             if leader == rank {
                 self.votes.insert(rank, own);
                 for peer in self.missing(contacts).collect::<Vec<_>>() {
@@ -145,68 +221,90 @@ impl Agreement {
                 self.give_up(contacts, why);
             }
         }
-        if leader == rank && self.outcome.is_none() {
+        self.answer(contacts, leader);
+        while leader == rank && self.outcome.is_none() && !self.waits(contacts) {
             self.lead(contacts);
+            self.answer(contacts, leader);
         }
     }
 
-    fn lead(&mut self, contacts: &mut Contacts) {
-        let waits = match &self.proposal {
+    fn waits(&self, contacts: &Contacts) -> bool {
+        match &self.round {
             None => self.missing(contacts).next().is_some(),
-            Some((_, awaited)) => awaited.iter().any(|&peer| !self.is_gone(contacts, peer)),
+            Some(round) => round.awaited.iter().any(|&peer| !self.is_gone(contacts, peer)),
+        }
+    }
+
+    /// Begins the next round, or decides.
+    fn lead(&mut self, contacts: &mut Contacts) {
+        let ranks = (0..contacts.size).filter(|&rank| !self.is_excluded(rank));
+        let (absent, voters): (Vec<_>, Vec<_>) = ranks.partition(|&rank| self.is_gone(contacts, rank));
+        let ended = self.round.take().filter(|round| round.voters == voters);
+        let own = contacts.view();
+        let tally = Tally::new(voters, &absent, self.votes.values().map(|vote| &vote.view).chain([&own]));
+        let proposal = match (ended, self.proposal.clone()) {
+            (Some(Round { is_check: false, .. }), Some(decision)) => {
+                return self.decide(contacts, Ok(decision));
+            }
+            (Some(check), _) if !tally.is_quorum() => return self.refuse(contacts, &tally, &check.reached),
+            (None, _) if !self.allow_minority && !tally.is_beyond_doubt() => None,
+            (_, proposal) => Some(proposal.unwrap_or_else(|| self.choose(&tally))),
         };
-        if waits {
-            return;
-        }
-        let voters: Vec<usize> =
-            self.votes.keys().copied().filter(|&rank| !self.is_gone(contacts, rank)).collect();
-        let silent = self.may_be_alive(contacts);
-        if voters.len() <= silent.len() && !self.allow_minority {
-            let message = format!(
-                "only {} of the {} ranks that may be alive can be reached, and {} may go on without them; \
-                 stop here, or shrink with allow_minority if they are known to be dead",
-                voters.len(),
-                voters.len() + silent.len(),
-                name_ranks(&silent),
-            );
-            return self
-                .decide(contacts, Err((&Error::about(ErrorKind::NoMajority, silent, message)).into()));
-        }
-        if let Some((decision, _)) = self.proposal.take() {
-            return self.decide(contacts, Ok(decision));
-        }
+        // A majority need not look for the absent ranks. But accepting parts the voters from them for good, so its
+        // check shows first that no voter is just about to give this leader up.
+        let absent = if proposal.is_none() && tally.is_majority_of_all() { Vec::new() } else { tally.absent };
+        let voters = tally.voters;
+        let (awaited, is_check) = (voters.iter().copied().collect(), proposal.is_none());
+        self.rounds += 1;
+        self.round = Some(Round { voters: voters.clone(), awaited, is_check, reached: BTreeSet::new() });
+        self.proposal = self.proposal.take().or(proposal.clone());
+        let request = Ballot::Request(self.rounds, Request { absent, proposal });
+        voters.into_iter().for_each(|peer| self.send(contacts, peer, request.clone()));
+    }
+
+    fn choose(&self, tally: &Tally) -> Decision {
         let earlier =
             self.votes.values().filter_map(|vote| vote.accepted.as_ref()).max_by_key(|(leader, _)| *leader);
-        let decision = earlier.map(|(_, decision)| decision.clone()).unwrap_or_else(|| Decision {
-            members: voters.iter().map(|&rank| (rank, self.votes[&rank].port)).collect(),
-            completed: voters.iter().map(|rank| self.votes[rank].completed).min().unwrap_or(0),
-        });
-        voters.iter().for_each(|&peer| self.send(contacts, peer, Ballot::Propose(decision.clone())));
-        self.proposal = Some((decision, voters.into_iter().filter(|&peer| peer != contacts.rank).collect()));
-        self.lead(contacts);
+        earlier.map(|(_, decision)| decision.clone()).unwrap_or_else(|| {
+            let members = tally.members(|rank| &self.votes[&rank].view);
+            Decision {
+                members: members.iter().map(|&rank| (rank, self.votes[&rank].port)).collect(),
+                completed: members.iter().map(|rank| self.votes[rank].completed).min().unwrap_or(0),
+            }
+        })
     }
 
-    /// The ranks that are gone, but may be going on elsewhere.
-    fn may_be_alive(&self, contacts: &Contacts) -> Vec<usize> {
-        let own = contacts.absences();
-        let seen_as = |wanted| -> BTreeSet<usize> {
-            let all = self.votes.values().flat_map(|vote| &vote.absences).chain(&own);
-            all.filter(|&&(rank, absence)| absence == wanted && !self.is_excluded(rank))
-                .map(|it| it.0)
-                .collect()
-        };
-        let (silent, exited) = (seen_as(Absence::Silent), seen_as(Absence::Exited));
-        // Ranks go on without others only after a silence. With no sign of one, a closed port is an exit.
-        let is_in_doubt =
-            |rank: &usize| silent.contains(rank) || !silent.is_empty() && !exited.contains(rank);
-        own.iter().map(|it| it.0).filter(|rank| !self.is_excluded(*rank) && is_in_doubt(rank)).collect()
+    fn refuse(&mut self, contacts: &mut Contacts, tally: &Tally, reached: &BTreeSet<usize>) {
+        let outcome = Err(WireError::from(&tally.refusal()));
+        if !tally.is_quorum_without_leader(reached.difference(&self.abstainers).count()) {
+            let rank = contacts.rank;
+            for &voter in tally.voters.iter().filter(|&&voter| voter != rank) {
+                self.votes.remove(&voter);
+                self.send(contacts, voter, Ballot::Decided(outcome.clone()));
+            }
+        }
+        self.decide(contacts, outcome);
     }
 
     fn decide(&mut self, contacts: &mut Contacts, outcome: Result<Decision, WireError>) {
-        std::mem::take(&mut self.votes)
-            .into_keys()
-            .chain(std::mem::take(&mut self.pollers))
-            .for_each(|peer| self.send(contacts, peer, Ballot::Decided(outcome.clone())));
-        self.outcome = Some(outcome);
+        (self.outcome, self.request) = (Some(outcome), None);
+        self.votes.remove(&contacts.rank);
+        let waiting = std::mem::take(&mut self.votes).into_keys().chain(std::mem::take(&mut self.pollers));
+        waiting.for_each(|peer| self.tell_outcome(contacts, peer));
     }
+
+    fn tell_outcome(&self, contacts: &mut Contacts, peer: usize) {
+        let ballot = match self.outcome.clone() {
+            // That holds only for one leader's voters. The peer may be on the side that has a majority.
+            Some(Err(error)) if Error::from(error.clone()).kind() == ErrorKind::NoMajority => Ballot::Abstain,
+            Some(outcome) => Ballot::Decided(outcome),
+            None => return,
+        };
+        contacts.send(peer, Message::Shrink(self.attempt.clone(), ballot));
+    }
+}
+
+/// Whether a ping is worth sending. It is for a rank that has exited only by another's word.
+fn may_answer(contacts: &Contacts, rank: usize) -> bool {
+    contacts.known.get(&rank).is_none_or(|it| !it.has_closed && it.absence != Some(Absence::Silent))
 }

@@ -8,16 +8,32 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::Message;
+use super::message::{Message, View};
+
+/// The longest wait for the answer to a ping.
+const LONGEST_PING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Absence {
-    /// Its connection was closed: it is certain to do nothing more.
+    /// It has closed while this rank heard from it, so it cannot have gone on without this rank.
     Exited,
     /// Its port is closed. It has exited, or else gone on without this rank and dropped the communicator.
     Refused,
     /// It may be running still, out of reach.
     Silent,
+    /// It has closed, but after a silence in which it may have gone on without this rank.
+    ExitedLate,
+}
+
+/// A reason not to take a closed port for an exit. A later variant rules out more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Doubt {
+    #[default]
+    None,
+    /// Some rank has been silent for long, so ranks may have gone on without others.
+    Silence,
+    /// A rank that seemed to have closed is alive. A firewall may be rejecting connections.
+    FalseExit,
 }
 
 #[derive(Default)]
@@ -33,6 +49,16 @@ pub struct Contact {
     pub ignores_us: bool,
     /// Whether it knows, or need not be told, that this rank ignores it.
     pub is_told: bool,
+    /// Whether this rank has itself found it closed.
+    pub has_closed: bool,
+    /// Whether it is in a long silence.
+    pub is_quiet: bool,
+    /// After a long silence, only what is heard from this time on shows that it has not given this rank up.
+    pub trusted_from: Duration,
+    /// When the last ping that it has answered was sent.
+    pub answered_ping: Option<Duration>,
+    /// What another rank takes it for, and when it was pinged to test that.
+    pub suspicion: Option<(Absence, Duration)>,
     /// Never changes once set, so that two sides of a partition stay apart.
     pub absence: Option<Absence>,
     /// The calls that it had completed, if it has said goodbye.
@@ -43,22 +69,78 @@ pub struct Contact {
     pub tried: String,
 }
 
+impl Contact {
+    pub fn hear(&mut self, time: Duration, heartbeat: Duration) {
+        if time > self.heard && std::mem::take(&mut self.is_quiet) {
+            // What comes first may have waited in a buffer since the silence began.
+            self.trusted_from = time.saturating_add(heartbeat);
+        }
+        self.heard = self.heard.max(time);
+    }
+
+    pub fn has_answered_ping(&self, sent: Duration) -> bool {
+        self.answered_ping >= Some(sent)
+    }
+}
+
 pub struct Contacts {
     pub rank: usize,
     pub size: usize,
     pub now: Duration,
+    /// The earliest time at which something is due.
+    pub wake: Duration,
+    /// A fifth of the shortest peer timeout of all ranks.
+    pub heartbeat: Duration,
+    pub doubt: Doubt,
     pub neighbours: BTreeSet<usize>,
     pub known: BTreeMap<usize, Contact>,
     pub outbox: Vec<(usize, Message)>,
 }
 
 impl Contacts {
-    pub fn new(rank: usize, size: usize) -> Self {
+    pub fn new(rank: usize, size: usize, heartbeat: Duration) -> Self {
         let distances = (0..).map(|power| 1 << power).take_while(|&distance| distance < size);
         let neighbours = distances
             .flat_map(|distance| [(rank + distance) % size, (rank + size - distance) % size])
             .collect();
-        Self { rank, size, now: Duration::ZERO, neighbours, known: BTreeMap::new(), outbox: Vec::new() }
+        let (now, wake, doubt, known, outbox) = Default::default();
+        Self { rank, size, now, wake, heartbeat, doubt, neighbours, known, outbox }
+    }
+
+    /// Whether `time` has come. If not, the detector asks to be called then.
+    pub fn is_due(&mut self, time: Duration) -> bool {
+        if time > self.now {
+            self.wake = self.wake.min(time);
+        }
+        time <= self.now
+    }
+
+    /// A peer that has been silent for this long may have gone on without this rank.
+    pub fn long_silence(&self) -> Duration {
+        self.heartbeat * 3
+    }
+
+    /// Whether a peer that this rank has given up can no longer take this rank's end for an exit. It has either
+    /// said so, or found this rank silent for long. The two ends' silences can differ by a heartbeat and its delay.
+    pub fn is_parted_from(&mut self, peer: usize) -> bool {
+        let wait = self.long_silence() + self.heartbeat * 3 / 2;
+        let &mut Contact { has_spoken, has_closed, ignores_us, heard, .. } = self.entry(peer);
+        !has_spoken || has_closed || ignores_us || self.is_due(heard.saturating_add(wait))
+    }
+
+    /// Unlike other messages, a ping also goes to a rank that is absent.
+    pub fn ping(&mut self, peer: usize) {
+        self.entry(peer).is_greeted = true;
+        self.outbox.push((peer, Message::Ping(self.now)));
+    }
+
+    /// Whether a ping that was `sent` then has had its time.
+    pub fn is_ping_overdue(&mut self, sent: Duration) -> bool {
+        self.is_due(sent + self.heartbeat.min(LONGEST_PING))
+    }
+
+    pub fn raise(&mut self, doubt: Doubt) {
+        self.doubt = self.doubt.max(doubt);
     }
 
     pub fn entry(&mut self, peer: usize) -> &mut Contact {
@@ -73,8 +155,9 @@ impl Contacts {
         (0..self.rank).chain(self.rank + 1..self.size)
     }
 
-    pub fn absences(&self) -> Vec<(usize, Absence)> {
-        self.known.iter().filter_map(|(&peer, contact)| Some((peer, contact.absence?))).collect()
+    pub fn view(&self) -> View {
+        let absences = self.known.iter().filter_map(|(&peer, contact)| Some((peer, contact.absence?)));
+        View { absences: absences.collect(), doubt: self.doubt }
     }
 
     /// From now on, the peer's silence or exit is noticed.
@@ -105,16 +188,22 @@ impl Contacts {
         if is_news {
             contact.absence = Some(absence);
             contact.since = if contact.left_after.is_some() { contact.since } else { now };
+            if matches!(absence, Absence::Silent | Absence::ExitedLate) {
+                self.raise(Doubt::Silence);
+            }
         }
-        self.tell_if_ignored(peer);
         is_news
     }
 
     /// Heartbeats belong to the process, so a peer that this rank has given up would otherwise wait for it for ever.
-    pub fn tell_if_ignored(&mut self, peer: usize) {
-        let contact = self.entry(peer);
-        if contact.absence.is_some() && contact.has_spoken && !std::mem::replace(&mut contact.is_told, true) {
-            self.outbox.push((peer, Message::Ignoring));
+    pub fn tell_the_ignored(&mut self) {
+        for (&peer, contact) in &mut self.known {
+            // A peer that has not spoken may have had this rank's greeting all the same.
+            let is_in_touch = contact.has_spoken || contact.is_greeted;
+            if let Some(absence) = contact.absence.filter(|_| is_in_touch && !contact.is_told) {
+                contact.is_told = true;
+                self.outbox.push((peer, Message::Ignoring(absence)));
+            }
         }
     }
 

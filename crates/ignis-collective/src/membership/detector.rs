@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::agreement::{Agreement, Terms};
-use super::contacts::{Absence, Contacts};
-use super::message::{Attempt, Decision, Failure, GiveUp, Message, Report, Vote};
+use super::contacts::{Absence, Contacts, Doubt};
+use super::message::{Attempt, Decision, Failure, GiveUp, Message, Report, View, Vote};
 use super::query::{ProgressQuery, compare};
 use super::stall::{Stall, StallInquiry};
 use super::subgroup::{Subgroup, Subgroups};
@@ -25,7 +25,7 @@ pub enum Input {
     HostAnswered(usize, Duration),
     /// The rank's host has taken a connection, but its process has not answered within the limits.
     Unresponsive(usize),
-    /// The rank's port or its connection has closed.
+    /// There is evidence that the rank's port has closed or its process has ended. A broken connection is none.
     Closed(usize),
     /// A rank could not be reached, because its port is closed or its host is silent. The text says what was tried.
     Unreachable(usize, Absence, String),
@@ -77,16 +77,19 @@ pub struct Membership {
     pub is_derived: bool,
     /// What failed the communicator that this one is being split from. Ranks that it struck early never open their ports.
     pub parent_failure: Option<Error>,
-    heartbeat: Duration,
+    /// The addresses and ports of a rank on another host, for errors.
+    pub remote_addresses: Box<dyn Fn(usize) -> Option<String> + Send>,
+    /// The doubt that this rank has passed on.
+    pub(super) shared_doubt: Doubt,
     calls_roll: bool,
     is_started: bool,
-    ready: bool,
-    failure: Option<Failure>,
-    /// The others took this rank for lost.
-    expelled: bool,
+    pub(super) ready: bool,
+    pub(super) failure: Option<Failure>,
+    /// The communicator has failed because another rank took this one for lost.
+    pub(super) is_blamed: bool,
     left: bool,
     /// Until when a closed connection may be the result of this process's own pause.
-    paused_until: Duration,
+    pub(super) paused_until: Duration,
     pub(super) stall: Option<StallInquiry>,
     pub subgroups: Subgroups,
     query: Option<ProgressQuery>,
@@ -94,24 +97,23 @@ pub struct Membership {
     /// This rank's shrinks so far. It may still be waiting for the last.
     attempts: Vec<Attempt>,
     pub is_shrinking: bool,
-    /// The earliest time at which something is due.
-    pub(super) wake: Duration,
 }
 
 impl Membership {
     pub fn new(rank: usize, size: usize, peer_timeout: Duration, heartbeat: Duration) -> Self {
         Self {
-            contacts: Contacts::new(rank, size),
+            contacts: Contacts::new(rank, size, heartbeat),
             outputs: Vec::new(),
             limits: SilenceLimits { peer_timeout, pause_timeout: None },
             is_derived: false,
             parent_failure: None,
-            heartbeat,
+            remote_addresses: Box::new(|_| None),
+            shared_doubt: Doubt::None,
             calls_roll: false,
             is_started: false,
             ready: false,
             failure: None,
-            expelled: false,
+            is_blamed: false,
             left: false,
             paused_until: Duration::ZERO,
             subgroups: Subgroups::default(),
@@ -120,7 +122,6 @@ impl Membership {
             agreements: BTreeMap::new(),
             attempts: Vec::new(),
             is_shrinking: false,
-            wake: Duration::ZERO,
         }
     }
 
@@ -135,19 +136,16 @@ impl Membership {
     /// Follow any number of these with one `advance`.
     pub fn handle(&mut self, input: Input, now: Duration, recorder: &FlightRecorder) {
         self.contacts.now = now;
-        let rank = self.contacts.rank;
         match input {
             Input::Message(peer, message) => self.hear(peer, message, recorder),
             Input::Heard(peer, time) => {
-                let contact = self.contacts.known.get_mut(&peer);
-                if let Some(contact) =
-                    contact.filter(|it| it.has_spoken && !it.ignores_us && it.absence.is_none())
-                {
-                    contact.heard = contact.heard.max(time);
+                let (heartbeat, contact) = (self.contacts.heartbeat, self.contacts.known.get_mut(&peer));
+                if let Some(contact) = contact.filter(|it| it.has_spoken && it.absence.is_none()) {
+                    contact.hear(time, heartbeat);
                 }
             }
             Input::HostAnswered(peer, time) => {
-                if let Some(contact) = self.contacts.known.get_mut(&peer).filter(|it| !it.ignores_us) {
+                if let Some(contact) = self.contacts.known.get_mut(&peer) {
                     contact.host_answered = contact.host_answered.max(time);
                 }
             }
@@ -159,39 +157,12 @@ impl Membership {
                 self.calls_roll = true;
                 self.contacts.others().for_each(|peer| self.contacts.watch(peer));
             }
-            // A rank that closes just as it is first contacted has no time to say goodbye.
-            Input::Closed(peer) if !self.contacts.entry(peer).has_spoken => {
-                let tried = "a connection that it closed at once".into();
-                self.handle(Input::Unreachable(peer, Absence::Refused, tried), now, recorder);
-            }
-            Input::Closed(peer) => {
-                self.contacts.entry(peer).is_told = true;
-                // After a silence, the peer may have given this rank up, and a reset may have destroyed the message that said so.
-                let was_apart =
-                    now < self.paused_until || now - self.contacts.entry(peer).heard >= self.long_silence();
-                let absence = if was_apart { Absence::Silent } else { Absence::Exited };
-                if self.contacts.mark(peer, absence) && self.contacts.entry(peer).left_after.is_none() {
-                    self.lose(
-                        peer,
-                        ErrorKind::RankLost,
-                        format!(
-                            "rank {peer} {}: its connection to rank {rank} was closed",
-                            if was_apart { "is lost" } else { "died" }
-                        ),
-                    );
-                }
-            }
-            Input::Paused(length, at) if length >= self.long_silence() => {
+            Input::Closed(peer) => self.notice_closed(peer),
+            Input::Paused(length, at) if length >= self.contacts.long_silence() => {
                 self.paused_until = at + self.limits.peer_timeout
             }
             Input::Paused(..) => {}
-            Input::Unreachable(peer, absence, tried) => {
-                let contact = self.contacts.entry(peer);
-                (contact.tried, contact.is_told) = (tried, true);
-                if self.contacts.mark(peer, absence) && absence == Absence::Silent {
-                    self.lose_unreachable(peer);
-                }
-            }
+            Input::Unreachable(peer, absence, tried) => self.notice_unreachable(peer, absence, tried),
             Input::Failed(error) => self.fail(&error, recorder),
             Input::Stalled(stall) => {
                 self.stall = stall.map(|stall| StallInquiry::new(stall, self.stall.take(), now))
@@ -206,7 +177,7 @@ impl Membership {
             }
             Input::Shrink(terms, port) => self.shrink(
                 terms,
-                Vote { completed: recorder.completed(), port, absences: Vec::new(), accepted: None },
+                Vote { completed: recorder.completed(), port, view: View::default(), accepted: None },
             ),
             Input::GiveUpShrink(why) => {
                 if let Some(agreement) =
@@ -222,6 +193,7 @@ impl Membership {
             Input::Leave => {}
             Input::Close => {
                 self.handle(Input::Leave, now, recorder);
+                self.contacts.tell_the_ignored();
                 let closing = Message::Closing { moved_on: self.has_moved_on() };
                 // Silent ranks are told too. One that resumes and finds closed ports must not think itself the last alive.
                 let told = self.contacts.known.iter().filter(|(_, contact)| match contact.absence {
@@ -256,48 +228,46 @@ impl Membership {
         !self.left && !self.has_moved_on()
     }
 
-    /// A peer gives this rank up after five missed heartbeats, so this rank has by then missed at least three.
-    fn long_silence(&self) -> Duration {
-        self.heartbeat * 3
-    }
-
     fn hear(&mut self, peer: usize, message: Message, recorder: &FlightRecorder) {
-        let (rank, now) = (self.contacts.rank, self.contacts.now);
+        let (now, heartbeat) = (self.contacts.now, self.contacts.heartbeat);
         let contact = self.contacts.entry(peer);
         contact.has_spoken = true;
-        if contact.absence.is_some() {
-            return self.contacts.tell_if_ignored(peer);
+        if contact.absence.is_none() {
+            contact.hear(now, heartbeat);
         }
-        contact.heard = now;
-        if !matches!(message, Message::Closing { .. } | Message::Goodbye(_)) {
+        // These count even if they come from a rank that has been given up.
+        match message {
+            Message::Ignoring(absence) => return self.hear_ignoring(peer, absence),
+            Message::Closing { moved_on } => {
+                (contact.is_told, contact.has_closed) = (true, true);
+                _ = self.contacts.mark(peer, if moved_on { Absence::Silent } else { Absence::Exited });
+                return;
+            }
+            Message::Pong(sent) => contact.answered_ping = contact.answered_ping.max(Some(sent)),
+            Message::Ping(sent) => self.contacts.outbox.push((peer, Message::Pong(sent))),
+            _ => {}
+        }
+        let contact = self.contacts.entry(peer);
+        if contact.absence.is_some() {
+            // The notice may have been dropped with an earlier connection.
+            contact.is_told = contact.ignores_us;
+            return;
+        }
+        if !matches!(message, Message::Goodbye(_)) {
             self.contacts.watch(peer);
         }
         let contact = self.contacts.entry(peer);
         match message {
-            Message::Hello => {}
-            Message::Ignoring => contact.ignores_us = true,
+            Message::Hello
+            | Message::Ignoring(_)
+            | Message::Closing { .. }
+            | Message::Ping(_)
+            | Message::Pong(_) => {}
+            Message::Doubt(doubt) => self.contacts.raise(doubt),
             Message::Subgroup(subgroup, step) => {
                 self.subgroups.hear(peer, subgroup, step, &mut self.contacts)
             }
-            Message::Failed(failure) => {
-                let gone =
-                    failure.gone.filter(|&(lost, _)| lost < self.contacts.size && self.failure.is_none());
-                match gone {
-                    Some((lost, _)) if lost == rank => self.expelled = true,
-                    Some((lost, absence)) => {
-                        let is_news = self.contacts.mark(lost, absence);
-                        if is_news && absence == Absence::Silent && self.contacts.entry(lost).has_spoken {
-                            // If it resumes, it may read this connection before that of the rank that gave it up.
-                            self.contacts.outbox.push((lost, Message::Failed(failure.clone())));
-                        }
-                    }
-                    None => {}
-                }
-                self.spread(Failure { gone, ..failure });
-                if gone.is_some_and(|(lost, _)| lost == rank) {
-                    self.contacts.tell_all(&Message::Closing { moved_on: true });
-                }
-            }
+            Message::Failed(failure) => self.hear_failure(failure),
             Message::Query(last) => match &self.failure {
                 Some(failure) => self.contacts.send(peer, Message::Failed(failure.clone())),
                 None if self.left => self.contacts.send(peer, Message::Goodbye(Report::of(recorder, last))),
@@ -310,14 +280,6 @@ impl Membership {
                 }
                 self.compare_report(peer, &report, recorder);
                 self.check_left(peer, recorder);
-            }
-            Message::Closing { moved_on } => {
-                contact.is_told = true;
-                _ = self.contacts.mark(peer, if moved_on { Absence::Silent } else { Absence::Exited });
-            }
-            // It takes no part in a shrink, and a rank that has not heard so must not wait for it.
-            Message::Shrink(..) if self.expelled => {
-                self.contacts.send(peer, Message::Closing { moved_on: true })
             }
             Message::Shrink(attempt, ballot) => {
                 let agreement =
@@ -351,49 +313,11 @@ impl Membership {
         }
     }
 
-    fn lose_unreachable(&mut self, peer: usize) {
-        let (rank, is_joining) = (self.contacts.rank, !self.ready && !self.is_derived);
-        let contact = self.contacts.entry(peer);
-        if contact.absence != Some(Absence::Silent) && !is_joining {
-            let message = format!("rank {peer} died or left before rank {rank} could reach it");
-            return match &self.parent_failure {
-                Some(cause) => self.spread(Failure::new(cause, None, 0)),
-                None => self.lose(peer, ErrorKind::RankLost, message),
-            };
-        }
-        let remedy = match contact.has_spoken {
-            true => "",
-            false => {
-                "; if it is alive, open that port in any firewall, or set IGNIS_INTERFACE to a network that both hosts are on"
-            }
-        };
-        let message = format!("rank {rank} cannot reach rank {peer}: tried {}{remedy}", contact.tried);
-        self.lose(peer, if is_joining { ErrorKind::Connection } else { ErrorKind::RankLost }, message);
-    }
-
-    fn lose_to_silence(&mut self, peer: usize, host_answers: bool) {
-        if self.contacts.mark(peer, Absence::Silent) {
-            let (rank, silence) = (self.contacts.rank, self.limits.describe(host_answers));
-            let message = format!("rank {peer} is lost: rank {rank} has not heard from it {silence}");
-            self.lose(peer, ErrorKind::RankLost, message);
-        }
-    }
-
-    fn lose(&mut self, peer: usize, kind: ErrorKind, message: String) {
-        let gone = self.contacts.absence(peer).map(|absence| (peer, absence));
-        let failure = Failure::new(&Error::about(kind, [peer], message), gone, 0);
-        if gone == Some((peer, Absence::Silent)) && self.contacts.entry(peer).has_spoken {
-            // If it resumes, this tells it that it has been given up.
-            self.contacts.outbox.push((peer, Message::Failed(failure.clone())));
-        }
-        self.spread(failure);
-    }
-
     fn fail(&mut self, error: &Error, recorder: &FlightRecorder) {
         self.spread(Failure::new(error, None, recorder.completed()));
     }
 
-    fn spread(&mut self, failure: Failure) {
+    pub(super) fn spread(&mut self, failure: Failure) {
         if self.failure.is_none() && !self.left {
             self.contacts.tell_all(&Message::Failed(failure.clone()));
             self.outputs.push(Output::Failed(failure.fault.clone().into(), failure.last_allowed));
@@ -402,29 +326,21 @@ impl Membership {
     }
 
     fn shrink(&mut self, terms: Terms, vote: Vote) {
-        if let Some(failure) = self.failure.as_ref().filter(|_| self.expelled) {
-            let error = Error::from(failure.fault.clone());
-            let message =
-                format!("the other ranks have given this one up, so it can only join them anew: {error}");
-            return self.outputs.push(Output::Shrunk(Err(Error::about(
-                ErrorKind::NoMajority,
-                [self.contacts.rank],
-                message,
-            ))));
-        }
+        // The others may well have gone on without a rank that they blame.
+        let allow_minority = terms.allow_minority && !self.is_blamed;
         let number = self.attempts.iter().filter(|earlier| earlier.exclude == terms.exclude).count() as u32;
         let attempt = Attempt { exclude: terms.exclude, number };
         self.agreements
             .entry(attempt.clone())
             .or_insert_with(|| Agreement::new(attempt.clone()))
-            .enter(vote, terms.allow_minority);
+            .enter(vote, allow_minority);
         self.attempts.push(attempt);
         self.is_shrinking = true;
     }
 
     /// Does what is due. Returns when to call it again, if no input comes first.
     pub fn advance(&mut self, now: Duration, recorder: &FlightRecorder) -> Duration {
-        (self.contacts.now, self.wake) = (now, Duration::MAX);
+        (self.contacts.now, self.contacts.wake) = (now, Duration::MAX);
         self.notice_silence();
         if !self.ready {
             self.await_neighbours();
@@ -451,26 +367,9 @@ impl Membership {
         }
         self.advance_agreements();
         self.subgroups.advance(&mut self.contacts, &mut self.outputs);
-        self.wake.min(self.query.as_ref().map_or(Duration::MAX, ProgressQuery::next_wake))
-    }
-
-    /// Whether `time` has come. If not, `advance` asks to be called then.
-    pub(super) fn is_due(&mut self, time: Duration) -> bool {
-        if time > self.contacts.now {
-            self.wake = self.wake.min(time);
-        }
-        time <= self.contacts.now
-    }
-
-    fn notice_silence(&mut self) {
-        let present = self.contacts.known.iter().filter(|(_, contact)| contact.absence.is_none());
-        let times: Vec<_> =
-            present.map(|(&peer, contact)| (peer, contact.heard, contact.host_answered)).collect();
-        for (peer, heard, host_answered) in times {
-            if self.is_due(self.limits.deadline(heard, host_answered)) {
-                self.lose_to_silence(peer, self.contacts.now < host_answered + self.limits.peer_timeout);
-            }
-        }
+        self.keep_survivors_informed();
+        self.contacts.tell_the_ignored();
+        self.contacts.wake.min(self.query.as_ref().map_or(Duration::MAX, ProgressQuery::next_wake))
     }
 
     fn call_roll(&mut self) {
@@ -507,7 +406,7 @@ impl Membership {
             .known
             .get(&peer)
             .filter(|contact| contact.absence.is_some() || contact.left_after.is_some());
-        departure.map(|contact| contact.since + GRACE).is_some_and(|time| self.is_due(time))
+        departure.map(|contact| contact.since + GRACE).is_some_and(|time| self.contacts.is_due(time))
     }
 
     fn advance_agreements(&mut self) {
@@ -529,11 +428,19 @@ impl Membership {
                 format!("the other ranks have gone on without rank {rank}; it can only join them anew"),
             )
         };
+        let explain = |error: Error| match self.failure.as_ref().filter(|_| self.is_blamed) {
+            Some(failure) if error.kind() == ErrorKind::NoMajority => {
+                let cause = Error::from(failure.fault.clone());
+                let message =
+                    format!("the other ranks have given this one up, so it can only join them anew: {cause}");
+                Error::about(ErrorKind::NoMajority, [rank], message)
+            }
+            _ => error,
+        };
+        let outcome = outcome
+            .map_err(|error| explain(error.into()))
+            .and_then(|decision| Some(decision).filter(admits).ok_or_else(left_out));
         self.is_shrinking = false;
-        self.outputs.push(Output::Shrunk(
-            outcome
-                .map_err(Error::from)
-                .and_then(|decision| Some(decision).filter(admits).ok_or_else(left_out)),
-        ));
+        self.outputs.push(Output::Shrunk(outcome));
     }
 }

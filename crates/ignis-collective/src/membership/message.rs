@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::contacts::Absence;
+use super::contacts::{Absence, Doubt};
 use super::subgroup::{Subgroup, SubgroupStep};
 use crate::Error;
 use crate::base::error::WireError;
@@ -14,8 +14,13 @@ use crate::model::recorder::{Entry, FlightRecorder};
 pub enum Message {
     /// The first message to a new contact, if there is nothing else to say. It makes the contact answer.
     Hello,
-    /// The sender has given the receiver up, so its heartbeats no longer count for this communicator.
-    Ignoring,
+    /// The sender has given the receiver up, and takes it for this. The receiver gives the sender up in return.
+    Ignoring(Absence),
+    /// Asks for a `Pong` with the same time, which is the sender's. Even a rank that is ignored gets one.
+    Ping(Duration),
+    Pong(Duration),
+    /// Passed on to all ranks, so that it outlives the rank that found the reason.
+    Doubt(Doubt),
     Failed(Failure),
     /// Asks for a report of the calls up to this one.
     Query(u64),
@@ -89,8 +94,13 @@ pub enum Ballot {
     /// A leader asks whether the outcome is known already.
     Poll,
     Vote(Vote),
-    Propose(Decision),
-    Accept,
+    /// With the number of the leader's round, which the answer repeats.
+    Request(u32, Request),
+    /// Answers a check, with the absent ranks that the voter has reached.
+    Checked(u32, View, Vec<usize>),
+    Accept(u32),
+    /// The sender has found no majority, and takes no more part. Others may still find one.
+    Abstain,
     GiveUp(GiveUp),
     Decided(Result<Decision, WireError>),
 }
@@ -99,10 +109,25 @@ pub enum Ballot {
 pub struct Vote {
     pub completed: u64,
     pub port: u32,
-    /// The ranks that the voter knows to be gone.
-    pub absences: Vec<(usize, Absence)>,
+    pub view: View,
     /// The last proposal that the voter accepted, and its leader.
     pub accepted: Option<(usize, Decision)>,
+}
+
+/// What a voter knows of the ranks that are gone.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct View {
+    pub absences: Vec<(usize, Absence)>,
+    pub doubt: Doubt,
+}
+
+/// What a leader asks of its voters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// The ranks that are neither voters nor excluded.
+    pub absent: Vec<(usize, Absence)>,
+    /// With no proposal, it is a check: the voters try to reach the absent ranks.
+    pub proposal: Option<Decision>,
 }
 
 /// The outcome of a shrink.

@@ -9,8 +9,10 @@ mod contacts;
 mod detector;
 #[cfg(any(test, fuzzing))]
 pub mod harness;
+mod loss;
 mod message;
 mod query;
+mod quorum;
 #[cfg(test)]
 mod simulation;
 mod stall;

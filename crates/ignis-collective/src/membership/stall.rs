@@ -56,7 +56,7 @@ impl Membership {
     pub(super) fn look_into_stall(&mut self, recorder: &FlightRecorder) {
         let Some(StallInquiry { stall, next_query, suspected }) = self.stall.clone() else { return };
         let rank = self.contacts.rank;
-        if self.is_due(next_query) {
+        if self.contacts.is_due(next_query) {
             self.stall = Some(StallInquiry {
                 stall: stall.clone(),
                 next_query: self.contacts.now + QUERY_EVERY,
@@ -72,7 +72,7 @@ impl Membership {
                     self.check_left(peer, recorder);
                 }
             }
-            self.wake = self.wake.min(self.contacts.now + QUERY_EVERY);
+            self.contacts.wake = self.contacts.wake.min(self.contacts.now + QUERY_EVERY);
         }
         // A peer that left after the call has sent all its part, however slowly that comes.
         let owing: Vec<usize> = stall
@@ -87,7 +87,8 @@ impl Membership {
                     ErrorKind::RankLost,
                     [peer],
                     format!(
-                        "rank {peer} exited or dropped its communicator, but rank {rank} is waiting for it"
+                        "rank {peer} exited or dropped its communicator, but rank {rank} is waiting for it{}",
+                        self.unless_rejected(peer)
                     ),
                 )
             });
@@ -105,7 +106,8 @@ impl Membership {
                 }
             }
         }
-        let suspicion = stall.suspicion.filter(|_| self.is_due(suspected + 2 * GRACE)).map(Error::from);
+        let suspicion =
+            stall.suspicion.filter(|_| self.contacts.is_due(suspected + 2 * GRACE)).map(Error::from);
         self.outputs.extend(diagnosis.or(suspicion).map(Output::Diagnosis));
     }
 }

@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn a_leader_that_left_does_not_hide_the_member_that_died() {
         let (mut subgroups, mut contacts, mut outputs) =
-            (Subgroups::default(), Contacts::new(2, 3), Vec::new());
+            (Subgroups::default(), Contacts::new(2, 3, Default::default()), Vec::new());
         contacts.mark(1, Absence::Exited);
         subgroups.join(Subgroup { name: "all".into(), members: vec![0, 1, 2] }, 7, &mut contacts);
         contacts.mark(0, Absence::Exited);

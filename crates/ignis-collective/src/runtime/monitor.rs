@@ -134,6 +134,8 @@ impl Monitor {
             roster.heartbeat,
         );
         membership.is_derived = !matches!(origin, Origin::Rendezvous);
+        let roster = Arc::clone(roster);
+        membership.remote_addresses = Box::new(move |peer| roster.remote_addresses(peer));
         let (links, status_requests) = Default::default();
         Self {
             state,

@@ -2,11 +2,13 @@
 //!
 //! A failure prints its seed. `SIMULATION_SEEDS=17..18` repeats one, and `0..100000` searches further.
 
+mod fault;
+mod network;
+mod outcome;
 mod rank;
 mod work;
 mod world;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -14,22 +16,28 @@ use std::time::Duration;
 use fastrand::Rng;
 use ignis_reduce::{DataType, Op};
 
+use self::fault::{Fault, Paths, Ranks, some_of};
+use self::outcome::{check_outcomes, members, survivors};
 use self::rank::Phase;
-use self::world::{Fault, World};
-use super::message::Decision;
+use self::world::World;
+use crate::ErrorKind;
 use crate::model::request::{Blocks, Request};
 use crate::model::signature::Collective;
 use crate::model::topology::Topology;
 
-const PEER_TIMEOUT: Duration = Duration::from_secs(1);
-const HEARTBEAT: Duration = Duration::from_millis(200);
+/// Milliseconds.
+type Time = u64;
+const TIMEOUT_TIME: Time = 1000;
+const HEARTBEAT_TIME: Time = TIMEOUT_TIME / 5;
+const PEER_TIMEOUT: Duration = Duration::from_millis(TIMEOUT_TIME);
+const HEARTBEAT: Duration = Duration::from_millis(HEARTBEAT_TIME);
 
 struct Scenario {
     seed: u64,
     topology: std::sync::Arc<Topology>,
     request: Request,
-    /// In milliseconds.
-    longest_delay: u64,
+    longest_delay: Time,
+    behind_nat: Ranks,
     /// Each with the step that it strikes at.
     faults: Vec<(usize, Fault)>,
 }
@@ -53,38 +61,51 @@ impl Scenario {
             topology: Topology::uniform(size / per_host, per_host).into(),
             request,
             longest_delay: 2,
+            behind_nat: Ranks::new(),
             faults: Vec::new(),
         }
     }
 
-    fn random(seed: u64, sizes: Range<usize>) -> Self {
+    /// One whose faults begin together, at some time of the calls. `choose` is given the size and the network's delay.
+    fn with(
+        seed: u64,
+        sizes: Range<usize>,
+        choose: impl FnOnce(&mut Rng, usize, Time) -> Vec<Fault>,
+    ) -> Self {
         let mut rng = Rng::with_seed(!seed);
-        let (size, mut step) = (rng.usize(sizes), 0);
+        let (size, longest_delay) = (rng.usize(sizes), [1, 5, 80][rng.usize(..3)]);
+        let start = rng.u64(..10 * longest_delay + 50);
+        let faults =
+            choose(&mut rng, size, longest_delay).into_iter().map(|fault| (0, fault.after(start))).collect();
+        let behind_nat = if rng.u8(..4) == 0 { some_of(&mut rng, size) } else { Ranks::new() };
+        Self { faults, longest_delay, behind_nat, ..Self::calm(seed, size) }
+    }
+
+    /// Up to four times in a row, faults of any kind or else only kills.
+    fn random(seed: u64, sizes: Range<usize>) -> Self {
+        let mut scenario = Self::with(seed, sizes, |_, _, _| Vec::new());
+        let (mut rng, size, mut step) =
+            (Rng::with_seed(seed.rotate_left(32) ^ 1), scenario.topology.size(), 0);
         let only_kills = rng.u8(..4) == 0;
-        let faults = (0..rng.usize(1..=4)).map(|_| {
+        for _ in 0..rng.usize(1..=4) {
             step += rng.usize(..5 * size);
-            // Leaders are the lowest ranks, and their loss is the hardest.
-            let victim = if rng.bool() { rng.usize(..size.min(3)) } else { rng.usize(..size) };
-            let length = (rng.u8(..4) > 0).then(|| rng.u64(300..2500));
-            match rng.u8(..3) {
-                1 if !only_kills => (step, Fault::Freeze(victim, length)),
-                2 if !only_kills => {
-                    let mut side = rng.choose_multiple(0..size, size - 1);
-                    rng.shuffle(&mut side);
-                    side.truncate(rng.usize(1..size));
-                    (step, Fault::Cut(side.into_iter().collect(), length))
-                }
-                _ => (step, Fault::Kill(victim)),
-            }
-        });
-        Self { faults: faults.collect(), longest_delay: [1, 5, 80][rng.usize(..3)], ..Self::calm(seed, size) }
+            let faults =
+                if only_kills { vec![Fault::kill(&mut rng, size)] } else { Fault::any(&mut rng, size) };
+            scenario.faults.extend(faults.into_iter().map(|fault| (step, fault)));
+        }
+        scenario
     }
 
     fn check(&self) -> World {
+        self.check_also(|_| {})
+    }
+
+    fn check_also(&self, check: impl Fn(&World)) -> World {
         let mut world = World::new(self);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             world.run();
             check_outcomes(&world);
+            check(&world);
         }));
         if outcome.is_err() {
             for (number, rank) in world.ranks.iter().enumerate().take(16) {
@@ -94,62 +115,17 @@ impl Scenario {
                     }
                     phase => eprintln!("rank {number}: {phase:?}"),
                 }
+                eprintln!("  {:?}", rank.membership.contacts.view());
             }
             panic!(
-                "seed {} failed: {} ranks, with faults {:?}",
+                "seed {} failed: {} ranks, {:?} behind a NAT, with faults {:?}",
                 self.seed,
                 self.topology.size(),
+                self.behind_nat,
                 self.faults
             );
         }
         world
-    }
-}
-
-fn members(decision: &Decision) -> BTreeSet<usize> {
-    decision.members.iter().map(|member| member.0).collect()
-}
-
-fn check_outcomes(world: &World) {
-    let size = world.ranks.len();
-    let running: BTreeSet<usize> =
-        (0..size).filter(|&rank| !world.hosts[rank].killed && !world.hosts[rank].frozen).collect();
-    let decision_of = |rank: &usize| match &world.ranks[*rank].phase {
-        Phase::Done(Ok(decision)) => Some(decision),
-        _ => None,
-    };
-    // A pause or a cut that is soon over fails nobody.
-    let all_idle = running.iter().all(|&rank| matches!(world.ranks[rank].phase, Phase::Idle));
-    let is_brief = |fault: &Fault| matches!(fault, Fault::Freeze(_, Some(_)) | Fault::Cut(_, Some(_)));
-    if running.is_empty() || all_idle && world.struck.iter().all(is_brief) {
-        return;
-    }
-    for &rank in &running {
-        assert!(matches!(world.ranks[rank].phase, Phase::Done(_)), "rank {rank} hangs");
-    }
-
-    let mut decisions: Vec<&Decision> = running.iter().filter_map(decision_of).collect();
-    decisions.dedup();
-    let only_kills = world.struck.iter().all(|fault| matches!(fault, Fault::Kill(_)));
-    // The rule's own limit: the dead do not count, so deaths on one side can make the other a majority too.
-    let has_lost_members =
-        |decision: &&Decision| members(decision).iter().any(|&rank| world.hosts[rank].killed);
-    assert!(decisions.len() <= 1 || !only_kills && decisions.iter().any(has_lost_members), "two sides go on");
-    for decision in &decisions {
-        let completed =
-            members(decision).into_iter().map(|rank| world.ranks[rank].recorder.completed()).min();
-        assert_eq!(Some(decision.completed), completed, "the count of completed calls is wrong");
-    }
-
-    let must_go_on = match &world.struck[..] {
-        _ if only_kills => running,
-        [Fault::Freeze(_, None)] if size > 2 => running,
-        [Fault::Cut(side, None)] if 2 * side.len() > size => side.clone(),
-        [Fault::Cut(side, None)] if 2 * side.len() < size => &running - side,
-        _ => return,
-    };
-    for rank in &must_go_on {
-        assert!(decision_of(rank).is_some(), "rank {rank} should go on");
     }
 }
 
@@ -170,6 +146,89 @@ fn larger_jobs_survive_random_faults() {
 }
 
 #[test]
+fn brief_faults_fail_no_call_and_blame_no_rank() {
+    for seed in seeds(0..60) {
+        Scenario::with(seed, 2..12, Fault::brief).check_also(|world| {
+            for rank in &world.ranks {
+                assert!(matches!(rank.phase, Phase::Idle), "{:?}", rank.error);
+                assert_eq!(rank.membership.contacts.view(), Default::default());
+            }
+        });
+    }
+}
+
+#[test]
+fn deaths_on_one_side_of_a_healed_partition_do_not_let_the_other_go_on_too() {
+    for seed in seeds(0..150) {
+        let mut scenario = Scenario::with(seed, 3..14, |rng, size, _| Fault::outage_with_deaths(rng, size));
+        if seed % 2 == 0 {
+            // A shrink is then under way as the partition begins.
+            scenario.faults.insert(0, (0, Fault::Kill(scenario.topology.size() - 1)));
+        }
+        scenario.check();
+    }
+}
+
+#[test]
+fn a_partition_that_heals_as_it_is_detected_leaves_a_majority() {
+    let heals = |rng: &mut Rng, size, _| {
+        vec![Fault::BlackHole(Paths::around(some_of(rng, size), size), Some(rng.u64(750..1300)))]
+    };
+    seeds(0..100).for_each(|seed| drop(Scenario::with(seed, 3..14, heals).check()));
+}
+
+#[test]
+fn half_of_the_ranks_go_on_if_the_others_fall_silent_and_then_die() {
+    for (size, seed) in [2, 4, 6].into_iter().flat_map(|size| seeds(0..5).map(move |seed| (size, seed))) {
+        let freeze_and_kill = |rank| [Fault::Freeze(rank, None), Fault::Kill(rank).after(700)];
+        let faults = (0..size / 2).flat_map(freeze_and_kill).map(|fault| (0, fault.after(500))).collect();
+        Scenario { faults, ..Scenario::calm(seed, size) }
+            .check_also(|world| assert_eq!(survivors(world), Some((size / 2..size).collect())));
+    }
+}
+
+#[test]
+fn at_most_one_side_of_a_rejecting_firewall_goes_on_if_a_rank_is_connected_to_both() {
+    for seed in seeds(0..100) {
+        let reject = |rng: &mut Rng, size: usize, _| {
+            let (bridge, mut ranks) = (rng.usize(..size), Vec::from_iter(0..size));
+            // The ranks before and after it are its neighbours, and they end up on different sides.
+            ranks.rotate_left(bridge);
+            rng.shuffle(&mut ranks[2..size - 1]);
+            let (one, other) = ranks[1..].split_at(rng.usize(1..size - 1));
+            vec![
+                Fault::Reject(Paths(one.iter().copied().collect(), other.iter().copied().collect()))
+                    .after(200),
+            ]
+        };
+        Scenario::with(seed, 3..14, reject).check_also(|world| {
+            // In a larger job, word of a false exit parts some ranks that were not connected.
+            assert!(survivors(world).is_some() || world.ranks.len() > 5)
+        });
+    }
+}
+
+#[test]
+fn of_two_ranks_that_cannot_reach_each_other_one_is_left_out() {
+    for seed in seeds(0..10) {
+        let faults = vec![(0, Fault::BlackHole(Paths([2].into(), [3].into()), None).after(500))];
+        Scenario { faults, ..Scenario::calm(seed, 5) }
+            .check_also(|world| assert_eq!(survivors(world).unwrap().len(), 4));
+    }
+}
+
+#[test]
+fn the_error_for_a_rank_that_never_answers_names_its_port_and_the_remedies() {
+    let faults = vec![(0, Fault::BlackHole(Paths::around([0], 2), None))];
+    let world = Scenario { faults, ..Scenario::calm(0, 2) }.check();
+    let error = world.ranks[0].error.as_ref().unwrap();
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Connection, &[1][..]));
+    for words in ["host1:1", "firewall", "IGNIS_PORTS", "IGNIS_ADVERTISE", "IGNIS_INTERFACE"] {
+        assert!(error.to_string().contains(words), "{error}");
+    }
+}
+
+#[test]
 fn a_second_fault_may_strike_at_every_step() {
     for size in 2..=5 {
         let mut scenario = Scenario::calm(size as u64, size);
@@ -178,7 +237,7 @@ fn a_second_fault_may_strike_at_every_step() {
         for step in 0..=scenario.check().steps {
             let lengths = [None, Some(1100)];
             let freezes = lengths.map(|length| Fault::Freeze(0, length));
-            let cuts = lengths.map(|length| Fault::Cut((0..size / 2).collect(), length));
+            let cuts = lengths.map(|length| Fault::BlackHole(Paths::around(0..size / 2, size), length));
             for second in [Fault::Kill(0), Fault::Kill(1)].into_iter().chain(freezes).chain(cuts) {
                 scenario.faults = vec![first.clone(), (step, second)];
                 scenario.faults.sort_by_key(|(step, _)| *step);
@@ -190,7 +249,7 @@ fn a_second_fault_may_strike_at_every_step() {
 
 #[test]
 fn a_thousand_ranks_survive_the_loss_of_their_leader_and_of_a_host() {
-    let faults = vec![(2000, Fault::Kill(0)), (4000, Fault::Cut((512..520).collect(), None))];
+    let faults = vec![(2000, Fault::Kill(0)), (4000, Fault::BlackHole(Paths::around(512..520, 1024), None))];
     let world = Scenario { faults, ..Scenario::calm(1, 1024) }.check();
     assert!(matches!(&world.ranks[1].phase, Phase::Done(Ok(decision)) if decision.members.len() == 1015));
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::work::Work;
 use super::{HEARTBEAT, PEER_TIMEOUT};
-use crate::Result;
 use crate::membership::detector::{Input, Membership, Output};
 use crate::membership::message::Decision;
 use crate::membership::{Stall, Terms};
 use crate::model::recorder::FlightRecorder;
 use crate::model::signature::Signature;
+use crate::{Error, Result};
 
 pub const CALLS: u64 = 2;
 const BETWEEN_CALLS: Duration = Duration::from_millis(30);
@@ -34,6 +34,7 @@ pub struct Rank {
     pub recorder: FlightRecorder,
     pub work: Work,
     pub phase: Phase,
+    pub error: Option<Error>,
     pub inbox: Vec<Input>,
     /// How long its program takes to call shrink.
     delay: Duration,
@@ -43,23 +44,25 @@ pub struct Rank {
 impl Rank {
     pub fn new(rank: usize, size: usize, work: Work, delay: Duration) -> Self {
         let mut membership = Membership::new(rank, size, PEER_TIMEOUT, HEARTBEAT);
+        membership.remote_addresses = Box::new(|peer| Some(format!("host{peer}:1")));
         membership.start(Duration::ZERO);
         let (recorder, phase) = (FlightRecorder::new(), Phase::Joining);
-        Self { membership, recorder, work, phase, inbox: Vec::new(), delay, stall: None }
+        Self { membership, recorder, work, phase, error: None, inbox: Vec::new(), delay, stall: None }
     }
 
     /// Takes a turn, and adds the ranks that get data to `sends`. Returns when the next is due.
     pub fn turn(&mut self, now: Duration, sends: &mut Vec<usize>) -> Duration {
         self.run_program(now, sends);
         for input in self.inbox.drain(..) {
-            let input = if let Input::Heard(peer, _) = input { Input::Heard(peer, now) } else { input };
             self.membership.handle(input, now, &self.recorder);
         }
         let wake = self.membership.advance(now, &self.recorder);
         for output in std::mem::take(&mut self.membership.outputs) {
             match output {
                 Output::Ready if matches!(self.phase, Phase::Joining) => self.phase = Phase::Computing(now),
-                Output::Failed(..) => self.phase = Phase::Failed(now + self.delay),
+                Output::Failed(error, _) => {
+                    (self.phase, self.error) = (Phase::Failed(now + self.delay), Some(error))
+                }
                 Output::Shrunk(outcome) => self.phase = Phase::Done(outcome),
                 Output::Diagnosis(error) => {
                     let size = self.membership.contacts.size;

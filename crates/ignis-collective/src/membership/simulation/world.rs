@@ -1,84 +1,68 @@
-//! The clock, the network and the faults. Connections behave as TCP's do: ordered, held up by a
-//! partition, closed by a death, and reset or refused by a rank that is no longer there.
+//! The clock, the hosts, and the faults that strike them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::fault::{Fault, Paths};
+use super::network::{Connection, Network, Packet, Payload};
 use super::rank::{Phase, Rank};
 use super::work::Work;
-use super::{HEARTBEAT, PEER_TIMEOUT, Scenario};
-use crate::membership::contacts::Absence;
+use super::{HEARTBEAT_TIME, Scenario, TIMEOUT_TIME, Time};
 use crate::membership::detector::Input;
 use crate::membership::message::Message;
 
-/// Milliseconds.
-pub type Time = u64;
 /// Whatever has not ended this long after the last fault hangs.
-const HORIZON: Time = 15 * PEER_TIMEOUT.as_millis() as Time;
+const HORIZON: Time = 15 * TIMEOUT_TIME;
 
-/// One with no length lasts for good.
-#[derive(Clone, Debug)]
-pub enum Fault {
-    Kill(usize),
-    Freeze(usize, Option<Time>),
-    Cut(BTreeSet<usize>, Option<Time>),
-}
-
-enum Packet {
-    Control(Message),
-    /// The endpoint's, which goes to every connected process whatever the failure detector thinks of it.
-    Heartbeat,
-    Data,
-    End,
-}
-
-enum Happening {
-    Arrive(usize, usize, Packet),
+pub enum Happening {
+    Arrive(Packet),
     Wake(usize),
-    Thaw(usize, Time),
+    Strike(Fault),
+    Thaw(usize),
     Heal,
+    Resume(usize, usize),
     Close(usize),
 }
 
 #[derive(Default)]
 pub struct Host {
     pub killed: bool,
-    pub frozen: bool,
+    pub frozen_since: Option<Time>,
     /// Killed, or it has dropped the communicator.
-    gone: bool,
+    pub gone: bool,
+    /// Only ranks behind the same NAT can dial it.
+    pub is_behind_nat: bool,
     /// Its clock stands still while it is frozen.
     behind: Time,
     wake: Time,
     last_heartbeat: Time,
-    connected: BTreeSet<usize>,
-    last_arrival: BTreeMap<usize, Time>,
+    pub connections: BTreeMap<usize, Connection>,
     pub sent: usize,
 }
 
 pub struct World {
     pub ranks: Vec<Rank>,
     pub hosts: Vec<Host>,
-    /// YieldPolicy in which more than heartbeats were sent.
+    pub network: Network,
+    /// Turns in which more than heartbeats were sent.
     pub steps: usize,
     /// The faults that have struck.
     pub struck: Vec<Fault>,
     pending: VecDeque<(usize, Fault)>,
-    rng: Rng,
-    now: Time,
+    pub rng: Rng,
+    pub now: Time,
     last_fault: Time,
-    longest_delay: Time,
+    pub longest_delay: Time,
     agenda: BTreeMap<Time, Vec<Happening>>,
-    cut: BTreeSet<usize>,
-    held: Vec<(usize, usize, Packet)>,
     closing: bool,
 }
 
 impl World {
     pub fn new(scenario: &Scenario) -> Self {
         let (mut rng, size) = (Rng::with_seed(scenario.seed), scenario.topology.size());
-        let most_delay = [0, 20, 3 * PEER_TIMEOUT.as_millis() as Time][rng.usize(..3)];
+        let most_delay = [0, 20, 3 * TIMEOUT_TIME][rng.usize(..3)];
         let mut start =
             |(rank, work)| Rank::new(rank, size, work, Duration::from_millis(rng.u64(0..=most_delay)));
         Self {
@@ -87,7 +71,10 @@ impl World {
                 .enumerate()
                 .map(&mut start)
                 .collect(),
-            hosts: (0..size).map(|_| Host::default()).collect(),
+            hosts: (0..size)
+                .map(|rank| Host { is_behind_nat: scenario.behind_nat.contains(&rank), ..Host::default() })
+                .collect(),
+            network: Network::default(),
             steps: 0,
             struck: Vec::new(),
             pending: scenario.faults.iter().cloned().collect(),
@@ -96,8 +83,6 @@ impl World {
             now: 0,
             last_fault: 0,
             agenda: [(0, (0..size).map(Happening::Wake).collect())].into(),
-            cut: BTreeSet::new(),
-            held: Vec::new(),
             closing: false,
         }
     }
@@ -107,7 +92,7 @@ impl World {
         let is_over = |world: &Self| {
             let mut phases = world.ranks.iter().zip(&world.hosts).filter(|(_, host)| !host.killed);
             phases.all(|(rank, _)| match rank.phase {
-                Phase::Idle => world.struck.is_empty(),
+                Phase::Idle => world.last_fault == 0 && world.struck.is_empty(),
                 Phase::Done(_) => true,
                 _ => false,
             })
@@ -126,25 +111,20 @@ impl World {
         let mut due = BTreeSet::new();
         for happening in happenings {
             match happening {
-                Happening::Arrive(from, to, packet) => due.extend(self.arrive(from, to, packet)),
+                Happening::Arrive(packet) => due.extend(self.arrive(packet)),
                 Happening::Wake(rank) => due.extend((self.hosts[rank].wake == now).then_some(rank)),
-                Happening::Thaw(rank, length) => {
-                    self.hosts[rank].frozen = false;
+                Happening::Strike(fault) => self.strike(fault),
+                Happening::Thaw(rank) => {
+                    let length = now - self.hosts[rank].frozen_since.take().unwrap();
                     self.hosts[rank].behind += length;
-                    let at = Duration::from_millis(now - self.hosts[rank].behind);
+                    let at = Duration::from_millis(self.clock(rank));
                     self.ranks[rank].inbox.insert(0, Input::Paused(Duration::from_millis(length), at));
                     due.insert(rank);
+                    self.redial();
                 }
-                Happening::Heal => {
-                    self.cut.clear();
-                    for (from, to, packet) in std::mem::take(&mut self.held) {
-                        // What a closed socket had yet to send may be lost to a reset.
-                        if !self.hosts[from].gone {
-                            due.extend(self.arrive(from, to, packet));
-                        }
-                    }
-                }
-                Happening::Close(rank) if !self.hosts[rank].gone && !self.hosts[rank].frozen => {
+                Happening::Heal => self.redial(),
+                Happening::Resume(from, to) => due.extend(self.resume(from, to)),
+                Happening::Close(rank) if self.is_running(rank) => {
                     self.ranks[rank].inbox.push(Input::Close);
                     self.turn(rank);
                     self.hang_up(rank);
@@ -159,50 +139,29 @@ impl World {
         true
     }
 
-    /// Returns the rank that has something to do.
-    fn arrive(&mut self, from: usize, to: usize, packet: Packet) -> Option<usize> {
-        if self.cut.contains(&from) != self.cut.contains(&to) {
-            self.held.push((from, to, packet));
-            return None;
-        }
-        match packet {
-            Packet::Control(_) | Packet::Heartbeat if self.hosts[to].gone => self.send(to, from, Packet::End),
-            Packet::Control(message) => {
-                self.hosts[from].connected.insert(to);
-                self.hosts[to].connected.insert(from);
-                self.ranks[to].inbox.push(Input::Message(from, message));
-            }
-            // The time is filled in when the rank takes its turn.
-            Packet::Heartbeat => self.ranks[to].inbox.push(Input::Heard(from, Duration::ZERO)),
-            Packet::Data => self.ranks[to].work.receive(from),
-            Packet::End if self.hosts[to].connected.remove(&from) => {
-                self.ranks[to].inbox.push(Input::Closed(from))
-            }
-            Packet::End => {
-                self.ranks[to].inbox.push(Input::Unreachable(from, Absence::Refused, String::new()))
-            }
-        }
-        Some(to)
+    pub fn clock(&self, rank: usize) -> Time {
+        self.hosts[rank].frozen_since.unwrap_or(self.now) - self.hosts[rank].behind
+    }
+
+    fn is_running(&self, rank: usize) -> bool {
+        !self.hosts[rank].gone && self.hosts[rank].frozen_since.is_none()
     }
 
     fn turn(&mut self, rank: usize) {
-        if self.hosts[rank].gone || self.hosts[rank].frozen {
+        if !self.is_running(rank) {
             return;
         }
+        self.look_at_connections(rank);
         let (mut data, behind) = (Vec::new(), self.hosts[rank].behind);
         let wake = self.ranks[rank].turn(Duration::from_millis(self.now - behind), &mut data);
-        let period = HEARTBEAT.as_millis() as Time;
-        if self.now >= self.hosts[rank].last_heartbeat + period {
+        if self.now >= self.hosts[rank].last_heartbeat + HEARTBEAT_TIME {
+            let peers = self.peers(rank);
             self.hosts[rank].last_heartbeat = self.now;
-            self.hosts[rank].sent += self.hosts[rank].connected.len();
-            self.hosts[rank]
-                .connected
-                .clone()
-                .into_iter()
-                .for_each(|peer| self.send(rank, peer, Packet::Heartbeat));
+            self.hosts[rank].sent += peers.len();
+            peers.into_iter().for_each(|peer| self.send(rank, peer, Payload::Heartbeat));
         }
         let wake = (wake.as_millis().min(HORIZON as u128 + self.now as u128) as Time + behind)
-            .min(self.hosts[rank].last_heartbeat + period)
+            .min(self.hosts[rank].last_heartbeat + HEARTBEAT_TIME)
             .max(self.now + 1);
         if std::mem::replace(&mut self.hosts[rank].wake, wake) != wake {
             self.plan(wake, Happening::Wake(rank));
@@ -210,40 +169,51 @@ impl World {
         let mut outbox = std::mem::take(&mut self.ranks[rank].membership.contacts.outbox);
         self.hosts[rank].sent += outbox.len();
         self.steps += usize::from(!data.is_empty() || outbox.iter().any(|(_, it)| *it != Message::Hello));
-        let fault = self.pending.front().is_some_and(|(step, _)| *step <= self.steps);
-        let fault = fault.then(|| self.pending.pop_front().unwrap().1);
-        if matches!(fault, Some(Fault::Kill(victim)) if victim == rank) {
+        let due = self.pending.iter().take_while(|(step, _)| *step <= self.steps).count();
+        let faults: Vec<_> = self.pending.drain(..due).map(|(_, fault)| fault).collect();
+        if faults.iter().any(|fault| matches!(fault, Fault::Kill(victim) if *victim == rank)) {
             outbox.truncate(self.rng.usize(0..=outbox.len()));
         }
-        data.into_iter().for_each(|peer| self.send(rank, peer, Packet::Data));
-        outbox.into_iter().for_each(|(peer, message)| self.send(rank, peer, Packet::Control(message)));
-        if let Some(fault) = fault {
-            self.strike(fault);
-        }
+        data.into_iter().for_each(|peer| self.send(rank, peer, Payload::Data));
+        outbox.into_iter().for_each(|(peer, message)| self.send(rank, peer, Payload::Control(message)));
+        faults.into_iter().for_each(|fault| self.strike(fault));
     }
 
     fn strike(&mut self, fault: Fault) {
+        self.last_fault = self.last_fault.max(self.now);
         match fault.clone() {
             Fault::Kill(rank) if !self.hosts[rank].gone => {
                 self.hosts[rank].killed = true;
                 self.hang_up(rank);
+                self.redial();
             }
-            Fault::Freeze(rank, length) if !self.hosts[rank].frozen => {
-                self.hosts[rank].frozen = true;
+            Fault::Freeze(rank, length) if self.hosts[rank].frozen_since.is_none() => {
+                self.hosts[rank].frozen_since = Some(self.now);
                 if let Some(length) = length {
-                    self.plan(self.now + length, Happening::Thaw(rank, length));
+                    self.plan(self.now + length, Happening::Thaw(rank));
                 }
             }
-            Fault::Cut(side, length) if self.cut.is_empty() => {
-                self.cut = side;
-                if let Some(length) = length {
-                    self.plan(self.now + length, Happening::Heal);
-                }
+            Fault::Reset(paths) => {
+                let redial = self.delay();
+                self.block(paths, Some(redial));
             }
-            _ => return,
+            Fault::BlackHole(paths, length) => self.block(paths, length),
+            Fault::Reject(paths) => self.network.rejected.push(paths),
+            Fault::After(time, fault) => {
+                self.last_fault = self.last_fault.max(self.now + time);
+                return self.plan(self.now + time, Happening::Strike(*fault));
+            }
+            Fault::Kill(_) | Fault::Freeze(..) => return,
         }
-        self.last_fault = self.now;
         self.struck.push(fault);
+    }
+
+    fn block(&mut self, paths: Paths, length: Option<Time>) {
+        let end = length.map(|length| self.now + length);
+        self.network.outages.push((paths, end.unwrap_or(Time::MAX)));
+        if let Some(end) = end {
+            self.plan(end, Happening::Heal);
+        }
     }
 
     /// Programs drop the old communicator once the new one works. Those left out must not take that for death.
@@ -263,19 +233,7 @@ impl World {
         }
     }
 
-    fn hang_up(&mut self, rank: usize) {
-        self.hosts[rank].gone = true;
-        self.hosts[rank].connected.clone().into_iter().for_each(|peer| self.send(rank, peer, Packet::End));
-    }
-
-    fn send(&mut self, from: usize, to: usize, packet: Packet) {
-        let last = self.hosts[from].last_arrival.entry(to).or_default();
-        *last = (*last).max(self.now + self.rng.u64(1..=self.longest_delay));
-        let when = *last;
-        self.plan(when, Happening::Arrive(from, to, packet));
-    }
-
-    fn plan(&mut self, when: Time, happening: Happening) {
+    pub fn plan(&mut self, when: Time, happening: Happening) {
         self.agenda.entry(when).or_default().push(happening);
     }
 }
