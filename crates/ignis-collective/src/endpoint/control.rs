@@ -34,8 +34,10 @@ pub struct ControlConnection {
 
 /// How a connection has ended.
 pub enum Loss {
-    /// The peer has ended the session, or has died.
+    /// The peer has closed a local socket, or has died.
     Final,
+    /// The peer lives, and has begun a new session.
+    Replaced,
     /// The peer's host has closed it in an orderly way, which an endpoint never does to a session that goes on.
     /// The peer has exited, unless something is heard of it within this time.
     Closed(Duration),
@@ -103,7 +105,7 @@ impl ControlConnection {
         let Some(channel) = &mut self.channel else { return Ok(None) };
         let loss = match channel.receive().map(|packet| packet.map(|packet| self.session.receive(packet))) {
             Ok(None) => return Ok(None),
-            Ok(Some(Arrival::Ended)) => Loss::Final,
+            Ok(Some(Arrival::Ended)) => Loss::Replaced,
             Ok(Some(Arrival::Garbled)) => Loss::Broken(crate::base::error::garbled("frames out of order")),
             Ok(Some(arrival)) => {
                 self.awaited_since = None;

@@ -317,7 +317,12 @@ impl Peer {
 
     fn lose_connection(&mut self, loss: Loss, context: &mut LoopState) {
         match loss {
-            Loss::Final => self.end_session(|| PeerEvent::Closed, context),
+            // After a long silence, the peer has more likely given this process up than closed its ports.
+            Loss::Replaced if (context.now - self.heard) / 3 >= self.heartbeat => {
+                let tried = "a new connection (it has given the old one up)";
+                self.end_session(|| PeerEvent::Unreachable(Reason::Unreachable, tried.into()), context);
+            }
+            Loss::Final | Loss::Replaced => self.end_session(|| PeerEvent::Closed, context),
             // The system has waited for as long as any communicator would.
             Loss::Broken(error) if error.kind() == io::ErrorKind::TimedOut && self.is_silent(context.now) => {
                 let tried = format!("the open connection ({error})");
