@@ -115,6 +115,12 @@ impl Socket {
         let _ = self.inner.set_linger(Some(Duration::ZERO));
     }
 
+    /// Has the system send an empty packet whenever the connection has been idle for half a minute.
+    pub fn keep_alive(&self) {
+        let _ =
+            self.inner.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(30)));
+    }
+
     /// Ends the connection both ways. What has arrived can still be read, and this host acknowledges no more.
     pub fn shut_down(&self) {
         let _ = self.inner.shutdown(std::net::Shutdown::Both);

@@ -10,6 +10,7 @@ use std::time::Duration;
 use ignis_os::doorbell::Watch;
 
 use super::event_loop::{CallBack, LoopState};
+use super::frame::Frame;
 use super::peer::Peer;
 use super::{Event, PeerEvent, Roster};
 use crate::Error;
@@ -22,12 +23,15 @@ pub const CONTROL: u8 = u8::MAX;
 pub const PROBE: u8 = u8::MAX - 1;
 /// Another path for a data connection that exists.
 pub const PATH: u8 = u8::MAX - 2;
+pub const SENTINEL: u8 = u8::MAX - 3;
 
 /// A dial that has not succeeded after this long has the peer asked to call back, and again after each period.
 const CALL_BACK_AFTER: Duration = Duration::from_millis(100);
 const CALL_BACK_EVERY: Duration = Duration::from_millis(500);
 /// How long a peer has to call, if a host that has never accepted a dial refuses the first.
 const CALL_WITHIN: Duration = Duration::from_secs(2);
+/// A peer whose host has not taken a probe by then is asked for a sentinel.
+const CONNECT_WITHIN: Duration = Duration::from_millis(30);
 const PROBE_FOR: Duration = Duration::from_secs(5);
 /// How long to wait before dialling again beside a channel that is only suspect.
 const PAUSE: Duration = Duration::from_millis(250);
@@ -48,7 +52,8 @@ enum Reach {
 pub struct Dialer {
     /// With the local port that it is dialled for, whose remote port's key it proves.
     dial: Option<(Box<Dial>, u32)>,
-    probe: Option<Box<Dial>>,
+    /// With the time by which the peer's host should have taken it.
+    probe: Option<(Box<Dial>, Duration)>,
     reach: Reach,
     /// Whether this end made the present connection, and so is known to be able to.
     pub has_dialled: bool,
@@ -71,13 +76,19 @@ impl Dialer {
     }
 
     /// Takes note that the channel has ended. A dial that was begun beside it would not trust a refusal.
-    pub fn lose_channel(&mut self, now: Duration, exits_after: Option<Duration>) {
+    pub fn lose_channel(&mut self) {
         self.dial.take_if(|(dial, _)| !dial.has_answered());
-        (self.closed, self.paused_until) = (exits_after.map(|after| (now, now + after)), Duration::ZERO);
+        (self.closed, self.paused_until) = (None, Duration::ZERO);
+    }
+
+    /// Takes note that the peer has exited, unless a new connection is made within `wait`.
+    pub fn note_close(&mut self, now: Duration, wait: Duration) {
+        self.closed.get_or_insert((now, now + wait));
     }
 
     pub fn watches(&self) -> impl Iterator<Item = Watch<'_>> {
-        self.dial.iter().map(|(dial, _)| dial).chain(&self.probe).flat_map(|dial| dial.watches())
+        let probe = self.probe.iter().flat_map(|(probe, _)| probe.watches());
+        self.dial.iter().flat_map(|(dial, _)| dial.watches()).chain(probe)
     }
 }
 
@@ -234,20 +245,33 @@ impl Peer {
             self.dialer.reach = Reach::Unknown;
             if addresses.iter().any(|it| matches!(it, Address::Tcp(it) if !it.ip().is_loopback())) {
                 let probe = self.dial(port, (PROBE, 0), addresses, context).until(context.now + PROBE_FOR);
-                self.dialer.probe = Some(Box::new(probe));
+                self.dialer.probe = Some((Box::new(probe), context.now + CONNECT_WITHIN));
             }
         }
-        let probe = self.dialer.probe.as_mut()?;
-        match probe.poll(context.now) {
-            Poll::Pending => return Some(probe.next_wake()),
+        let (probe, due) = self.dialer.probe.as_mut()?;
+        let (outcome, due, wake) = (probe.poll(context.now), *due, probe.next_wake());
+        let is_late = context.now >= due && probe.last_connected.is_zero();
+        match outcome {
+            Poll::Pending if is_late => {
+                self.ask_for_sentinel();
+                return Some(wake);
+            }
+            Poll::Pending => return Some(if context.now < due { wake.min(due) } else { wake }),
             Poll::Ready(Ok((channel, _))) => self.note_reached(&channel, context),
             Poll::Ready(Err(error)) if matches!(error.reason, Reason::Refused | Reason::Denied) => {
-                self.dialer.reach = Reach::Refused
+                self.dialer.reach = Reach::Refused;
+                self.ask_for_sentinel();
             }
-            Poll::Ready(Err(_)) => {}
+            Poll::Ready(Err(_)) => self.ask_for_sentinel(),
         }
         self.dialer.probe = None;
         None
+    }
+
+    fn ask_for_sentinel(&mut self) {
+        if !std::mem::replace(&mut self.sentinel.has_asked, true) {
+            self.send(Frame::Undialable);
+        }
     }
 
     fn note_reached(&mut self, channel: &Channel, context: &mut LoopState) {
@@ -278,6 +302,7 @@ impl Peer {
         }
         if self.control.session.is_established() {
             log!(INFO, "connected to process {process} again");
+            self.sentinel.renew();
         } else {
             self.heard = now;
         }

@@ -12,6 +12,8 @@ pub enum Frame {
     Connection(u64, Vec<u8>),
     /// The sender has given up the data connection with this id, and may dial a new one.
     Reset(u64),
+    /// The sender cannot dial the receiver, and asks it to keep a sentinel connection.
+    Undialable,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -26,6 +26,7 @@ mod paths;
 mod peer;
 mod port;
 mod roster;
+mod sentinel;
 mod session;
 mod thread;
 

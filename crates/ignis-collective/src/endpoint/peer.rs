@@ -12,11 +12,12 @@ use ignis_os::doorbell::Watch;
 use ignis_os::liveness::LivenessWatch;
 
 use super::control::{ControlConnection, Loss};
-use super::dialing::{CONTROL, Dialer};
+use super::dialing::{CONTROL, Dialer, SENTINEL};
 use super::event_loop::{CallBack, LoopState};
 use super::frame::{Frame, PortFrame};
 use super::interface::Interface;
 use super::links::Links;
+use super::sentinel::Sentinel;
 use super::session::Arrival;
 use super::{Action, Event, PeerEvent};
 use crate::base::log::log;
@@ -43,6 +44,7 @@ pub struct Peer {
     pub heard: Duration,
     pub(super) control: ControlConnection,
     pub(super) dialer: Dialer,
+    pub(super) sentinel: Sentinel,
     pub(super) process: u32,
     /// By the numbers of their local ports.
     pub(super) contacts: BTreeMap<u32, Contact>,
@@ -69,6 +71,7 @@ impl Peer {
             heard: now,
             control: ControlConnection::new(),
             dialer: Dialer::default(),
+            sentinel: Sentinel::default(),
             process: 0,
             contacts: BTreeMap::new(),
             unanswered: BTreeSet::new(),
@@ -221,6 +224,7 @@ impl Peer {
     pub fn accept(&mut self, incoming: Incoming, context: &mut LoopState) {
         match incoming.hello.purpose {
             CONTROL => self.accept_control(incoming, context.now),
+            SENTINEL => self.sentinel.open(incoming.accept(), context.now),
             _ => self.accept_data(incoming, context),
         }
     }
@@ -231,7 +235,7 @@ impl Peer {
         if let Err(loss) = self.read(context) {
             self.lose_connection(loss, context);
         }
-        let mut wake = self.advance_dial(context);
+        let mut wake = self.advance_sentinel(context).min(self.advance_dial(context));
         if self.contacts.is_empty() && (self.has_lost_a_contact || self.control.channel.is_none()) {
             return None;
         }
@@ -260,6 +264,7 @@ impl Peer {
                 Some(Frame::Port(port, frame)) => self.receive_for_port(port, frame, context),
                 Some(Frame::Connection(id, message)) => self.links.receive(id, &message),
                 Some(Frame::Reset(id)) => self.links.reset(id),
+                Some(Frame::Undialable) => self.sentinel.is_wanted = true,
             }
         }
         Ok(())
@@ -330,9 +335,12 @@ impl Peer {
             }
             Loss::Broken(error) => {
                 log!(DEBUG, "lost the connection to process {}: {error}", self.process);
-                self.dialer.lose_channel(context.now, None);
+                self.dialer.lose_channel();
             }
-            Loss::Closed(exits_after) => self.dialer.lose_channel(context.now, Some(exits_after)),
+            Loss::Closed(exits_after) => {
+                self.dialer.lose_channel();
+                self.dialer.note_close(context.now, exits_after);
+            }
         }
     }
 
@@ -344,8 +352,8 @@ impl Peer {
         // Hellos that came in this session will come again in the next.
         context.ports.values_mut().for_each(|port| port.early.retain(|(key, _)| *key != self.key));
         self.control.abort();
-        self.dialer.lose_channel(context.now, None);
-        (self.control, self.liveness) = (ControlConnection::new(), None);
+        self.dialer = Dialer::default();
+        (self.control, self.sentinel, self.liveness) = (ControlConnection::new(), Sentinel::default(), None);
         self.links.disconnect();
         for port in self.unanswered.clone() {
             self.send_hello(port, context);
@@ -353,6 +361,7 @@ impl Peer {
     }
 
     pub fn watches(&self) -> Vec<Watch<'_>> {
-        self.links.watches().chain(self.dialer.watches()).chain(self.control.watch()).collect()
+        let control = self.dialer.watches().chain(self.sentinel.watches()).chain(self.control.watch());
+        self.links.watches().chain(control).collect()
     }
 }

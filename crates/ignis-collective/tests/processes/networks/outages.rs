@@ -10,6 +10,7 @@ use super::{SHORT_PEER_TIMEOUT, close_firewall, job, reset_all, shaped_network};
 use crate::delivery::greet;
 use crate::hosts::{side_by_side, spread};
 use crate::job::{all_say, as_rank, listen, say};
+use crate::linux::signal;
 use crate::namespaces::Network;
 
 #[test]
@@ -164,9 +165,10 @@ fn a_killed_rank_is_known_to_be_dead_after_resets_and_behind_a_firewall() {
                 advance(&mut ranks);
                 reset_all(&network, host);
             }
-            // A process that dies with unread input resets its connections, which proves nothing if it cannot be dialled.
-            let rests = |rank| rank == victim && firewall == Some(victim);
-            order(&mut ranks, |rank| if rests(rank) { "rest" } else { "report" }, "running");
+            advance(&mut ranks);
+            // A process that dies with unread input resets its connections, as the network may do too.
+            signal(&ranks[victim], libc::SIGSTOP);
+            sleep(Duration::from_millis(300));
             drop(ranks.remove(victim));
             let line = ranks[0].line_or_fate();
             let words = ["RankLost".into(), format!("rank {victim} died"), format!("[{victim}]")];
