@@ -221,7 +221,8 @@ fn pairs_connect_whenever_they_share_an_address_family() {
     });
     all_say(&spread(&network, &job(2).with("MASTER_ADDR", "[2001:db8::4]"), &[3, 1]), &["ok"]);
     all_say(&spread(&network, &job(3).with("MASTER_ADDR", "2001:db8::1"), &[0, 1, 3]), &["ok"]);
-    let named = job(3).with("MASTER_ADDR", "alpha");
+    // A route may yet appear, so the ranks that have none try until the peer timeout.
+    let named = job(3).with("MASTER_ADDR", "alpha").with("IGNIS_PEER_TIMEOUT", 5);
     let by_name = |hosts: &[usize], masters: &[&str]| {
         let start = |(rank, (&host, master))| {
             let script = format!(
