@@ -62,8 +62,12 @@ impl<'a> Client<'a> {
         let holder_rank = rendezvous.is_rank_zeros().then_some(0);
         let mut connection = Connection::new(dialer, holder_rank, limits, Arc::clone(&applicant.awaited));
         connection.attach(wire);
-        let (location, process, resumes) = (Location::here(), ProcessKey::own(), connection.ends.is_some());
-        connection.send(Request::Arrive { size, location, process, limits, resumes });
+        connection.send(Request::Arrive {
+            size,
+            location: Location::here(),
+            process: ProcessKey::own(),
+            limits,
+        });
         let connection = Arc::new(Mutex::new(connection));
         if let Some(lease) = applicant.lease {
             lease.repeat(Arc::<Mutex<Connection>>::downgrade(&connection));

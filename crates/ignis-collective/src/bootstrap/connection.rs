@@ -36,14 +36,13 @@ pub struct Wire {
 }
 
 impl Wire {
-    /// `None` if the connection has been reset already, so that it cannot tell which address was `dialled`.
-    pub fn new(channel: Channel, dialled: &[Address]) -> Option<Self> {
-        let socket = &channel.socket;
-        let ends = socket.local_address().zip(socket.peer_address());
-        // A local socket of Windows has addresses too.
-        let is_dialled = |far: SocketAddr| dialled.iter().filter_map(tcp).any(|it| it.port() == far.port());
-        let is_reset = socket.local_address().is_some() && ends.is_none();
-        (!is_reset).then(|| Self { ends: ends.filter(|&(_, far)| is_dialled(far)), channel })
+    /// `None` if the connection has been reset already, and so no longer tells its addresses.
+    pub fn new(channel: Channel) -> Option<Self> {
+        let ends = match channel.is_local {
+            true => None,
+            false => Some((channel.socket.local_address()?, channel.socket.peer_address()?)),
+        };
+        Some(Self { channel, ends })
     }
 }
 
@@ -259,8 +258,7 @@ impl Connection {
         match self.dialer.poll(now) {
             Poll::Pending => {}
             Poll::Ready(Ok(channel)) => {
-                if let Some(wire) = Wire::new(channel, &self.dialer.addresses).filter(|it| it.ends.is_some())
-                {
+                if let Some(wire) = Wire::new(channel) {
                     self.attach(wire);
                 }
             }

@@ -41,7 +41,7 @@ pub fn reach(
         }
         match dialer.poll(now) {
             Poll::Pending => {}
-            Poll::Ready(Ok(channel)) => match Wire::new(channel, &dialer.addresses) {
+            Poll::Ready(Ok(channel)) => match Wire::new(channel) {
                 Some(wire) => return Ok(wire),
                 None => continue,
             },

@@ -69,15 +69,13 @@ pub enum Request {
         location: Location,
         process: ProcessKey,
         limits: SilenceLimits,
-        /// Whether the connection is one that the rank would replace.
-        resumes: bool,
     },
     Contribute(Vec<u8>),
     Fail(WireError),
     /// The rank's timeout has passed.
     GiveUp(Duration),
     Heartbeat,
-    /// The last message of a rank that resumes. Until it comes, the rendezvous listens for that rank.
+    /// The last message of a rank that uses TCP. Until it comes, the rendezvous listens for that rank.
     Leave,
 }
 

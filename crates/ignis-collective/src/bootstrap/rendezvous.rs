@@ -300,7 +300,7 @@ impl Rendezvous {
         };
         match request {
             Request::Heartbeat | Request::Leave => {}
-            Request::Arrive { size, location, process, limits, .. } => {
+            Request::Arrive { size, location, process, limits } => {
                 self.arrivals.insert(rank, Some(location));
                 self.welcome(rank, process, limits, now);
                 let (first, agreed) = *self.size.get_or_insert((rank, size));

@@ -35,8 +35,8 @@ pub struct Session {
     host_answered: Duration,
     /// How many of the rank's requests have been taken.
     taken: u32,
-    /// Whether the rank dials again when its connection ends. It says so when it arrives.
-    resumes: Option<bool>,
+    /// Whether the rank came through a local socket, which ends only with its process.
+    is_local: bool,
     /// When the rank counts as exited, unless it has come back.
     return_by: Option<Duration>,
     has_exited: bool,
@@ -49,13 +49,13 @@ impl Session {
             hello,
             heard: now,
             is_holder: false,
-            is_near: false,
+            is_near: channel.as_ref().is_some_and(|it| it.is_local || it.socket.is_within_host()),
+            is_local: channel.as_ref().is_some_and(|channel| channel.is_local),
             has_left: false,
             channel,
             is_in_use: false,
             host_answered: now,
             taken: 0,
-            resumes: None,
             return_by: None,
             has_exited: false,
             liveness: None,
@@ -74,7 +74,7 @@ impl Session {
 
     /// Whether the rendezvous must keep listening for the rank.
     pub fn may_resume(&self) -> bool {
-        self.resumes != Some(false)
+        !self.is_local
     }
 
     /// A reply that no connection takes now is sent again on the next.
@@ -118,9 +118,8 @@ impl Session {
         }
         self.taken = self.taken.saturating_add(1);
         match &request {
-            Request::Arrive { process, resumes, .. } => {
-                (self.resumes, self.liveness) = (Some(*resumes), process.watch());
-                self.is_near = !resumes || self.channel.as_ref().is_some_and(|it| it.socket.is_within_host());
+            Request::Arrive { process, .. } => {
+                self.liveness = process.watch();
                 self.channel.iter_mut().for_each(|channel| channel.follow(process.watch()));
             }
             Request::Leave => self.has_left = true,
@@ -133,10 +132,9 @@ impl Session {
         let Some(channel) = self.channel.take() else { return };
         let socket = &channel.socket;
         self.host_answered = now.saturating_sub(socket.host_silence());
-        self.has_exited |= self.resumes == Some(false) || channel.peer_has_died();
-        // A reset whose error a send has taken reads as the end of the stream too, but it leaves no connection.
-        let is_orderly = error.kind() == io::ErrorKind::UnexpectedEof && socket.is_connected();
-        if is_orderly && self.is_in_use || self.resumes.is_none() {
+        self.has_exited |= self.is_local || channel.peer_has_died();
+        // A rank that has yet to arrive loses nothing if its session is dropped, so any end will do.
+        if error.kind() == io::ErrorKind::UnexpectedEof && self.is_in_use || self.taken == 0 {
             self.return_by = Some(now + RETURN_TIME + socket.round_trip() * ROUND_TRIPS_TO_RETURN);
         }
     }
