@@ -1,7 +1,7 @@
 //! The faults that a process can bring on itself, with no privileges.
 
-use std::net::TcpStream;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::FromRawFd;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -12,21 +12,15 @@ use crate::delivery::like_windows::tcp_sockets;
 use crate::job::{Job, all_say, as_rank, listen, say};
 use crate::linux::{signal, status_kib};
 
-/// Resets this process's TCP connections, and returns how many there were.
-pub fn reset_own_connections() -> usize {
-    let reset = |descriptor: &i32| {
+/// A second descriptor for each of this process's TCP connections.
+pub fn own_connections() -> impl Iterator<Item = TcpStream> {
+    let copy = |descriptor| {
         // SAFETY: it takes no pointer. The copy stays the same socket even if Ignis closes the original.
-        let copy = unsafe { libc::fcntl(*descriptor, libc::F_DUPFD_CLOEXEC, 256) };
+        let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 256) };
         // SAFETY: the copy is open, and nothing else owns it.
-        let socket = (copy >= 0).then(|| unsafe { TcpStream::from_raw_fd(copy) });
-        socket.filter(|socket| socket.peer_addr().is_ok()).is_some_and(|socket| {
-            // Connecting to no address aborts a connection.
-            let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
-            // SAFETY: the pointer and the size describe `nowhere`.
-            unsafe { libc::connect(socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) == 0 }
-        })
+        (copy >= 0).then(|| unsafe { TcpStream::from_raw_fd(copy) })
     };
-    tcp_sockets().filter(reset).count()
+    tcp_sockets().filter_map(copy).filter(|socket| socket.peer_addr().is_ok())
 }
 
 fn over_tcp(size: usize) -> Job {
@@ -34,22 +28,22 @@ fn over_tcp(size: usize) -> Job {
 }
 
 #[test]
-fn calls_carry_on_through_resets_and_a_death_is_then_still_noticed() {
+fn calls_carry_on_through_broken_connections_and_a_death_is_then_still_noticed() {
     as_rank(|rank| {
         let mut comm = Communicator::from_env()?;
         let (mut traffic, mut rng) = (Traffic::new(&comm), fastrand::Rng::with_seed(rank as u64));
-        let mut resets = 0;
+        let mut broken = 0;
         for round in 0..12 {
             let delay = Duration::from_micros(rng.u64(..10_000));
             let strike = move || {
                 sleep(delay);
-                reset_own_connections()
+                own_connections().filter(|socket| socket.shutdown(Shutdown::Both).is_ok()).count()
             };
             let striker = (round % comm.size() == rank).then(|| std::thread::spawn(strike));
             traffic.round(&mut comm)?;
-            resets += striker.map_or(0, |striker| striker.join().unwrap());
+            broken += striker.map_or(0, |striker| striker.join().unwrap());
         }
-        assert!(resets > 0, "no connection was reset");
+        assert!(broken > 0, "no connection was broken");
         traffic.round(&mut comm)?;
         say("running");
         loop {

@@ -9,7 +9,7 @@ use super::traffic::{advance, as_busy_rank, finish, order};
 use super::{SHORT_PEER_TIMEOUT, close_firewall, job, reset_all, shaped_network};
 use crate::delivery::greet;
 use crate::hosts::{side_by_side, spread};
-use crate::job::{all_say, as_rank, listen, say};
+use crate::job::{Job, all_say, as_rank, listen, say};
 use crate::linux::signal;
 use crate::namespaces::Network;
 
@@ -35,6 +35,23 @@ fn calls_carry_on_through_resets() {
         }
         finish(&mut ranks);
     });
+}
+
+/// Within a host the sender keeps no copy of what the kernel has acknowledged, so no reset may discard that.
+#[test]
+#[ignore = "needs root"]
+fn calls_carry_on_through_resets_on_loopback() {
+    as_busy_rank();
+    let (network, mut rng) = (Network::ipv4(1), fastrand::Rng::with_seed(1));
+    network.shell(0, "ip link set lo mtu 9000");
+    network.shape(0, "lo", 400);
+    let mut ranks = network.on(0, &Job::new(2).with("IGNIS_TRANSPORT", "tcp"), "").start_all();
+    advance(&mut ranks);
+    for _ in 0..16 {
+        sleep(Duration::from_millis(rng.u64(..150)));
+        reset_all(&network, 0);
+    }
+    finish(&mut ranks);
 }
 
 /// The messages are in no place but the sender's memory when the network comes back.

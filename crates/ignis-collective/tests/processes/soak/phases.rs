@@ -4,6 +4,7 @@
 //! still have a communicator must then be able to shrink it together. Packet loss, a reset, a short black hole and
 //! a flap must fail nothing.
 
+use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::sync::{Arc, Barrier};
 use std::thread::sleep;
@@ -16,7 +17,7 @@ use super::{Counts, SIZE, interrupt, on_each_setup, outlives_resets, setting};
 use crate::forming::await_arrival;
 use crate::job::{Job, Rank, as_rank, check_sum, listen, say};
 use crate::namespaces::Network;
-use crate::networks::loopback::reset_own_connections;
+use crate::networks::loopback::own_connections;
 
 /// The rank that the job grows by. Rank 0 makes both ids.
 const NEWCOMER: usize = SIZE - 1;
@@ -226,7 +227,12 @@ fn strike_this_process(fault: &str) {
     };
     match fault {
         "loss alone" | "black hole" | "flap" => {}
-        "reset" => _ = reset_own_connections(),
+        "reset" => own_connections().for_each(|socket| {
+            // Connecting to no address resets a connection, and is prompter than starting `ss -K`.
+            let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
+            // SAFETY: the pointer and the size describe `nowhere`.
+            unsafe { libc::connect(socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) };
+        }),
         "descriptors" => set_limit(
             libc::RLIMIT_NOFILE,
             std::fs::read_dir("/proc/self/fd").unwrap().count() as u64 + rng.u64(..6),
