@@ -38,6 +38,8 @@ pub struct Path {
     outgoing: Option<(Header, Segment, usize)>,
     /// Whether the latest segment was sent before, on another path.
     pub is_resending: bool,
+    /// Where the last of such segments ends, until that is acknowledged. They lie behind later ones in `unacknowledged`.
+    resent_until: u64,
     /// Whether `stream` holds bytes back that it has taken.
     is_holding: bool,
     /// The segments that it is relied on for, each with the value of `written` at its end.
@@ -78,6 +80,7 @@ impl Path {
             written: 0,
             outgoing: None,
             is_resending: false,
+            resent_until: 0,
             is_holding: false,
             unacknowledged: VecDeque::new(),
             assigned: 0,
@@ -140,6 +143,10 @@ impl Path {
 
     /// Frees the segments that need no copy any more, now that the peer has read so much of the stream.
     pub fn release(&mut self, received: u64, spare: &SparePool) {
+        if self.resent_until > 0 {
+            self.unacknowledged.retain(|(segment, _)| segment.end() > received);
+            self.resent_until = if received >= self.resent_until { 0 } else { self.resent_until };
+        }
         while let Some((segment, end)) = self.unacknowledged.front()
             && (segment.end() <= received || *end <= self.safe_until)
         {
@@ -158,7 +165,14 @@ impl Path {
         if !segment.bytes.is_empty() {
             self.unacknowledged.push_back((segment, self.assigned));
         }
-        self.is_holding = true;
+        (self.is_holding, self.is_resending) = (true, false);
+    }
+
+    /// Takes on a segment that another path was relied on for.
+    pub fn resend(&mut self, header: Header, segment: Segment) {
+        self.resent_until = self.resent_until.max(segment.end());
+        self.keep(header, segment, 0);
+        self.is_resending = true;
     }
 
     /// Writes more of the segment that is halfway.

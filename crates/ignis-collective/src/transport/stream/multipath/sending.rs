@@ -41,8 +41,9 @@ impl Multipath {
         slice(parts, safe, length - safe).for_each(|part| bytes.extend_from_slice(part));
         let segment = Segment { start: self.sent + safe as u64, bytes: Arc::new(bytes) };
         self.paths[index].keep(header, segment, written);
-        self.paths[index].release(self.acknowledged, &self.spare);
-        self.paths[index].is_resending = false;
+        if safe > 0 {
+            self.paths[index].release(self.acknowledged, &self.spare);
+        }
         self.sent += length as u64;
         if let Err(error) = begun {
             self.remove(index, error);
@@ -93,8 +94,7 @@ impl Multipath {
             let Some(index) = self.choose(length) else { return };
             let Some(segment) = self.resend.pop_front() else { return };
             let header = self.header(segment.start, length);
-            self.paths[index].keep(header, segment, 0);
-            self.paths[index].is_resending = true;
+            self.paths[index].resend(header, segment);
             // A writer may be waiting behind it, and watching no socket.
             self.wake();
         }

@@ -96,7 +96,8 @@ fn every_byte_arrives_once_and_in_order_while_paths_come_and_go() {
                 _ => network.serve(end),
             }
             let [kept, set_aside] = network.ends[end].0.held();
-            assert!(kept <= 2 * LIMIT && set_aside <= LIMIT, "seed {seed}");
+            // A segment is kept whole until its last byte is acknowledged.
+            assert!(kept <= LIMIT + 200_000 && set_aside <= LIMIT, "seed {seed}");
             if network.has_all(0) && network.has_all(1) {
                 break;
             }
