@@ -303,6 +303,11 @@ impl Peer {
         if self.control.session.is_established() {
             log!(INFO, "connected to process {process} again");
             self.sentinel.renew();
+            // The peer may have come by another network because the one that was probed has failed.
+            let far = channel.socket.peer_address().map(|address| address.ip());
+            if !has_dialled && matches!(self.dialer.reach, Reach::At(known) if Some(known.ip()) != far) {
+                self.dialer.reach = Reach::Untried;
+            }
         } else {
             self.heard = now;
         }

@@ -27,6 +27,8 @@ use crate::transport::{Connected, Connection, Setup, TransportFactory};
 
 /// How often a wait asks whether the connection is still wanted.
 const TICK: Duration = Duration::from_millis(50);
+/// The set-up begins again on a new socket if the peer's host has not acknowledged a message for this long.
+const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// How often a failure that may pass is tried.
 const ATTEMPTS: u32 = 3;
 
@@ -75,7 +77,7 @@ impl Rdma {
             let judge = |error| self.judge(error, attempts, start.elapsed());
             let ours = failure.ours.as_ref().map_or(Verdict::Indifferent, judge);
             // A peer that has exited also makes RDMA fail, and this exchange shows that it is still there. It also
-            // outlasts a stopped process or a network that is down, so each of those spoils only one attempt.
+            // outlasts a stopped process, so that spoils only one attempt.
             setup.channel.send(&ours);
             let theirs = receive(&mut setup)?;
             let error = failure.into_error(theirs);
@@ -190,15 +192,22 @@ impl Failure {
     }
 }
 
-/// This needs no deadline, since the failure detector ends the communicators of a peer that is silent.
+/// This needs no deadline, since the failure detector ends the communicators of a peer that is silent. But the peer
+/// may be heard on another network than this socket's.
 fn receive<T: DeserializeOwned>(setup: &mut Setup) -> io::Result<T> {
     // The ends must be able to finish their exchange when this one has no descriptor left.
-    let never_rung = Doorbell::new().ok();
+    let (never_rung, start) = (Doorbell::new().ok(), Instant::now());
     loop {
         if let Some(message) = setup.channel.receive()? {
             return Ok(message);
         }
         check_wanted(setup)?;
+        let socket = &setup.channel.socket;
+        if socket.unacknowledged().is_some_and(|bytes| bytes > 0)
+            && start.elapsed().min(socket.host_silence()) >= LONGEST_SILENCE
+        {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
         match &never_rung {
             Some(doorbell) => _ = doorbell.sleep(&mut [setup.channel.watch()], TICK),
             None => std::thread::sleep(TICK / 10),
