@@ -43,6 +43,7 @@ pub struct Contact {
     /// When its host last answered, which a host does for a stopped process too.
     pub host_answered: Duration,
     pub has_spoken: bool,
+    pub first_heard: Duration,
     /// Whether this rank has sent it anything.
     is_greeted: bool,
     /// Whether it has said that it ignores this rank.

@@ -231,7 +231,9 @@ impl Membership {
     fn hear(&mut self, peer: usize, message: Message, recorder: &FlightRecorder) {
         let (now, heartbeat) = (self.contacts.now, self.contacts.heartbeat);
         let contact = self.contacts.entry(peer);
-        contact.has_spoken = true;
+        if !std::mem::replace(&mut contact.has_spoken, true) {
+            contact.first_heard = now;
+        }
         if contact.absence.is_none() {
             contact.hear(now, heartbeat);
         }

@@ -11,6 +11,7 @@ const REMEDY: &str = "if it is alive, open that port in any firewall (IGNIS_PORT
 impl Membership {
     pub(super) fn notice_closed(&mut self, peer: usize) {
         let (rank, now, long_silence) = (self.contacts.rank, self.contacts.now, self.contacts.long_silence());
+        let (is_neighbour, heartbeat) = (self.contacts.neighbours.contains(&peer), self.contacts.heartbeat);
         let contact = self.contacts.entry(peer);
         if !contact.has_spoken {
             // A rank that closes just as it is first contacted has no time to say goodbye.
@@ -26,6 +27,9 @@ impl Membership {
             (Absence::Silent, "is lost")
         } else if now - contact.heard >= long_silence || contact.heard < contact.trusted_from {
             (Absence::ExitedLate, "is lost")
+        } else if !is_neighbour && contact.heard < contact.first_heard.saturating_add(heartbeat) {
+            // Its first words may have waited out a partition, which this rank was not yet watching for.
+            (Absence::Refused, "died")
         } else {
             (Absence::Exited, "died")
         };

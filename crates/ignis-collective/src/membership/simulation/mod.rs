@@ -38,6 +38,8 @@ struct Scenario {
     request: Request,
     longest_delay: Time,
     behind_nat: Ranks,
+    /// How long each rank takes to call shrink. If it is empty, the times are random.
+    shrink_delays: Vec<Time>,
     /// Each with the step that it strikes at.
     faults: Vec<(usize, Fault)>,
 }
@@ -62,6 +64,7 @@ impl Scenario {
             request,
             longest_delay: 2,
             behind_nat: Ranks::new(),
+            shrink_delays: Vec::new(),
             faults: Vec::new(),
         }
     }
@@ -170,11 +173,29 @@ fn deaths_on_one_side_of_a_healed_partition_do_not_let_the_other_go_on_too() {
 }
 
 #[test]
+fn ranks_that_are_left_out_do_not_take_the_survivors_deaths_for_exits() {
+    for seed in seeds(0..24) {
+        // Only the leader loses the last two ranks, which call shrink once the others have gone on and died.
+        let mut faults = vec![Fault::BlackHole(Paths([0].into(), [5, 6].into()), None).after(500)];
+        faults.extend((1..5).map(|rank| Fault::Kill(rank).after(1580)));
+        if seed % 2 == 0 {
+            // The word that they are left out may be lost.
+            faults.push(Fault::BlackHole(Paths::around(5..7, 7), Some(150)).after(1450));
+        }
+        let faults = faults.into_iter().map(|fault| (0, fault)).collect();
+        let shrink_delays = [vec![100; 5], vec![3000; 2]].concat();
+        Scenario { faults, shrink_delays, ..Scenario::calm(seed, 7) }
+            .check_also(|world| assert!(seed % 2 == 0 || survivors(world) == Some((0..5).collect())));
+    }
+}
+
+#[test]
 fn a_partition_that_heals_as_it_is_detected_leaves_a_majority() {
     let heals = |rng: &mut Rng, size, _| {
         vec![Fault::BlackHole(Paths::around(some_of(rng, size), size), Some(rng.u64(750..1300)))]
     };
-    seeds(0..100).for_each(|seed| drop(Scenario::with(seed, 3..14, heals).check()));
+    // In the last, a minority first hears from some ranks only as they close.
+    seeds(0..100).chain([2727]).for_each(|seed| drop(Scenario::with(seed, 3..14, heals).check()));
 }
 
 #[test]

@@ -63,8 +63,10 @@ impl World {
     pub fn new(scenario: &Scenario) -> Self {
         let (mut rng, size) = (Rng::with_seed(scenario.seed), scenario.topology.size());
         let most_delay = [0, 20, 3 * TIMEOUT_TIME][rng.usize(..3)];
-        let mut start =
-            |(rank, work)| Rank::new(rank, size, work, Duration::from_millis(rng.u64(0..=most_delay)));
+        let mut start = |(rank, work)| {
+            let delay = scenario.shrink_delays.get(rank).copied().unwrap_or_else(|| rng.u64(0..=most_delay));
+            Rank::new(rank, size, work, Duration::from_millis(delay))
+        };
         Self {
             ranks: Work::for_all(&scenario.request, &scenario.topology)
                 .into_iter()
