@@ -115,6 +115,12 @@ impl Socket {
         let _ = self.inner.set_linger(Some(Duration::ZERO));
     }
 
+    /// Makes the socket count as full while it holds so many bytes that it has not begun to send. Windows holds few anyway.
+    pub fn limit_unsent(&self, _bytes: usize) {
+        #[cfg(target_os = "linux")]
+        let _ = self.inner.set_tcp_notsent_lowat(_bytes as u32);
+    }
+
     /// Has the system send an empty packet whenever the connection has been idle for half a minute.
     pub fn keep_alive(&self) {
         let _ =

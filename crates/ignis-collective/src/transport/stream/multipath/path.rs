@@ -18,6 +18,7 @@ use crate::transport::stream::{Stream, as_uninit, copy_to_uninit};
 
 /// Read along with a header, so that a small segment takes one system call.
 const READ_AHEAD: usize = (8 << 10) + LONGEST_HEADER;
+const UNSENT_SECONDS: f64 = 0.002;
 
 pub struct Path {
     /// The same at both ends.
@@ -51,6 +52,7 @@ pub struct Path {
     /// Whether bulk was queued then, and the peer had room for it.
     pub was_busy: bool,
     pub rate: Rate,
+    unsent_limit: usize,
     /// Whether its segments have gone on other paths, and it has not caught up since.
     pub is_overtaken: bool,
     /// `written` when the peer was last asked what it has read.
@@ -87,6 +89,7 @@ impl Path {
             delivered: 0,
             was_busy: false,
             rate: Rate::guess(FIRST_GUESS),
+            unsent_limit: 0,
             is_overtaken: false,
             asked: 0,
             stall: None,
@@ -117,6 +120,17 @@ impl Path {
     /// In how many seconds it would have delivered its queue and so many more bytes.
     pub fn time_for(&self, bytes: u64) -> f64 {
         (self.queued() + bytes) as f64 / self.rate.get()
+    }
+
+    /// Keeps only a few milliseconds' worth waiting in the socket. A segment is then bound to its path late, when the
+    /// estimates are fresh, and the paths run out together.
+    pub fn limit_unsent(&mut self) {
+        let bytes =
+            ((self.rate.get() * UNSENT_SECONDS) as usize).clamp(4 * BULK, 16 << 20).next_power_of_two();
+        if let Some(socket) = self.socket.as_ref().filter(|_| bytes != self.unsent_limit) {
+            socket.limit_unsent(bytes);
+            self.unsent_limit = bytes;
+        }
     }
 
     /// Asks the system how far the written bytes have got.

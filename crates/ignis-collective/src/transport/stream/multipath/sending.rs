@@ -138,6 +138,7 @@ impl Multipath {
         let best = self.best_rate();
         for path in &mut self.paths {
             let before = path.delivered;
+            path.limit_unsent();
             if path.queued() == 0 {
                 path.rate.rest(time.min(LONGEST_SAMPLE), best);
                 continue;
