@@ -8,6 +8,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::as_uninit;
+use super::lending::Loans;
 use super::multiplexer::{DELIVERY_TIMEOUT, Multiplexer};
 use super::reading::LEAVE_FOR;
 use super::tracking::StreamReceipt;
@@ -30,6 +31,7 @@ pub struct StreamLink {
     id: u64,
     /// How much of the current message, header included, the multiplexer has taken.
     taken: usize,
+    loans: Loans,
     /// It grows to a chunk only if payloads are reduced from it.
     buffer: Vec<u8>,
     unread: Range<usize>,
@@ -44,6 +46,7 @@ impl StreamLink {
             multiplexer,
             id,
             taken: 0,
+            loans: Loans::default(),
             buffer: Vec::new(),
             unread: 0..0,
             last_sleep: (0, 0),
@@ -74,15 +77,20 @@ impl Link for StreamLink {
         if self.taken < total {
             let rest = &payload[self.taken.saturating_sub(HEADER_BYTES)..];
             let chunk = &rest[..rest.len().min((payload.len() / 2).clamp(CHUNK, LONG_CHUNK))];
-            self.taken +=
+            let (taken, loan) =
                 shared.write(self.id, [&header.as_flattened()[self.taken.min(HEADER_BYTES)..], chunk])?;
+            if let Some(loan) = loan {
+                self.loans.add(loan, payload.len() - rest.len());
+            }
+            self.taken += taken;
         }
         // Nobody would flush the backlog for a finished send, so the last byte counts only once it is written.
-        let is_done = self.taken == total && shared.flush(self.id)?;
+        let is_written = self.taken == total && shared.flush(self.id)?;
+        let is_done = self.loans.advance(&mut shared, payload, is_written)? && is_written;
         if let Some(bytes) =
             (if is_done { total } else { self.taken.min(total - 1) }).checked_sub(HEADER_BYTES)
         {
-            *cursor = Cursor::at(bytes);
+            *cursor = Cursor::at(self.loans.first().unwrap_or(usize::MAX).min(bytes));
         }
         if is_done {
             let marks = &mut shared.link(self.id).marks;
@@ -122,6 +130,9 @@ impl Link for StreamLink {
         let mut shared = lock(&self.multiplexer.shared);
         let (position, link) = (shared.reader.position, shared.link(self.id));
         let (waker, now) = (link.waker.clone(), (position, link.inbox.consumed));
+        if direction == Direction::Send {
+            self.loans.end_soon();
+        }
         match direction {
             // The endpoint thread wakes the link when credit arrives.
             Direction::Send if link.credit == 0 && !link.is_queued => return,
@@ -148,6 +159,10 @@ impl Link for StreamLink {
         lock(&self.multiplexer.armed.0).remove(&self.id);
     }
 
+    fn revoke(&mut self) {
+        self.loans.abandon(&mut lock(&self.multiplexer.shared));
+    }
+
     fn transit(&mut self) -> Transit {
         lock(&self.multiplexer.shared).transit(self.id)
     }
@@ -160,6 +175,7 @@ impl Link for StreamLink {
 impl Drop for StreamLink {
     fn drop(&mut self) {
         self.disarm();
+        self.revoke();
         let state = lock(&self.multiplexer.shared).links.remove(&self.id);
         if let Some(end) = state.map(|state| state.marks.sent_until).filter(|&end| end > 0) {
             self.multiplexer.deliver(end, Instant::now() + DELIVERY_TIMEOUT);

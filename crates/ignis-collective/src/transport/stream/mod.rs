@@ -17,6 +17,7 @@
 mod encrypted;
 #[cfg(test)]
 mod encrypted_tests;
+mod lending;
 mod link;
 pub mod multipath;
 mod multiplexer;

@@ -2,6 +2,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::WINDOW;
+use super::multipath::PathMessage;
+use super::multiplexer::ControlMessage;
+use crate::net::{Channel, encode};
 use crate::transport::testing::{Pair, receive, soon, tcp_sockets};
 use crate::transport::{Cursor, Direction, LinkSlot, Sleeper, WaitSet, tcp};
 
@@ -80,6 +83,41 @@ fn a_link_that_is_dropped_halfway_through_a_frame_leaves_the_stream_usable() {
         scope.spawn(|| pair.send(&mut sender, &[2; 700_000]));
         assert!(receive(&mut reader) == [2; 700_000]);
     });
+}
+
+/// The sender overwrites each byte as soon as its cursor says that it may, as an in-place reduction does.
+#[test]
+fn bytes_that_were_lent_are_sent_again_unchanged() {
+    let (pair, mut random) = (connect(), fastrand::Rng::with_seed(7));
+    let [mut sender, mut reader] = pair.open(1, 2);
+    for id in 0..12 {
+        let mut payload = vec![0; random.usize(200_000..6_000_000)];
+        random.fill(&mut payload);
+        let (original, mut cursor, reader) = (payload.clone(), Cursor::default(), &mut reader);
+        std::thread::scope(|scope| {
+            let received = scope.spawn(move || receive(reader) == original);
+            let mut breaks_at = Some(random.usize(..payload.len()));
+            soon(|| {
+                if !cursor.is_done(payload.len()) {
+                    let before = cursor.bytes;
+                    pair.try_send(&mut sender, &payload, &mut cursor);
+                    payload[before..cursor.bytes].fill(0);
+                }
+                if breaks_at.take_if(|place| *place <= cursor.bytes).is_some() {
+                    let lost = PathMessage::Lost { path: id, received: 0, uncopied: 0 };
+                    pair.ends[random.usize(..2)].receive(&encode(&ControlMessage::Path(lost)));
+                    for (end, socket) in pair.ends.iter().zip(tcp_sockets()) {
+                        let mut channel = Channel::new(socket);
+                        (channel.id, channel.is_direct) = (id + 1, true);
+                        end.add_path(channel);
+                    }
+                }
+                pair.serve();
+                (received.is_finished() && cursor.is_done(payload.len())).then_some(())
+            });
+            assert!(received.join().unwrap());
+        });
+    }
 }
 
 #[test]

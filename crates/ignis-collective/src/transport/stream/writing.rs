@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
 use super::FRAME_HEADER_BYTES;
+use super::multipath::Loan;
 use super::multiplexer::{ControlMessage, Shared};
 
 /// The most that a link copies to the backlog only to get its turn behind other links.
@@ -34,9 +35,10 @@ pub struct Writer {
 
 impl Shared {
     /// Takes some of `parts`, in order, as a frame of link `id`. They may still be in the backlog afterwards.
-    pub fn write(&mut self, id: u64, parts: [&[u8]; 2]) -> io::Result<usize> {
+    /// A loan is of the start of the second part.
+    pub fn write(&mut self, id: u64, parts: [&[u8]; 2]) -> io::Result<(usize, Option<Loan>)> {
         if !self.flush(id)? {
-            return Ok(0);
+            return Ok((0, None));
         }
         let must_wait = !self.writer.backlog.is_empty() || self.writer.held > 0;
         let longest =
@@ -48,16 +50,17 @@ impl Shared {
         let first = parts[0].len().min(length);
         let mut frame =
             [header.as_flattened(), &parts[0][..first], &parts[1][..length - first]].map(IoSlice::new);
-        let written = if must_wait || length == 0 {
-            0
-        } else {
-            self.stream.write(&frame).inspect_err(|_| self.is_broken = true)?
+        let outcome = match self.stream.multipath() {
+            _ if must_wait || length == 0 => Ok((0, None)),
+            Some(stream) => stream.lend(&frame),
+            None => self.stream.write(&frame).map(|written| (written, None)),
         };
+        let (written, loan) = outcome.inspect_err(|_| self.is_broken = true)?;
         if length == 0 {
-            return Ok(0);
+            return Ok((0, None));
         } else if written == 0 && !must_wait {
             self.link(id).marks.queued_until = self.writer.position;
-            return Ok(0);
+            return Ok((0, None));
         }
 
         let writer = &mut self.writer;
@@ -81,7 +84,7 @@ impl Shared {
         let (end, link) = (writer.latest.1, self.link(id));
         link.marks.queued_until = end;
         (link.credit, link.is_queued) = (link.credit - length as u64, is_queued);
-        Ok(length)
+        Ok((length, loan))
     }
 
     /// Writes as much of the backlog as the stream takes. Returns whether it holds nothing of link `id` now.

@@ -24,7 +24,7 @@ pub enum PathMessage {
     /// The sender has read so much of the stream.
     Received(u64),
     /// The sender has dropped the path with this id, and has no copy of so many of the bytes that it wrote to it.
-    Lost { path: u64, received: u64, safe_until: u64 },
+    Lost { path: u64, received: u64, uncopied: u64 },
     /// Asks for a `Report`.
     Ask,
     /// For each of the sender's paths: its id, and how many bytes it has given unless more wait to be read.
@@ -73,12 +73,12 @@ impl Multipath {
     pub fn hear(&mut self, message: PathMessage) {
         match message {
             PathMessage::Received(received) => self.acknowledge(received),
-            PathMessage::Lost { path, received, safe_until } => {
+            PathMessage::Lost { path, received, uncopied } => {
                 self.acknowledge(received);
                 if let Some(index) = self.paths.iter().position(|known| known.id == path) {
                     self.remove(index, io::Error::other("the other end has dropped the connection"));
                 }
-                if self.dropped.iter().any(|&(id, read)| id == path && read < safe_until) {
+                if self.dropped.iter().any(|&(id, read)| id == path && read < uncopied) {
                     self.has_gap = true;
                     self.wake();
                 }

@@ -10,6 +10,7 @@
 #[cfg(any(test, fuzzing))]
 pub mod harness;
 mod health;
+mod loan;
 mod path;
 mod rate;
 mod receiving;
@@ -27,6 +28,7 @@ use std::time::{Duration, Instant};
 
 pub use self::health::PathMessage;
 use self::health::{Health, Pace};
+pub use self::loan::Loan;
 use self::path::Path;
 pub use self::segment::SparePool;
 use self::segment::{LONGEST_HEADER, Segment};
@@ -70,6 +72,8 @@ pub struct Multipath {
     /// Segments that wait for a path to send them again, in the order of their offsets.
     resend: VecDeque<Segment>,
     spare: SparePool,
+    /// Whether there was no memory to keep a segment that had been begun, so that no other can follow it.
+    is_cut_short: bool,
     /// The path that small segments take. They stay on one, so that the receiver knows where to look.
     preferred: u64,
     sampled: Instant,
@@ -105,6 +109,7 @@ impl Multipath {
             acknowledged: 0,
             resend: VecDeque::new(),
             spare,
+            is_cut_short: false,
             preferred: 0,
             sampled: Instant::now(),
             received: 0,
@@ -155,7 +160,11 @@ impl Multipath {
         self.queue_again(path.unacknowledged.into_iter().map(|(segment, _)| segment));
         self.failure = Some(Arc::new(error));
         // This also makes both endpoint threads look at the stream, and one of them dial.
-        self.tell_peer(PathMessage::Lost { path: id, received: self.received, safe_until: path.safe_until });
+        self.tell_peer(PathMessage::Lost {
+            path: id,
+            received: self.received,
+            uncopied: path.safe_until.max(path.abandoned_until),
+        });
         self.wake();
     }
 
@@ -208,7 +217,7 @@ impl Multipath {
 
 impl Stream for Multipath {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.send(parts)
+        self.send(parts, false).map(|(taken, _)| taken)
     }
 
     fn flush(&mut self) -> io::Result<u64> {

@@ -30,8 +30,9 @@ pub struct Path {
     /// Whether both ends are sockets of one Linux kernel. Bytes that it has acknowledged can be read even after a
     /// reset, so the sender need not copy them.
     pub shares_kernel: bool,
-    /// How many of the written bytes are safe in that way.
+    /// How many of the written bytes are safe in that way, and where the last abandoned loan ends.
     pub safe_until: u64,
+    pub abandoned_until: u64,
 
     /// The bytes that `stream` has taken, headers included.
     pub written: u64,
@@ -79,6 +80,7 @@ impl Path {
             socket,
             shares_kernel: false,
             safe_until: 0,
+            abandoned_until: 0,
             written: 0,
             outgoing: None,
             is_resending: false,
@@ -147,12 +149,14 @@ impl Path {
         self.stream.write(&all)
     }
 
-    /// How many of the first bytes of a segment need no copy, now that `written` are, header included.
-    pub fn safe_bytes(&mut self, header: &Header, written: usize) -> usize {
-        let socket = self.socket.as_deref().filter(|_| self.shares_kernel && written >= BULK);
-        let Some(missing) = socket.and_then(Socket::unacknowledged) else { return 0 };
-        self.safe_until = (self.written + written as u64).saturating_sub(missing as u64);
-        written.saturating_sub(missing).saturating_sub(header.bytes())
+    /// How many of the written bytes before `end` are not safe from a reset.
+    pub fn unsafe_before(&mut self, end: u64) -> u64 {
+        if end > self.safe_until
+            && let Some(missing) = self.socket.as_deref().and_then(Socket::unacknowledged)
+        {
+            self.safe_until = self.safe_until.max(self.written.saturating_sub(missing as u64));
+        }
+        end.saturating_sub(self.safe_until)
     }
 
     /// Frees the segments that need no copy any more, now that the peer has read so much of the stream.
@@ -169,8 +173,8 @@ impl Path {
         }
     }
 
-    /// Takes on a segment of which `written` bytes, header included, are written already. `segment` may lack its
-    /// [`safe_bytes`](Self::safe_bytes).
+    /// Takes on a segment of which `written` bytes, header included, are written already. `segment` lacks
+    /// any that are lent.
     pub fn keep(&mut self, header: Header, segment: Segment, written: usize) {
         let (total, left_out) =
             (header.bytes() + header.length as usize, (segment.start - header.start) as usize);

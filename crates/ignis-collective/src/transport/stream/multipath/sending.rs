@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::health::Pace;
+use super::loan::{Loan, SHORTEST_LOAN};
 use super::path::Path;
 use super::rate::FIRST_GUESS;
 use super::segment::{Header, LONGEST_SEGMENT, Segment, slice};
@@ -23,26 +24,34 @@ const OVERTAKING_FACTOR: f64 = 3.0;
 const OVERTAKING_MARGIN: f64 = 0.01;
 
 impl Multipath {
-    pub(super) fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub(super) fn send(
+        &mut self,
+        parts: &[IoSlice<'_>],
+        may_lend: bool,
+    ) -> io::Result<(usize, Option<Loan>)> {
+        if self.is_cut_short {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         self.push();
         let room = (self.acknowledged + self.limit - self.sent) as usize;
         let length = parts.iter().map(|part| part.len()).sum::<usize>().min(room).min(LONGEST_SEGMENT);
         let Some(index) = self.choose(length).filter(|_| length > 0 && self.resend.is_empty()) else {
-            return self.check().map(|()| 0);
+            return self.check().map(|()| (0, None));
         };
-        let (header, mut bytes) = (self.header(self.sent, length), self.spare.take(length)?);
-        // The copy comes second, so that it delays nothing.
-        let begun = self.paths[index].begin(&header, slice(parts, 0, length));
+        let header = self.header(self.sent, length);
+        let path = &mut self.paths[index];
+        let borrows = may_lend && path.shares_kernel && length >= SHORTEST_LOAN;
+        let begun = path.begin(&header, slice(parts, 0, length));
         let written = *begun.as_ref().unwrap_or(&0);
-        let safe = self.paths[index].safe_bytes(&header, written);
-        if safe == length {
-            self.spare.give_back(std::mem::take(&mut bytes));
-        }
-        slice(parts, safe, length - safe).for_each(|part| bytes.extend_from_slice(part));
-        let segment = Segment { start: self.sent + safe as u64, bytes: Arc::new(bytes) };
-        self.paths[index].keep(header, segment, written);
-        if safe > 0 {
-            self.paths[index].release(self.acknowledged, &self.spare);
+        let lent = if borrows { written.saturating_sub(header.bytes()) } else { 0 };
+        let loan =
+            (lent > 0).then(|| Loan::new(path.id, self.sent, path.written + written as u64, parts, lent));
+        // The copy comes second, so that it delays nothing.
+        let mut bytes = self.spare.take(length - lent).inspect_err(|_| self.is_cut_short = true)?;
+        slice(parts, lent, length - lent).for_each(|part| bytes.extend_from_slice(part));
+        path.keep(header, Segment { start: self.sent + lent as u64, bytes: Arc::new(bytes) }, written);
+        if borrows {
+            path.release(self.acknowledged, &self.spare);
         }
         self.sent += length as u64;
         if let Err(error) = begun {
@@ -52,7 +61,7 @@ impl Multipath {
             self.note_bulk(length);
         }
         self.quicken(if length >= BULK && self.paths.len() > 1 { Pace::Fast } else { Pace::Slow });
-        Ok(length)
+        Ok((length, loan))
     }
 
     fn header(&mut self, start: u64, length: usize) -> Header {
