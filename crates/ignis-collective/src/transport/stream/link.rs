@@ -57,7 +57,9 @@ impl StreamLink {
     /// Reads until `most` bytes are unread, unless `least` are already. Returns whether `least` are now.
     fn fill(&mut self, least: usize, most: usize) -> io::Result<bool> {
         if self.unread.len() < least {
-            self.buffer.copy_within(self.unread.clone(), 0);
+            if !self.unread.is_empty() {
+                self.buffer.copy_within(self.unread.clone(), 0);
+            }
             let missing = most.saturating_sub(self.buffer.len());
             ignis_os::limits::reserve(&mut self.buffer, missing)?;
             self.buffer.resize(self.buffer.len().max(most), 0);

@@ -63,6 +63,9 @@ impl Inbox {
     }
 
     fn take(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
+        if self.bytes.is_empty() {
+            return 0;
+        }
         let (front, back) = self.bytes.as_slices();
         let first = copy_to_uninit(front, into);
         let taken = first + copy_to_uninit(back, &mut into[first..]);

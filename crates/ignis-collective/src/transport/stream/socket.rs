@@ -27,10 +27,15 @@ pub fn over(channel: Channel) -> (Box<dyn Stream>, Arc<Socket>) {
 
 impl Stream for Arc<Socket> {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        fn send_joined<const ROOM: usize>(socket: &Socket, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+            let mut joined = [0; ROOM];
+            let bytes = io::Write::write_vectored(&mut &mut joined[..], parts)?;
+            socket.send(&[IoSlice::new(&joined[..bytes])])
+        }
         // Joining short parts here costs less than having the kernel gather them.
-        let mut joined = [0; 1280];
-        match io::Write::write_vectored(&mut &mut joined[..], parts)? {
-            bytes if bytes < joined.len() => self.send(&[IoSlice::new(&joined[..bytes])]),
+        match parts.iter().map(|part| part.len()).sum::<usize>() {
+            ..=192 => send_joined::<192>(self, parts),
+            193..=1280 => send_joined::<1280>(self, parts),
             _ => self.send(parts),
         }
     }

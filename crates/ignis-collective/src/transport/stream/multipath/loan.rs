@@ -13,10 +13,9 @@ use smallvec::SmallVec;
 use super::segment::{Segment, slice};
 use super::{Multipath, PathMessage};
 
-/// Shorter segments are cheaper to copy than to wait for.
-pub const SHORTEST_LOAN: usize = 128 << 10;
-/// The kernel may put off acknowledging one last packet, which is this long on loopback.
-const LAST_PACKET: usize = 66 << 10;
+/// The kernel may put off acknowledging a last packet, which holds up to this much on loopback. So a segment that
+/// is no longer is copied at once.
+pub const LAST_PACKET: usize = 65_483;
 
 /// The start of a segment that is written, and of which the stream has no copy.
 pub struct Loan {

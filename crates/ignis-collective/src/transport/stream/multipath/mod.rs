@@ -124,11 +124,11 @@ impl Multipath {
     }
 
     pub fn add_channel(&mut self, channel: Channel) {
-        let is_plain = channel.is_direct && !channel.is_encrypted();
+        let (is_direct, is_plain) = (channel.is_direct, !channel.is_encrypted());
         let (id, (stream, socket)) = (channel.id, socket::over(channel));
-        let shares_kernel = cfg!(target_os = "linux") && is_plain && socket.is_within_host();
+        let shares_kernel = cfg!(target_os = "linux") && is_direct && is_plain && socket.is_within_host();
         let mut path = Path::new(id, stream, Some(socket));
-        path.shares_kernel = shares_kernel;
+        (path.shares_kernel, path.may_hold) = (shares_kernel, !is_plain);
         self.add(path);
     }
 
@@ -144,6 +144,7 @@ impl Multipath {
     }
 
     /// Gives a path up, keeps what has arrived on it, and queues what it may not have delivered.
+    #[cold]
     fn remove(&mut self, index: usize, error: io::Error) {
         let id = self.paths[index].id;
         if error.kind() == io::ErrorKind::InvalidData {
@@ -221,6 +222,9 @@ impl Stream for Multipath {
     }
 
     fn flush(&mut self) -> io::Result<u64> {
+        if self.is_calm() {
+            return Ok(0);
+        }
         self.push();
         let waiting = self.paths.iter().filter_map(Path::waits_from);
         let first = waiting.chain(self.resend.front().map(|segment| segment.start)).min();

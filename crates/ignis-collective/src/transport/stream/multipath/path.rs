@@ -18,6 +18,7 @@ use crate::transport::stream::{Stream, as_uninit, copy_to_uninit};
 
 /// Read along with a header, so that a small segment takes one system call.
 const READ_AHEAD: usize = (8 << 10) + LONGEST_HEADER;
+const SHORT: usize = 2 << 10;
 const UNSENT_SECONDS: f64 = 0.002;
 
 pub struct Path {
@@ -42,10 +43,13 @@ pub struct Path {
     pub is_resending: bool,
     /// Where the last of such segments ends, until that is acknowledged. They lie behind later ones in `unacknowledged`.
     resent_until: u64,
-    /// Whether `stream` holds bytes back that it has taken.
+    /// Whether `stream` ever holds bytes back that it has taken, and whether it may do so now.
+    pub may_hold: bool,
     is_holding: bool,
     /// The segments that it is relied on for, each with the value of `written` at its end.
     pub unacknowledged: VecDeque<(Segment, u64)>,
+    /// The buffer of a short segment that has been acknowledged. Using it again spares the allocator.
+    recycled: Option<Arc<Vec<u8>>>,
     /// The value of `written` at the end of the latest segment.
     pub assigned: u64,
     /// How many written bytes had reached the peer's host when that was last asked.
@@ -85,7 +89,9 @@ impl Path {
             outgoing: None,
             is_resending: false,
             resent_until: 0,
+            may_hold: false,
             is_holding: false,
+            recycled: None,
             unacknowledged: VecDeque::new(),
             assigned: 0,
             delivered: 0,
@@ -168,8 +174,27 @@ impl Path {
         while let Some((segment, end)) = self.unacknowledged.front()
             && (segment.end() <= received || *end <= self.safe_until)
         {
-            let freed = self.unacknowledged.pop_front().and_then(|(it, _)| Arc::into_inner(it.bytes));
-            spare.give_back(freed.unwrap_or_default());
+            match self.unacknowledged.pop_front().map(|(segment, _)| segment.bytes) {
+                Some(bytes) if bytes.capacity() <= SHORT && Arc::strong_count(&bytes) == 1 => {
+                    self.recycled = Some(bytes)
+                }
+                bytes => spare.give_back(bytes.and_then(Arc::into_inner).unwrap_or_default()),
+            }
+        }
+    }
+
+    /// An empty buffer with room for `bytes`, which nothing shares.
+    pub fn buffer_for(&mut self, bytes: usize, spare: &SparePool) -> io::Result<Arc<Vec<u8>>> {
+        match self
+            .recycled
+            .take_if(|_| bytes <= SHORT)
+            .filter(|it| (bytes..=4 * bytes).contains(&it.capacity()))
+        {
+            Some(mut buffer) => {
+                Arc::make_mut(&mut buffer).clear();
+                Ok(buffer)
+            }
+            None => spare.take(bytes).map(Arc::new),
         }
     }
 
@@ -183,7 +208,7 @@ impl Path {
         if !segment.bytes.is_empty() {
             self.unacknowledged.push_back((segment, self.assigned));
         }
-        (self.is_holding, self.is_resending) = (true, false);
+        (self.is_holding, self.is_resending) = (self.may_hold, false);
     }
 
     /// Takes on a segment that another path was relied on for.
@@ -220,7 +245,9 @@ impl Path {
         if self.is_dry {
             return Ok(false);
         }
-        self.buffer.copy_within(self.unread.clone(), 0);
+        if !self.unread.is_empty() {
+            self.buffer.copy_within(self.unread.clone(), 0);
+        }
         self.unread = 0..self.unread.len();
         // SAFETY: a stream writes only initialised bytes.
         let got = self.stream.read(unsafe { as_uninit(&mut self.buffer[self.unread.end..]) })?;
@@ -273,6 +300,7 @@ impl Path {
     }
 
     /// Drops up to `most` bytes of the current segment. Returns whether there were any.
+    #[inline(never)]
     pub fn skip(&mut self, most: u64) -> io::Result<bool> {
         let mut nowhere = [MaybeUninit::uninit(); 32 << 10];
         let bytes = most.min(nowhere.len() as u64) as usize;

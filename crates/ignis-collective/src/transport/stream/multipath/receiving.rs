@@ -25,27 +25,9 @@ const LONGEST_READ: u64 = 256 << 10;
 
 impl Multipath {
     pub(super) fn receive(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-        let only = self.expected.filter(|_| self.paths.len() > 1 && !self.is_search_due());
-        self.paths.iter_mut().for_each(|path| path.is_dry = only.is_some_and(|id| id != path.id));
         let mut done = 0;
-        loop {
-            done += self.take_early(&mut into[done..]);
-            if done == into.len() {
-                break;
-            }
-            // Reading another path costs a system call, so it waits while the next bytes are known to be on this one.
-            let is_next = |index: &usize| self.paths[*index].incoming.contains(&self.received);
-            let next = (0..self.paths.len()).find(is_next);
-            let mut order = next.into_iter().chain(0..self.paths.len());
-            let moved = order.any(|index| {
-                self.step(index, into, &mut done).unwrap_or_else(|error| {
-                    self.remove(index, error);
-                    true
-                })
-            });
-            if !moved && (done > 0 || !self.set_aside_any()?) {
-                break;
-            }
+        if !self.read_in_order(into, &mut done) {
+            self.read_in_any_order(into, &mut done)?;
         }
         // A peer that only sends never reads the segments that carry acknowledgements.
         if self.received - self.reported >= self.limit / 2
@@ -55,10 +37,53 @@ impl Multipath {
             self.tell_peer(PathMessage::Received(self.received));
         }
         // Another link's thread may be asleep on a socket whose bytes this call has taken.
-        if done == into.len() || self.holds_next_bytes() {
+        if self.waker.is_some() && (done == into.len() || self.holds_next_bytes()) {
             self.wake();
         }
         if done > 0 { Ok(done) } else { self.check().map(|()| 0) }
+    }
+
+    /// Reads a stream that has one path and nothing out of order. Returns false if that is not, or is no longer, so.
+    fn read_in_order(&mut self, into: &mut [MaybeUninit<u8>], done: &mut usize) -> bool {
+        let ([only], true) = (&mut self.paths[..], self.early.is_empty()) else { return false };
+        only.is_dry = false;
+        while *done < into.len() {
+            match self.step(0, into, done) {
+                Ok(true) => {}
+                Ok(false) => {
+                    return self.paths[0].incoming.is_empty() || self.paths[0].incoming.start <= self.received;
+                }
+                Err(error) => {
+                    self.remove(0, error);
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn read_in_any_order(&mut self, into: &mut [MaybeUninit<u8>], done: &mut usize) -> io::Result<()> {
+        let only = self.expected.filter(|_| self.paths.len() > 1 && !self.is_search_due());
+        self.paths.iter_mut().for_each(|path| path.is_dry = only.is_some_and(|id| id != path.id));
+        loop {
+            *done += self.take_early(&mut into[*done..]);
+            if *done == into.len() {
+                return Ok(());
+            }
+            // Reading another path costs a system call, so it waits while the next bytes are known to be on this one.
+            let is_next = |index: &usize| self.paths[*index].incoming.contains(&self.received);
+            let next = (0..self.paths.len()).find(is_next);
+            let moved = next.into_iter().chain(0..self.paths.len()).any(|index| {
+                self.step(index, into, done).unwrap_or_else(|error| {
+                    self.remove(index, error);
+                    true
+                })
+            });
+            if !moved && (*done > 0 || !self.set_aside_any()?) {
+                return Ok(());
+            }
+        }
     }
 
     fn is_search_due(&mut self) -> bool {

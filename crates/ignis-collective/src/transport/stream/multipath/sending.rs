@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::health::Pace;
-use super::loan::{Loan, SHORTEST_LOAN};
+use super::loan::{LAST_PACKET, Loan};
 use super::path::Path;
 use super::rate::FIRST_GUESS;
 use super::segment::{Header, LONGEST_SEGMENT, Segment, slice};
@@ -40,16 +40,18 @@ impl Multipath {
         };
         let header = self.header(self.sent, length);
         let path = &mut self.paths[index];
-        let borrows = may_lend && path.shares_kernel && length >= SHORTEST_LOAN;
+        let borrows = may_lend && path.shares_kernel && length > LAST_PACKET;
         let begun = path.begin(&header, slice(parts, 0, length));
         let written = *begun.as_ref().unwrap_or(&0);
         let lent = if borrows { written.saturating_sub(header.bytes()) } else { 0 };
         let loan =
             (lent > 0).then(|| Loan::new(path.id, self.sent, path.written + written as u64, parts, lent));
         // The copy comes second, so that it delays nothing.
-        let mut bytes = self.spare.take(length - lent).inspect_err(|_| self.is_cut_short = true)?;
-        slice(parts, lent, length - lent).for_each(|part| bytes.extend_from_slice(part));
-        path.keep(header, Segment { start: self.sent + lent as u64, bytes: Arc::new(bytes) }, written);
+        let mut bytes =
+            path.buffer_for(length - lent, &self.spare).inspect_err(|_| self.is_cut_short = true)?;
+        let copy = Arc::make_mut(&mut bytes);
+        slice(parts, lent, length - lent).for_each(|part| copy.extend_from_slice(part));
+        path.keep(header, Segment { start: self.sent + lent as u64, bytes }, written);
         if borrows {
             path.release(self.acknowledged, &self.spare);
         }
@@ -89,7 +91,21 @@ impl Multipath {
     }
 
     /// Writes what is halfway, and then what must be sent again.
+    #[inline]
     pub(super) fn push(&mut self) {
+        if !self.is_calm() {
+            self.push_all();
+        }
+    }
+
+    /// Whether it has one path, and nothing waits to be written. Small messages mostly find it so.
+    #[inline]
+    pub(super) fn is_calm(&self) -> bool {
+        matches!(&self.paths[..], [only] if !only.is_busy()) && self.resend.is_empty()
+    }
+
+    #[inline(never)]
+    fn push_all(&mut self) {
         if self.paths.len() > 1 {
             self.sample();
         }
@@ -124,7 +140,9 @@ impl Multipath {
         }
         self.acknowledged = received;
         self.paths.iter_mut().for_each(|path| path.release(received, &self.spare));
-        self.resend.retain(|segment| segment.end() > received);
+        if !self.resend.is_empty() {
+            self.resend.retain(|segment| segment.end() > received);
+        }
     }
 
     pub(super) fn best_rate(&self) -> f64 {
