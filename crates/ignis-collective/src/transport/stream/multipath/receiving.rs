@@ -51,7 +51,8 @@ impl Multipath {
             match self.step(0, into, done) {
                 Ok(true) => {}
                 Ok(false) => {
-                    return self.paths[0].incoming.is_empty() || self.paths[0].incoming.start <= self.received;
+                    return self.paths[0].incoming.is_empty()
+                        || self.paths[0].incoming.start <= self.received;
                 }
                 Err(error) => {
                     self.remove(0, error);
