@@ -15,7 +15,7 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(100);
 const SUSPECT_AFTER: Duration = Duration::from_millis(500);
 /// If it has, the process is probably just slow or stopped. But a proxy may have given the acknowledgement.
 const SUSPECT_PROXY_AFTER: Duration = Duration::from_secs(2);
-/// A peer that lives dials again within this, and a few round trips, of a proxy's closing its connection.
+/// A peer that lives dials again within this, and a few round trips, of the end of its connection.
 const RETURN_WITHIN: Duration = Duration::from_millis(50);
 
 pub struct ControlConnection {
@@ -23,6 +23,8 @@ pub struct ControlConnection {
     pub channel: Option<Channel>,
     /// The id of the latest channel, which a new dial names so that the peer lets go of it.
     pub latest: u64,
+    /// How soon a peer that lives has dialled again, after the end of the latest channel.
+    pub returns_within: Duration,
     /// Whether the channel is a local socket, which ends only when its peer closes it.
     is_local: bool,
     /// Whether the channel goes through a proxy on this host, whose closing of it says nothing of the peer.
@@ -39,8 +41,7 @@ pub enum Loss {
     /// The peer lives, and has begun a new session.
     Replaced,
     /// The peer's host has closed it in an orderly way, which an endpoint never does to a session that goes on.
-    /// The peer has exited, unless something is heard of it within this time.
-    Closed(Duration),
+    Closed,
     /// The network may be to blame.
     Broken(io::Error),
 }
@@ -51,6 +52,7 @@ impl ControlConnection {
             session: Session::new(),
             channel: None,
             latest: 0,
+            returns_within: RETURN_WITHIN,
             is_local: false,
             has_local_proxy: false,
             awaited_since: None,
@@ -117,10 +119,11 @@ impl ControlConnection {
                     && self.session.is_confirmed()
                     && !self.has_local_proxy =>
             {
-                Loss::Closed(RETURN_WITHIN + 4 * channel.socket.round_trip())
+                Loss::Closed
             }
             Err(error) => Loss::Broken(error),
         };
+        self.returns_within = RETURN_WITHIN + 4 * channel.socket.round_trip();
         self.abort();
         Err(loss)
     }

@@ -60,8 +60,10 @@ pub struct Dialer {
     paused_until: Duration,
     /// When to ask for a call next, and how often that has been done.
     call_back: (Duration, usize),
-    /// When the peer's host closed the connection, and when that is to count as an exit.
+    /// When the peer's host closed the connection or refused the next, and when that is to count as an exit.
     closed: Option<(Duration, Duration)>,
+    /// Whether it closed the connection in an orderly way, so that a refusal leaves no doubt.
+    was_closed: bool,
 }
 
 /// Whether a connection from the peer should stand, rather than this dial. When both ends dial at once and both may
@@ -78,12 +80,13 @@ impl Dialer {
     /// Takes note that the channel has ended. A dial that was begun beside it would not trust a refusal.
     pub fn lose_channel(&mut self) {
         self.dial.take_if(|(dial, _)| !dial.has_answered());
-        (self.closed, self.paused_until) = (None, Duration::ZERO);
+        (self.closed, self.was_closed, self.paused_until) = (None, false, Duration::ZERO);
     }
 
     /// Takes note that the peer has exited, unless a new connection is made within `wait`.
     pub fn note_close(&mut self, now: Duration, wait: Duration) {
         self.closed.get_or_insert((now, now + wait));
+        self.was_closed = true;
     }
 
     pub fn watches(&self) -> impl Iterator<Item = Watch<'_>> {
@@ -104,6 +107,12 @@ impl Peer {
             |it| !matches!((it, self.dialer.reach), (Address::Tcp(it), Reach::At(known)) if *it == known),
         );
         addresses
+    }
+
+    fn has_remote_address(&self, port: u32, context: &LoopState) -> bool {
+        self.addresses(port, context)
+            .iter()
+            .any(|it| matches!(it, Address::Tcp(it) if !it.ip().is_loopback()))
     }
 
     /// A dial on behalf of a local port's contact.
@@ -207,12 +216,22 @@ impl Peer {
             // The peer may have closed only that port, so the next one dials for itself.
             (Reason::Denied, _) if is_known => self.end_contact(port, PeerEvent::Closed, context),
             _ if !is_known => self.end_contact(port, PeerEvent::Unreachable(reason, tried), context),
+            // A firewall may have gone up since the last dial, and the peer then dials this end.
+            (Reason::Refused, _) if !self.dialer.was_closed && self.has_remote_address(port, context) => {
+                let deadline = context.now + self.control.returns_within;
+                (self.dialer.closed, self.dialer.paused_until) =
+                    (Some((context.now, deadline)), Duration::MAX);
+                self.dialer.reach = Reach::Untried;
+            }
             (Reason::Refused | Reason::Version(_), _) => self.end_session(|| PeerEvent::Closed, context),
-            _ => self.end_session(|| PeerEvent::Unreachable(reason, tried.clone()), context),
+            _ => {
+                let tried = format!("{tried}, after their connection had broken");
+                self.end_session(|| PeerEvent::Unreachable(reason, tried.clone()), context);
+            }
         }
     }
 
-    /// Takes an orderly end of the connection for an exit, once the peer has had time to come back.
+    /// Takes an orderly end of the connection, or a refusal, for an exit, once the peer has had time to come back.
     fn judge_close(&mut self, context: &mut LoopState) -> Option<Duration> {
         let (since, deadline) = self.dialer.closed?;
         if context.now < deadline {
@@ -241,9 +260,9 @@ impl Peer {
     fn probe(&mut self, context: &mut LoopState) -> Option<Duration> {
         if self.dialer.reach == Reach::Untried && self.control.channel.is_some() {
             let port = self.most_patient_port(context)?;
-            let addresses = self.addresses(port, context);
             self.dialer.reach = Reach::Unknown;
-            if addresses.iter().any(|it| matches!(it, Address::Tcp(it) if !it.ip().is_loopback())) {
+            if self.has_remote_address(port, context) {
+                let addresses = self.addresses(port, context);
                 let probe = self.dial(port, (PROBE, 0), addresses, context).until(context.now + PROBE_FOR);
                 self.dialer.probe = Some((Box::new(probe), context.now + CONNECT_WITHIN));
             }
@@ -312,7 +331,7 @@ impl Peer {
             self.heard = now;
         }
         (self.dialer.dial, self.dialer.closed, self.dialer.has_dialled) = (None, None, has_dialled);
-        self.process = process;
+        (self.process, self.dialer.paused_until) = (process, Duration::ZERO);
         self.control.open(channel, now);
     }
 }

@@ -105,8 +105,13 @@ impl PathDials {
         }
         let Some(port) = peer.most_patient_port(context) else { return Duration::MAX };
         // The control connection tells whether the peer is still there, so no failure of this dial is final.
-        let new =
-            || peer.dial(port, (PATH, id), peer.addresses(port, context), context).until(now + DIAL_FOR);
+        let new = || {
+            let mut addresses = peer.addresses(port, context);
+            addresses.sort_by_key(|address| {
+                demand.stalled.iter().position(|&ip| matches!(address, Address::Tcp(it) if it.ip() == ip))
+            });
+            peer.dial(port, (PATH, id), addresses, context).until(now + DIAL_FOR)
+        };
         let dial = slot.get_or_insert_with(|| Box::new(new().persisting(now, Duration::MAX)));
         match dial.poll(now) {
             Poll::Pending => return Duration::MAX,
@@ -131,8 +136,9 @@ impl PathDials {
             }
             let open = demand.paths.iter().filter(|far| **far == Some(address.ip())).count();
             let coming = self.stripes.iter().filter(|(dialled, _)| *dialled == address).count();
-            // One dial is enough to find that an address does not work.
-            for _ in open + coming..if open == 0 { 1 } else { flows } {
+            // One path is enough to find out whether an address works.
+            let is_in_doubt = open == 0 || demand.stalled.contains(&address.ip());
+            for _ in open + coming..if is_in_doubt { 1 } else { flows } {
                 let dial = peer.dial(port, (PATH, id), vec![Address::Tcp(address)], context);
                 self.stripes.push((address, dial.until(now + DIAL_FOR)));
             }

@@ -337,9 +337,9 @@ impl Peer {
                 log!(DEBUG, "lost the connection to process {}: {error}", self.process);
                 self.dialer.lose_channel();
             }
-            Loss::Closed(exits_after) => {
+            Loss::Closed => {
                 self.dialer.lose_channel();
-                self.dialer.note_close(context.now, exits_after);
+                self.dialer.note_close(context.now, self.control.returns_within);
             }
         }
     }

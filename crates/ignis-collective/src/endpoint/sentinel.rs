@@ -27,8 +27,8 @@ pub struct Sentinel {
     pub has_asked: bool,
     dial: Option<Box<Dial>>,
     paused_until: Duration,
-    /// When it ended in an orderly way, and how long the peer then has to come back.
-    closed: Option<(Duration, Duration)>,
+    /// When it ended in an orderly way.
+    closed: Option<Duration>,
 }
 
 impl Sentinel {
@@ -64,12 +64,12 @@ impl Peer {
         while let Some(outcome) = sentinel.connection.as_mut().and_then(|it| it.receive().transpose()) {
             if let Err(loss) = outcome {
                 sentinel.connection = None;
-                sentinel.closed = if let Loss::Closed(wait) = loss { Some((now, wait)) } else { None };
+                sentinel.closed = matches!(loss, Loss::Closed).then_some(now);
             }
         }
         if self.control.channel.is_none() {
-            if let Some((_, wait)) = sentinel.closed.take().filter(|(time, _)| now - *time < TOGETHER) {
-                self.dialer.note_close(now, wait);
+            if sentinel.closed.take().is_some_and(|time| now - time < TOGETHER) {
+                self.dialer.note_close(now, self.control.returns_within);
             }
             sentinel.dial = None;
             return Duration::MAX;

@@ -182,6 +182,8 @@ pub(crate) trait Connection: Send + Sync {
 pub(crate) struct Demand {
     /// The address at the other end of each path, where it has one. A connection with no path needs one.
     pub paths: Vec<Option<IpAddr>>,
+    /// The addresses at which paths have lately stalled, with the latest last.
+    pub stalled: Vec<IpAddr>,
     /// Whether it carries so much that it should have several on each network.
     pub stripes: bool,
 }

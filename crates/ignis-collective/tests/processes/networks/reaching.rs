@@ -35,6 +35,20 @@ fn behind_nat(forwarding: &str) -> Network {
     network
 }
 
+/// Both hosts have taken dials, so the refusal comes from an address at which the rank has been reached.
+#[test]
+#[ignore = "needs root"]
+fn a_firewall_that_begins_to_reject_during_a_job_kills_no_rank() {
+    as_busy_rank();
+    side_by_side(&[0, 1], |&host| {
+        let network = shaped_network(2);
+        let mut ranks = spread(&network, &job(2), &[0, 1]);
+        advance(&mut ranks);
+        network.filter(host, "iif eth0 tcp flags == syn reject with tcp reset");
+        run_with_resets(&network, ranks);
+    });
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_rank_behind_nat_dials_out() {

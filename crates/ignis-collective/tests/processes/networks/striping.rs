@@ -63,6 +63,18 @@ fn a_slow_management_network_gets_little_of_the_data() {
     finish(&mut ranks);
 }
 
+/// Connections can be made on the first network, so each new path there would stall too.
+#[test]
+#[ignore = "needs root"]
+fn a_network_that_loses_large_packets_is_passed_over() {
+    as_busy_rank();
+    let network = two_links([200, 200]);
+    (0..2).for_each(|host| network.filter(host, "iif eth0 meta length > 1400 drop"));
+    let mut ranks = spread(&network, &job(2), &[0, 1]);
+    advance(&mut ranks);
+    finish(&mut ranks);
+}
+
 #[test]
 #[ignore = "needs root"]
 fn only_large_messages_open_further_connections() {

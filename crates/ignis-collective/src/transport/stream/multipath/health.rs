@@ -12,10 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Multipath;
 use super::path::Path;
+use super::stalls::Stalls;
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
-/// A path is dropped after the peer has waited this long for its bytes, or twice as long if it is the only one.
-const LONGEST_STALL: Duration = Duration::from_millis(700);
 /// A stream that has had no bulk for this long frees its spare buffers, and asks for no more paths.
 const IDLE_AFTER: Duration = Duration::from_secs(5);
 
@@ -25,6 +24,8 @@ pub enum PathMessage {
     Received(u64),
     /// The sender has dropped the path with this id, and has no copy of so many of the bytes that it wrote to it.
     Lost { path: u64, received: u64, uncopied: u64 },
+    /// The sender is about to drop the path with this id, because it delivers nothing.
+    Stalled(u64),
     /// Asks for a `Report`.
     Ask,
     /// For each of the sender's paths: its id, and how many bytes it has given unless more wait to be read.
@@ -47,6 +48,7 @@ pub struct Health {
     /// When the stream was last reviewed, and how much it had sent by then.
     reviewed: (Instant, u64),
     is_asking: bool,
+    pub stalls: Stalls,
     /// When bytes were last seen to have been written, and how many by then.
     moved: (Instant, u64),
     /// The same for bulk.
@@ -56,7 +58,14 @@ pub struct Health {
 impl Default for Health {
     fn default() -> Self {
         let start = (Instant::now(), 0);
-        Self { pace: Pace::Idle, reviewed: start, is_asking: false, moved: start, bulk: start }
+        Self {
+            pace: Pace::Idle,
+            reviewed: start,
+            is_asking: false,
+            stalls: Stalls::default(),
+            moved: start,
+            bulk: start,
+        }
     }
 }
 
@@ -82,6 +91,10 @@ impl Multipath {
                     self.has_gap = true;
                     self.wake();
                 }
+            }
+            PathMessage::Stalled(path) => {
+                let far = self.paths.iter().find(|known| known.id == path).and_then(|path| path.far);
+                self.health.stalls.note(far);
             }
             PathMessage::Ask => self.report(),
             PathMessage::Report { paths, received } => {
@@ -109,7 +122,7 @@ impl Multipath {
     }
 
     fn drop_stalled(&mut self, report: &[(u64, Option<u64>)]) {
-        let (now, longest) = (Instant::now(), LONGEST_STALL * if self.paths.len() > 1 { 1 } else { 2 });
+        let (now, paths) = (Instant::now(), self.paths.len());
         for index in (0..self.paths.len()).rev() {
             let path = &mut self.paths[index];
             // The peer does not know a path whose handshake has stalled at its end.
@@ -118,7 +131,10 @@ impl Multipath {
             let progress = read.filter(|&read| read < path.asked).map(|read| [read, path.delivered]);
             let since = path.stall.filter(|(_, before)| Some(*before) == progress).map_or(now, |it| it.0);
             path.stall = progress.map(|progress| (since, progress));
-            if now - since >= longest {
+            if now - since >= self.health.stalls.patience(path, paths) {
+                self.health.stalls.note(path.far);
+                let id = path.id;
+                self.tell_peer(PathMessage::Stalled(id));
                 self.remove(index, io::Error::new(io::ErrorKind::TimedOut, "it has stopped delivering"));
             }
         }

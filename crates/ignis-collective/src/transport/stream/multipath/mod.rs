@@ -16,6 +16,7 @@ mod rate;
 mod receiving;
 mod segment;
 mod sending;
+mod stalls;
 #[cfg(test)]
 mod tests;
 
@@ -179,6 +180,7 @@ impl Multipath {
         let has_rdma = self.paths.iter().any(|path| path.socket.is_none());
         Demand {
             paths: self.paths.iter().map(|path| path.far).collect(),
+            stalled: self.health.stalls.addresses(),
             stripes: self.bulk >= BULK_BEFORE_STRIPING && !has_rdma,
         }
     }

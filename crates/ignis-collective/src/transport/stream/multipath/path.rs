@@ -143,8 +143,10 @@ impl Path {
 
     /// Asks the system how far the written bytes have got.
     pub fn refresh_delivered(&mut self) {
-        let missing = self.socket.as_deref().and_then(Socket::unacknowledged).unwrap_or(0);
-        self.delivered = self.delivered.max(self.written.saturating_sub(missing as u64));
+        let Some(socket) = self.socket.as_deref() else { return self.delivered = self.written };
+        // The stream also counts what it holds back, but does not trust the figure that Windows gives.
+        let missing = self.stream.unacknowledged().or_else(|| Some(Socket::unacknowledged(socket)? as u64));
+        self.delivered = self.delivered.max(self.written.saturating_sub(missing.unwrap_or(0)));
     }
 
     /// Writes as much of a new segment as fits, and returns how much that was. [`keep`](Self::keep) must follow.

@@ -188,7 +188,9 @@ impl Multipath {
             if !slow.was_busy || slow.unacknowledged.back().is_none_or(|(_, end)| *end <= delivered) {
                 continue;
             }
-            let elsewhere = self.paths.iter().map(|path| path.time_for(bytes)).fold(f64::MAX, f64::min);
+            // On its own network, the copies would only take room from the originals.
+            let others = self.paths.iter().filter(|path| path.far != slow.far);
+            let elsewhere = others.map(|path| path.time_for(bytes)).fold(f64::INFINITY, f64::min);
             if slow.time_for(0) > OVERTAKING_FACTOR * elsewhere + OVERTAKING_MARGIN {
                 let slow = &mut self.paths[index];
                 let kept = slow.unacknowledged.partition_point(|(_, end)| *end <= delivered);
