@@ -69,11 +69,16 @@ pub fn stream(limit: u64, peer: &Arc<()>) -> (Multipath, Arc<Mutex<Vec<PathMessa
 }
 
 impl Multipath {
-    /// The bytes that it keeps for resending, and those that it has set aside.
+    /// The bytes that it keeps for resending, and those that it has set aside. A buffer is freed only as a whole, so
+    /// the part of one that has just been acknowledged, or read, does not count.
     pub fn held(&self) -> [u64; 2] {
+        let count = |start: u64, bytes: &[u8], done: u64| {
+            let end = start + bytes.len() as u64;
+            end - if (start..end).contains(&done) { done } else { start }
+        };
         let kept = self.paths.iter().flat_map(|path| &path.unacknowledged).map(|(segment, _)| segment);
-        let kept = kept.chain(&self.resend).map(|segment| segment.bytes.len() as u64);
-        [kept.sum(), self.early.values().map(|bytes| bytes.len() as u64).sum()]
+        let kept = kept.chain(&self.resend).map(|it| count(it.start, &it.bytes, self.acknowledged));
+        [kept.sum(), self.early.iter().map(|(&start, bytes)| count(start, bytes, self.received)).sum()]
     }
 }
 

@@ -96,8 +96,7 @@ fn every_byte_arrives_once_and_in_order_while_paths_come_and_go() {
                 _ => network.serve(end),
             }
             let [kept, set_aside] = network.ends[end].0.held();
-            // A segment is kept whole until its last byte is acknowledged.
-            assert!(kept <= LIMIT + 200_000 && set_aside <= LIMIT, "seed {seed}");
+            assert!(kept <= LIMIT && set_aside <= LIMIT, "seed {seed}: {kept} and {set_aside} bytes");
             if network.has_all(0) && network.has_all(1) {
                 break;
             }
