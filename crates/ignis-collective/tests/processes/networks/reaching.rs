@@ -3,9 +3,10 @@
 use ignis::{Communicator, Source};
 
 use super::traffic::{advance, as_busy_rank, finish};
-use super::{close_firewall, job, reset_all, shaped_network};
+use super::{close_firewall, job, reset_all, shaped_network, wait_until};
 use crate::hosts::{side_by_side, spread};
 use crate::job::{Rank, all_say, as_rank, listen, say};
+use crate::linux::signal;
 use crate::namespaces::Network;
 
 const VERDICTS: [&str; 3] = ["drop", "reject with tcp reset", "reject with icmpx admin-prohibited"];
@@ -45,6 +46,11 @@ fn a_firewall_that_begins_to_reject_during_a_job_kills_no_rank() {
         let mut ranks = spread(&network, &job(2), &[0, 1]);
         advance(&mut ranks);
         network.filter(host, "iif eth0 tcp flags == syn reject with tcp reset");
+        // The rank that will be refused is held until the other has dialled, so that no delay of that one matters.
+        signal(&ranks[1 - host], libc::SIGSTOP);
+        reset_all(&network, host);
+        wait_until("the rank has dialled again", || !network.connections(host).is_empty());
+        signal(&ranks[1 - host], libc::SIGCONT);
         run_with_resets(&network, ranks);
     });
 }
