@@ -210,7 +210,7 @@ impl Socket {
             }
             Ok(0) if !into.is_empty() => Err(closed()),
             // Windows answers so while it connects, and reports a failure only when asked.
-            Err(error) if error.kind() == io::ErrorKind::NotConnected => {
+            Err(error) if cfg!(windows) && error.kind() == io::ErrorKind::NotConnected => {
                 self.inner.take_error()?.map_or(Ok(0), Err)
             }
             other => Ok(ready(other)?.unwrap_or(0)),
@@ -261,6 +261,14 @@ fn is_out_of_ports(error: &io::Error, to: SocketAddr) -> bool {
 fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
+}
+
+/// Linux leaves a socket so once it has been disconnected, and a send has taken the error.
+#[cfg(all(test, unix))]
+#[test]
+fn a_socket_with_no_connection_does_not_pass_for_an_idle_one() {
+    let socket = Socket::open(Domain::IPV4).unwrap();
+    assert_eq!(socket.receive(&mut [0]).unwrap_err().kind(), io::ErrorKind::NotConnected);
 }
 
 #[cfg(all(test, windows))]
