@@ -60,11 +60,11 @@ pub use connect::{ConnectionRequest, Connector, Listener};
 pub use discovery::{AdapterBuilder, AdapterInfo, Capabilities, Provider};
 pub use error::{Error, ErrorKind, NativeCode, Refused, Result};
 pub use ignis_memory::PinnedMemory;
-#[doc(hidden)]
-pub use memory::UnforkedMemory;
 pub use memory::{
     Access, Buffer, Buffers, DeviceRegion, Memory, MemoryRegion, RawMemory, RemoteRegion, Span,
 };
+#[doc(hidden)]
+pub use memory::{ForeignRegion, UnforkedMemory};
 pub use options::QueuePairOptions;
 #[doc(hidden)]
 pub use provider::networkdirect::admin as nd;

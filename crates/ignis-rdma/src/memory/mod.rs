@@ -4,6 +4,7 @@
 //! it can be a slice. A region that peers can reach gives [`Span`]s, which are never slices.
 
 mod buffer;
+mod foreign;
 mod gpu;
 mod leases;
 mod region;
@@ -13,6 +14,7 @@ mod source;
 use std::ops::{BitOr, Bound, Range, RangeBounds};
 
 pub use buffer::{Buffer, Buffers, Span};
+pub use foreign::ForeignRegion;
 pub use gpu::DeviceRegion;
 pub use region::MemoryRegion;
 pub use remote::RemoteRegion;
@@ -34,6 +36,9 @@ impl Access {
     pub const REMOTE_WRITE: Self = Self(2);
     /// A peer that has the token may use atomics. Needs [`atomics`](crate::Capabilities::atomics).
     pub const REMOTE_ATOMIC: Self = Self(4);
+
+    /// Tells a provider that the adapter only reads the memory.
+    pub(crate) const NO_LOCAL_WRITE: Self = Self(8);
 
     /// Whether all of `other` is allowed.
     pub fn contains(self, other: Self) -> bool {

@@ -141,6 +141,12 @@ impl RegionOwner {
         Ok(RemoteRegion::new(self.start.addr() as u64, token, self.size as u64))
     }
 
+    /// Ends the registration, even while parts exist.
+    pub fn deregister(&self) -> Result<()> {
+        self.adapter.check_process()?;
+        self.registration.close()
+    }
+
     /// The memory that `new` was given, which must be an `M`.
     pub fn memory<M>(&self) -> *mut M {
         self.memory.expect("a region's owner has its memory").cast()

@@ -10,6 +10,8 @@
 
 mod adapter;
 mod connect;
+#[allow(dead_code)]
+mod one_sided;
 mod prefix;
 mod stream;
 #[cfg(test)]
@@ -18,6 +20,8 @@ mod tests;
 use std::sync::Arc;
 
 use self::adapter::{Adapters, Options};
+#[allow(unused_imports)]
+pub(crate) use self::one_sided::OneSided;
 use super::tcp::Tcp;
 use super::{Connected, OpenOptions, Setup, Transport, TransportFactory};
 use crate::base::log::log;
@@ -46,6 +50,12 @@ impl TransportFactory for Factory {
     }
 
     fn open(&self, options: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
+        Ok(Rdma::open(options)?.map(|rdma| Arc::new(rdma) as _))
+    }
+}
+
+impl Rdma {
+    fn open(options: &OpenOptions<'_>) -> Result<Option<Self>> {
         /// A rank's connections share this much, down to a smallest ring.
         const BUDGET: usize = 4 << 20;
         let OpenOptions { settings, is_required, advertised, ranks } = *options;
@@ -57,7 +67,7 @@ impl TransportFactory for Factory {
         match Adapters::open(&Options::read(settings)?, is_required, advertised, ring_bytes) {
             Ok(adapters) => {
                 let tcp = Tcp::new(ranks);
-                Ok(adapters.map(|adapters| Arc::new(Rdma { adapters, is_required, ring_bytes, tcp }) as _))
+                Ok(adapters.map(|adapters| Self { adapters, is_required, ring_bytes, tcp }))
             }
             Err(error) if is_required => Err(match error.exhaustion() {
                 Some(cause) => Error::system("open the RDMA adapter", cause),

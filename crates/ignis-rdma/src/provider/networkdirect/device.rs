@@ -52,8 +52,8 @@ impl Device for NdDevice {
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>> {
         let right = |ours, theirs| if access.contains(ours) { theirs } else { 0 };
         // Any buffer may be the destination of a read, and iWARP cards need a flag for that.
-        let flags = nd::ND_MR_FLAG_ALLOW_LOCAL_WRITE
-            | nd::ND_MR_FLAG_RDMA_READ_SINK
+        let local = nd::ND_MR_FLAG_ALLOW_LOCAL_WRITE | nd::ND_MR_FLAG_RDMA_READ_SINK;
+        let flags = (local & !right(Access::NO_LOCAL_WRITE, local))
             | right(Access::REMOTE_READ, nd::ND_MR_FLAG_ALLOW_REMOTE_READ)
             | right(Access::REMOTE_WRITE, nd::ND_MR_FLAG_ALLOW_REMOTE_WRITE);
         let reactor = self.reactor.clone();

@@ -79,7 +79,7 @@ impl VerbsDevice {
 
 fn flags(access: Access) -> c_int {
     let right = |ours, theirs| if access.contains(ours) { theirs } else { 0 };
-    abi::IBV_ACCESS_LOCAL_WRITE
+    (abi::IBV_ACCESS_LOCAL_WRITE & !right(Access::NO_LOCAL_WRITE, abi::IBV_ACCESS_LOCAL_WRITE))
         | right(Access::REMOTE_READ, abi::IBV_ACCESS_REMOTE_READ)
         | right(Access::REMOTE_WRITE, abi::IBV_ACCESS_REMOTE_WRITE)
         | right(Access::REMOTE_ATOMIC, abi::IBV_ACCESS_REMOTE_ATOMIC)
