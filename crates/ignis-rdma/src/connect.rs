@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
+use crate::establish::Establishing;
 use crate::provider::{self, Setup};
 use crate::waiters::Waiters;
-use crate::{Adapter, Error, ErrorKind, QueuePair, Result, lock};
+use crate::{Adapter, Error, ErrorKind, QueuePair, Result, lock, queue_pair};
 
 const DEFAULT_TIMEOUT: Option<Duration> = Some(Duration::from_secs(30));
 
@@ -75,7 +76,34 @@ impl Connector {
     /// After [`Unreachable`](ErrorKind::Unreachable) or [`Rejected`](ErrorKind::Rejected), the queue
     /// pair keeps its receives and may try again. [`QueuePair::disconnect`] ends the wait.
     pub fn connect(&self, queue_pair: &QueuePair, peer: SocketAddr, private_data: &[u8]) -> Result<Vec<u8>> {
-        let connected = queue_pair.0.establish(&self.adapter, |pair| {
+        let connected = self.begin(&queue_pair.0, peer, private_data).and_then(Establishing::wait);
+        connected.map_err(|error| self.failed(peer, error))
+    }
+
+    /// [`connect`](Self::connect), on any executor and with no thread of its own. The future borrows nothing.
+    ///
+    /// The attempt and its timeout begin with the first poll. Dropping the future after that, and before its
+    /// outcome, [disconnects](QueuePair::disconnect) the queue pair.
+    pub fn connect_async(
+        &self,
+        queue_pair: &QueuePair,
+        peer: SocketAddr,
+        private_data: &[u8],
+    ) -> impl Future<Output = Result<Vec<u8>>> + Send + use<> {
+        let (connector, pair, private_data) = (self.clone(), queue_pair.0.clone(), private_data.to_vec());
+        async move {
+            let connected = async { connector.begin(&pair, peer, &private_data)?.finished().await };
+            connected.await.map_err(|error| connector.failed(peer, error))
+        }
+    }
+
+    fn begin(
+        &self,
+        pair: &Arc<queue_pair::Core>,
+        peer: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Establishing> {
+        Establishing::begin(pair, &self.adapter, |pair| {
             let limit = self.adapter.capabilities().max_connect_data;
             check_limit("the length of the private data", private_data.len(), 0, limit)?;
             if peer.is_ipv4() != self.adapter.address().is_ipv4() {
@@ -83,9 +111,11 @@ impl Connector {
                 return Err(Error::invalid(message));
             }
             pair.connect(peer, Setup { private_data, timeout: self.timeout })
-        });
-        connected
-            .map_err(|error| error.context(format_args!("cannot connect to {peer} from {}", self.adapter)))
+        })
+    }
+
+    fn failed(&self, peer: SocketAddr, error: Error) -> Error {
+        error.context(format_args!("cannot connect to {peer} from {}", self.adapter))
     }
 }
 
@@ -155,10 +185,27 @@ impl ConnectionRequest {
 
     /// Joins the peer to `queue_pair`, and blocks until both can send. Post receives first.
     pub fn accept(self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<()> {
-        let checked = self.check(private_data);
-        let (peer, setup) = (self.peer_addr(), Setup { private_data, timeout: self.timeout });
-        let accept = |()| queue_pair.0.establish(&self.adapter, |pair| pair.accept(self.request, setup));
-        checked.and_then(accept).map_err(|error| error.context(format_args!("cannot accept {peer}")))
+        let peer = self.peer_addr();
+        accepted(peer, self.begin(&queue_pair.0, private_data).and_then(Establishing::wait))
+    }
+
+    /// [`accept`](Self::accept), on any executor and with no thread of its own. The future borrows nothing.
+    ///
+    /// Dropping it before the first poll rejects the peer. Dropping it later, and before its outcome,
+    /// [disconnects](QueuePair::disconnect) the queue pair.
+    pub fn accept_async(
+        self,
+        queue_pair: &QueuePair,
+        private_data: &[u8],
+    ) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (peer, pair, private_data) = (self.peer_addr(), queue_pair.0.clone(), private_data.to_vec());
+        async move { accepted(peer, async { self.begin(&pair, &private_data)?.finished().await }.await) }
+    }
+
+    fn begin(self, pair: &Arc<queue_pair::Core>, private_data: &[u8]) -> Result<Establishing> {
+        self.check(private_data)?;
+        let setup = Setup { private_data, timeout: self.timeout };
+        Establishing::begin(pair, &self.adapter, |pair| pair.accept(self.request, setup))
     }
 
     /// Refuses the peer, whose error will carry `private_data`.
@@ -172,6 +219,10 @@ impl ConnectionRequest {
         let limit = self.adapter.capabilities().max_reply_data;
         check_limit("the length of the private data", private_data.len(), 0, limit)
     }
+}
+
+fn accepted(peer: SocketAddr, outcome: Result<Vec<u8>>) -> Result<()> {
+    outcome.map(drop).map_err(|error| error.context(format_args!("cannot accept {peer}")))
 }
 
 impl Drop for Listener {

@@ -125,6 +125,10 @@ impl Error {
         Self::new(ErrorKind::Closed, "the adapter has been closed")
     }
 
+    pub(crate) fn unanswered() -> Self {
+        Self::new(ErrorKind::TimedOut, "the peer did not answer in time")
+    }
+
     pub(crate) fn rejected(private_data: Vec<u8>) -> Self {
         let mut error = Self::new(ErrorKind::Rejected, "the peer rejected the connection");
         error.0.private_data = private_data;

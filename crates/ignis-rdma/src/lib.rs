@@ -44,6 +44,7 @@ mod completion_queue;
 mod connect;
 mod discovery;
 mod error;
+mod establish;
 mod locks;
 mod memory;
 mod options;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::adapter::{Child, Stage};
 use crate::error::check_limit;
-use crate::provider::{MAX_SGE, Pair, PairConfig, Sge, Verb, WorkRequest};
+use crate::provider::{Attempt, MAX_SGE, Pair, PairConfig, Sge, Verb, WorkRequest};
 use crate::request_table::{Liveness, Posted};
 use crate::{
     Adapter, Buffers, CompletionQueue, Error, ErrorKind, Guard, Operation, QueuePairOptions, Refused,
@@ -26,11 +26,13 @@ pub(crate) struct Core {
     options: QueuePairOptions,
     send: WorkQueueRef,
     receive: WorkQueueRef,
-    liveness: Arc<Liveness>,
+    pub liveness: Arc<Liveness>,
     pair: RwLock<Option<Box<dyn Pair>>>,
     /// This is locked through a post, so that the provider and the request table see the same order.
     phase: Mutex<Phase>,
-    adapter: Adapter,
+    /// This is kept here, not in its future, so that a flush can end it while nobody polls.
+    attempt: Mutex<Option<Box<dyn Attempt>>>,
+    pub adapter: Adapter,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,8 +79,8 @@ impl Adapter {
             let (raw_receive, receive) = add_work_queue(recv_cq, options.recv_depth)?;
             let config = PairConfig { queues: [raw_send, raw_receive], options, liveness: liveness.clone() };
             let pair = RwLock::new(Some(device.create_pair(config)?));
-            let (adapter, phase) = (self.clone(), Mutex::new(Phase::New));
-            let core = Arc::new(Core { adapter, options, send, receive, liveness, pair, phase });
+            let (adapter, phase, attempt) = (self.clone(), Mutex::new(Phase::New), Mutex::default());
+            let core = Arc::new(Core { adapter, options, send, receive, liveness, pair, phase, attempt });
             for wq in [&core.send, &core.receive] {
                 wq.cq.state().pairs.insert(wq.id, Arc::downgrade(&core));
             }
@@ -205,8 +207,12 @@ impl Core {
         Error::new(ErrorKind::Disconnected, "the connection has ended; make a new queue pair")
     }
 
-    /// Runs a connect or an accept.
-    pub fn establish<T>(&self, adapter: &Adapter, action: impl FnOnce(&dyn Pair) -> Result<T>) -> Result<T> {
+    /// Begins a connect or an accept.
+    pub fn begin_attempt(
+        &self,
+        adapter: &Adapter,
+        begin: impl FnOnce(&dyn Pair) -> Result<Box<dyn Attempt>>,
+    ) -> Result<()> {
         self.adapter.check_process()?;
         if !adapter.is(&self.adapter) {
             return Err(Error::invalid("the queue pair belongs to another adapter"));
@@ -217,9 +223,25 @@ impl Core {
             phase @ Phase::New => *phase = Phase::Connecting,
             _ => return Err(Error::invalid("the queue pair is connected or connecting already")),
         }
-        let result = action(pair);
-        *lock(&self.phase) = if result.is_ok() { Phase::Connected } else { Phase::New };
-        result
+        let attempt = begin(pair).inspect_err(|_| *lock(&self.phase) = Phase::New)?;
+        *lock(&self.attempt) = Some(attempt);
+        Ok(())
+    }
+
+    /// The outcome of the attempt, once it has one.
+    pub fn advance_attempt(&self) -> Option<Result<Vec<u8>>> {
+        let mut slot = lock(&self.attempt);
+        let Some(attempt) = slot.as_mut() else { return Some(Err(self.ended())) };
+        let outcome = attempt.advance().transpose()?;
+        *slot = None;
+        *lock(&self.phase) = if outcome.is_ok() { Phase::Connected } else { Phase::New };
+        Some(outcome)
+    }
+
+    pub fn abandon_attempt(&self) {
+        self.liveness.explain();
+        self.end_connection();
+        *lock(&self.attempt) = None;
     }
 
     /// Records `request` and has `post` pass it to the provider, with its tag and whether to signal it.
@@ -314,11 +336,11 @@ impl Core {
 impl Child for Core {
     fn close(&self) -> Result<()> {
         self.liveness.explain();
-        // Disconnecting first also ends a connect that holds the lock.
         self.end_connection();
         let mut slot = Guard::new(self.pair.write());
         let Some(pair) = slot.take() else { return Ok(()) };
         pair.disconnect();
+        *lock(&self.attempt) = None;
         let drained = self.drain(&*pair);
         let destroyed = pair.destroy(drained);
         for wq in [&self.send, &self.receive] {

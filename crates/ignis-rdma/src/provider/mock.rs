@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use ignis_memory::cuda::{self, Allocation, DeviceBuffer, Stream};
 
-use super::{ConnectRequest, Device, Listener, Pair, Queue, Registration, Sge, WorkCompletion, WorkRequest};
+use super::{
+    Attempt, ConnectRequest, Device, Listener, Pair, Queue, Registration, Sge, WorkCompletion, WorkRequest,
+};
 use crate::memory::Backing;
 use crate::waiters::Waiters;
 use crate::{
@@ -99,12 +101,18 @@ impl Queue for Logged {
     }
 }
 
+impl Attempt for Mock {
+    fn advance(&mut self) -> Result<Option<Vec<u8>>> {
+        Ok(Some(Vec::new()))
+    }
+}
+
 impl Pair for Logged {
-    fn connect(&self, _: SocketAddr, _: super::Setup) -> Result<Vec<u8>> {
-        Ok(Vec::new())
+    fn connect(&self, _: SocketAddr, _: super::Setup) -> Result<Box<dyn Attempt>> {
+        Ok(Box::new(self.0.clone()))
     }
 
-    fn accept(&self, _: Box<dyn ConnectRequest>, _: super::Setup) -> Result<()> {
+    fn accept(&self, _: Box<dyn ConnectRequest>, _: super::Setup) -> Result<Box<dyn Attempt>> {
         Err(Error::closed())
     }
 

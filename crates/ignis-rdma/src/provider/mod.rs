@@ -4,6 +4,7 @@
 //! A provider's objects keep alive whatever they depend on, so they may be dropped in any order.
 //! Any call may come from any thread.
 
+mod alarms;
 #[cfg(test)]
 mod mock;
 pub(crate) mod networkdirect;
@@ -14,7 +15,7 @@ mod verbs;
 use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ignis_memory::cuda::DeviceMemory;
 
@@ -200,14 +201,28 @@ pub(crate) struct Setup<'a> {
     pub timeout: Option<Duration>,
 }
 
+impl Setup<'_> {
+    fn deadline(&self) -> Option<Instant> {
+        self.timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+    }
+}
+
+/// A connect or an accept that has begun. It is dropped before its pair is destroyed, and before its
+/// outcome only if the pair has been disconnected.
+pub(crate) trait Attempt: Send {
+    /// Takes the steps that need no waiting. Once the pair can send, returns the listener's private data, or
+    /// none for an accept. The provider wakes [`Liveness::waiters`] when there is more to do, when the time is
+    /// up, and on a disconnect.
+    fn advance(&mut self) -> Result<Option<Vec<u8>>>;
+}
+
 /// A queue pair with its connection. Posts to one pair never overlap.
 pub(crate) trait Pair: Send + Sync {
-    /// Blocks until the pair can send, and returns the peer's private data. `disconnect` from
-    /// another thread ends the wait. After a failure, the call may be made again.
-    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>>;
+    /// Begins to connect. After a failure, the call may be made again.
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>>;
 
-    /// Blocks until the pair can send to the peer that made `request`, which is from this device.
-    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()>;
+    /// Begins to accept the peer that made `request`, which is from this device.
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<Box<dyn Attempt>>;
 
     /// # Safety
     /// The memory stays valid until this or a later request of the queue has completed, or

@@ -9,9 +9,10 @@ use ignis_iwarp as iwarp;
 use ignis_memory::cuda::DeviceMemory;
 
 use super::{
-    Backend, ConnectRequest, Device, Listener, MAX_SGE, Pair, PairConfig, Queue, Registration, Setup, Sge,
-    Target, Verb, WorkCompletion, WorkRequest,
+    Attempt, Backend, ConnectRequest, Device, Listener, MAX_SGE, Pair, PairConfig, Queue, Registration,
+    Setup, Sge, Target, Verb, WorkCompletion, WorkRequest,
 };
+use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{
     Access, AdapterInfo, Capabilities, Error, ErrorKind, Provider, QueuePairOptions, Result, Status, lock,
@@ -116,8 +117,9 @@ impl Device for SoftDevice {
             context: 0,
         };
         let pair = self.device.create_queue_pair(&config).map_err(convert)?;
-        pair.on_disconnect(Box::new(move |_| liveness.end()));
-        Ok(Box::new(SoftPair { pair, address: self.address, options }))
+        let ended = liveness.clone();
+        pair.on_disconnect(Box::new(move |_| ended.end()));
+        Ok(Box::new(SoftPair { pair: Arc::new(pair), liveness, address: self.address, options }))
     }
 
     fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {
@@ -186,7 +188,8 @@ impl Queue for SoftQueue {
 }
 
 struct SoftPair {
-    pair: iwarp::QueuePair,
+    pair: Arc<iwarp::QueuePair>,
+    liveness: Arc<Liveness>,
     address: IpAddr,
     options: QueuePairOptions,
 }
@@ -198,13 +201,37 @@ impl SoftPair {
         let QueuePairOptions { crc, is_patient, .. } = self.options;
         iwarp::Params { private_data, read_limits, crc, timeout, is_patient }
     }
+
+    /// The engine's callback, which comes by the deadline, and where it leaves the outcome.
+    fn callback<T: Send + 'static>(&self) -> (iwarp::Callback<T>, Outcome<T>) {
+        let ((sender, outcome), liveness) = (mpsc::sync_channel(1), self.liveness.clone());
+        let done = move |result| {
+            let _ = sender.send(result);
+            liveness.waiters.wake_all();
+        };
+        (Box::new(done), outcome)
+    }
 }
 
-/// Starts a connect or accept, and blocks for its callback, which comes by the deadline.
-fn finish<T: Send + 'static>(start: impl FnOnce(iwarp::Callback<T>) -> iwarp::Result<()>) -> Result<T> {
-    let (sender, outcome) = mpsc::channel();
-    start(Box::new(move |result| drop(sender.send(result)))).map_err(convert)?;
-    outcome.recv().unwrap_or(Err(iwarp::Error::Cancelled)).map_err(convert)
+type Outcome<T> = mpsc::Receiver<iwarp::Result<T>>;
+
+enum SoftAttempt {
+    Connect(Outcome<iwarp::PeerParams>, Arc<iwarp::QueuePair>),
+    Accept(Outcome<()>),
+}
+
+impl Attempt for SoftAttempt {
+    fn advance(&mut self) -> Result<Option<Vec<u8>>> {
+        let outcome = match self {
+            Self::Connect(outcome, pair) => outcome.try_recv().ok().map(|answer| {
+                let private_data = answer?.private_data;
+                // This fails only if the pair has been disconnected since the answer.
+                pair.complete_connect().map_or(Err(iwarp::Error::Cancelled), |()| Ok(private_data))
+            }),
+            Self::Accept(outcome) => outcome.try_recv().ok().map(|accepted| accepted.map(|()| Vec::new())),
+        };
+        outcome.transpose().map_err(convert)
+    }
 }
 
 fn list(sges: &[Sge]) -> [iwarp::Sge; MAX_SGE] {
@@ -216,15 +243,19 @@ fn list(sges: &[Sge]) -> [iwarp::Sge; MAX_SGE] {
 }
 
 impl Pair for SoftPair {
-    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>> {
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>> {
         let port = iwarp::Port::bind((self.address, 0).into()).map_err(convert)?;
-        let peer_params = finish(|done| self.pair.connect(port, peer, &self.params(setup), done))?;
-        self.pair.complete_connect().map_err(convert)?;
-        Ok(peer_params.private_data)
+        let (done, outcome) = self.callback();
+        self.pair.connect(port, peer, &self.params(setup), done).map_err(convert)?;
+        Ok(Box::new(SoftAttempt::Connect(outcome, self.pair.clone())))
     }
 
-    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()> {
-        finish(|done| self.pair.accept(&mut super::downcast_request(request), &self.params(setup), done))
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<Box<dyn Attempt>> {
+        let (done, outcome) = self.callback();
+        self.pair
+            .accept(&mut super::downcast_request(request), &self.params(setup), done)
+            .map_err(convert)?;
+        Ok(Box::new(SoftAttempt::Accept(outcome)))
     }
 
     unsafe fn post(&self, work: &WorkRequest) -> Result<()> {

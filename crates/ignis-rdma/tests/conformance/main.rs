@@ -5,6 +5,7 @@
 
 mod connections;
 mod faults;
+mod futures;
 mod gpu;
 mod objects;
 mod support;
@@ -55,6 +56,13 @@ suite! {
         a_full_queue_refuses_and_stays_usable
         a_completion_queue_cannot_overrun
         a_vanished_peer_is_noticed
+    }
+    futures {
+        one_thread_makes_many_connections_at_once
+        a_future_is_rejected_or_times_out_as_the_blocking_call_does
+        an_accept_times_out_if_the_peer_never_confirms
+        the_polling_thread_may_end_an_attempt_between_polls
+        dropping_a_future_abandons_its_attempt
     }
     gpu {
         gpu_memory_out_of_reach_is_refused_with_a_reason_and_comes_back

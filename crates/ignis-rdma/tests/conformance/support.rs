@@ -1,6 +1,8 @@
 //! What the cases share.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::pin::{Pin, pin};
+use std::task::Poll;
 use std::time::Duration;
 
 use ignis_rdma::{
@@ -114,13 +116,34 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     }
     let (sender, wakes) = std::sync::mpsc::channel();
     let waker = std::sync::Arc::new(Notify(sender)).into();
-    let mut future = std::pin::pin!(future);
+    let mut future = pin!(future);
     loop {
         match future.as_mut().poll(&mut std::task::Context::from_waker(&waker)) {
-            std::task::Poll::Ready(value) => return value,
-            std::task::Poll::Pending => wakes.recv_timeout(TIMEOUT).expect("a wake-up"),
+            Poll::Ready(value) => return value,
+            Poll::Pending => wakes.recv_timeout(TIMEOUT).expect("a wake-up"),
         }
     }
+}
+
+/// Runs futures together, and gives their outputs in order.
+pub async fn all<F: Future>(futures: impl IntoIterator<Item = F>) -> Vec<F::Output> {
+    let mut tasks: Vec<_> = futures.into_iter().map(|future| (Box::pin(future), None)).collect();
+    let finished = std::future::poll_fn(|context| {
+        for (future, output) in tasks.iter_mut().filter(|(_, output)| output.is_none()) {
+            if let Poll::Ready(value) = future.as_mut().poll(context) {
+                *output = Some(value);
+            }
+        }
+        if tasks.iter().all(|(_, output)| output.is_some()) { Poll::Ready(()) } else { Poll::Pending }
+    });
+    finished.await;
+    tasks.into_iter().filter_map(|(_, output)| output).collect()
+}
+
+/// Runs two futures together.
+pub async fn both(one: impl Future, other: impl Future) {
+    let (one, other) = (pin!(async { _ = one.await }), pin!(async { _ = other.await }));
+    all([one as Pin<&mut dyn Future<Output = ()>>, other]).await;
 }
 
 /// Private data may be padded with zeros.

@@ -15,7 +15,7 @@ use windows_core::{GUID, IUnknown, Interface, implement};
 use super::device::NdDevice;
 use super::listener::NdRequest;
 use super::loader::provider_of;
-use crate::provider::{ConnectRequest, Device, Pair, PairConfig, Setup};
+use crate::provider::{Attempt, ConnectRequest, Device, Pair, PairConfig, Setup};
 use crate::request_table::Liveness;
 use crate::{Access, ErrorKind, QueuePairOptions, lock};
 
@@ -49,6 +49,11 @@ fn pair_on(device: &NdDevice, liveness: Arc<Liveness>) -> Box<dyn Pair> {
     let queue = device.create_queue(4, Arc::default()).unwrap();
     let (queues, options) = ([queue.clone(), queue], QueuePairOptions::default());
     device.create_pair(PairConfig { queues, options, liveness }).unwrap()
+}
+
+fn finish(attempt: crate::Result<Box<dyn Attempt>>, liveness: &Liveness) -> crate::Result<Vec<u8>> {
+    let mut attempt = attempt?;
+    liveness.waiters.wait_for(None, || attempt.advance().transpose()).unwrap()
 }
 
 /// Methods that give a fixed answer, or that fill in their last argument with a new object.
@@ -174,7 +179,7 @@ fn a_provider_that_never_completes_is_named_in_bounded_time() {
     let (queues, options) = ([queue.clone(), queue], QueuePairOptions::default());
     let pair = device.create_pair(PairConfig { queues, options, liveness: liveness.clone() }).unwrap();
     let setup = Setup { private_data: &[], timeout: Some(Duration::from_millis(10)) };
-    let connecting = pair.connect(device.at(1), setup).unwrap_err();
+    let connecting = finish(pair.connect(device.at(1), setup), &liveness).unwrap_err();
     assert!(liveness.has_ended());
     pair.destroy(true).unwrap();
 
@@ -189,8 +194,8 @@ fn a_connect_is_repeated_after_a_timeout_and_five_times_after_a_bad_name() {
     let connect = |answers: &[Status], timeout| {
         let (provider, liveness) = (Faulty::answering(answers.iter().copied()), Arc::<Liveness>::default());
         let device = provider.device();
-        let outcome =
-            pair_on(&device, liveness.clone()).connect(device.at(1), Setup { private_data: &[], timeout });
+        let pair = pair_on(&device, liveness.clone());
+        let outcome = finish(pair.connect(device.at(1), Setup { private_data: &[], timeout }), &liveness);
         (outcome.map(drop).map_err(|error| error.kind()), lock(&provider.answers).len(), liveness.has_ended())
     };
     let (timeouts, bad_name) = ([Status::TIMEOUT, Status::IO_TIMEOUT].repeat(4), [Status::BAD_NETWORK_NAME]);
@@ -212,7 +217,8 @@ fn a_request_is_answered_with_null_for_no_data_and_a_pending_rejection_is_no_err
     let request = || {
         Box::new(NdRequest::new(device.clone(), device.create_connector().unwrap(), device.at(1), Vec::new()))
     };
-    pair_on(&device, Arc::default()).accept(request(), Setup { private_data: &[], timeout: None }).unwrap();
+    let (liveness, setup) = (Arc::<Liveness>::default(), Setup { private_data: &[], timeout: None });
+    finish(pair_on(&device, liveness.clone()).accept(request(), setup), &liveness).unwrap();
     request().reject(&[]).unwrap();
 }
 

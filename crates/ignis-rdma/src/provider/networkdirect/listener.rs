@@ -26,7 +26,7 @@ pub struct NdListener {
 pub struct NdRequest {
     /// This is `None` once the peer has been accepted or rejected.
     connector: Option<IND2Connector>,
-    peer: SocketAddr,
+    pub peer: SocketAddr,
     private_data: Vec<u8>,
     _device: NdDevice,
 }

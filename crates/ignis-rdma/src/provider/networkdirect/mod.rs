@@ -2,6 +2,8 @@
 //!
 //! `catalog` and `status` are plain functions, and are tested on every system.
 
+#[cfg(windows)]
+mod attempt;
 #[cfg(any(windows, test))]
 mod catalog;
 #[cfg(windows)]

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use ignis_nd_sys::{self as nd, IND2QueuePair};
 use windows_core::{IUnknown, Interface};
 
+use super::attempt::NdAttempt;
 use super::connection::Connection;
 use super::device::NdDevice;
 use super::loader::create;
 use super::queue::NdQueue;
 use super::status::{check, number_to_token};
-use crate::provider::{self, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest};
+use crate::provider::{
+    self, Attempt, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest,
+};
 use crate::{Error, ErrorKind, QueuePairOptions, Result};
 
 pub struct NdPair {
@@ -53,12 +56,12 @@ fn list(sges: &[Sge]) -> [nd::Sge; MAX_SGE] {
 }
 
 impl Pair for NdPair {
-    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>> {
-        self.connection.connect(&self.pair, peer, setup)
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>> {
+        Ok(Box::new(NdAttempt::connect(&self.connection, peer, setup)?))
     }
 
-    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()> {
-        self.connection.accept(&self.pair, *provider::downcast_request(request), setup)
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<Box<dyn Attempt>> {
+        Ok(Box::new(NdAttempt::accept(&self.connection, *provider::downcast_request(request), setup)?))
     }
 
     unsafe fn post(&self, work: &WorkRequest) -> Result<()> {

@@ -20,6 +20,8 @@ use windows_sys::Win32::System::IO::{
 use windows_sys::Win32::System::Threading::INFINITE;
 
 use super::status::check;
+use crate::provider::alarms::{Alarm, Alarms};
+use crate::request_table::Liveness;
 use crate::waiters::Waiters;
 use crate::{Error, ErrorKind, Result, lock, run_unlocked};
 
@@ -39,6 +41,7 @@ pub struct Reactor {
 struct Shared {
     /// The pending calls, by the address of their `OVERLAPPED`.
     calls: Mutex<HashMap<usize, Entry>>,
+    alarms: Arc<Alarms>,
     port: OwnedHandle,
     file: OwnedHandle,
     adapter: IND2Adapter,
@@ -76,7 +79,8 @@ impl Reactor {
             let owned = own(file).map_err(Error::os)?;
             (owned, own(CreateIoCompletionPort(file, null_mut(), 0, 1)).map_err(Error::os)?)
         };
-        let shared = Arc::new(Shared { calls: Mutex::default(), port, file, adapter, stopped: false.into() });
+        let (calls, alarms) = Default::default();
+        let shared = Arc::new(Shared { calls, alarms, port, file, adapter, stopped: false.into() });
         let served = shared.clone();
         let thread = thread::spawn("ignis-nd", move || served.run());
         Ok(Self { shared, thread: Some(thread.map_err(Error::os)?) })
@@ -113,6 +117,13 @@ impl Reactor {
         call
     }
 
+    pub fn alarm(&self, at: Instant, liveness: &Arc<Liveness>) -> Alarm {
+        let alarm = self.shared.alarms.set(at, liveness);
+        // SAFETY: the port is open. The pointer is no call's, so the thread only wakes and never follows it.
+        unsafe { PostQueuedCompletionStatus(self.shared.port.as_raw_handle(), 0, 0, std::ptr::dangling()) };
+        alarm
+    }
+
     /// Makes a call that needs no peer, and waits for its end.
     pub fn finish(
         &self,
@@ -137,8 +148,15 @@ pub fn never_completed(name: &str) -> Error {
 impl Shared {
     fn run(self: Arc<Self>) {
         SERVED.set(Arc::downgrade(&self));
-        while !self.stopped.load(SeqCst) {
-            self.collect(INFINITE);
+        loop {
+            // A waker that an alarm runs may stop the reactor.
+            let left = self.alarms.ring();
+            if self.stopped.load(SeqCst) {
+                return;
+            }
+            let milliseconds =
+                |left: Duration| left.as_micros().div_ceil(1000).min((INFINITE - 1).into()) as u32;
+            self.collect(left.map_or(INFINITE, milliseconds));
         }
     }
 

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use socket2::SockAddr;
 
@@ -13,7 +12,8 @@ use super::cm::Id;
 use super::events::{Event, Events, Subscription};
 use super::library::{Library, Owned, check, opening};
 use super::listener::VerbsRequest;
-use crate::provider::Setup;
+use crate::provider::alarms::Alarm;
+use crate::provider::{self, Setup};
 use crate::request_table::Liveness;
 use crate::{Error, ErrorKind, NativeCode, Result, lock};
 
@@ -37,11 +37,23 @@ pub struct Connection {
 }
 
 /// One attempt to connect or accept.
-struct Attempt<'a> {
-    connection: &'a Connection,
-    id: (Id, Subscription),
+struct Attempt {
+    connection: Arc<Connection>,
+    /// This goes to the connection when the attempt succeeds.
+    id: Option<(Id, Subscription)>,
     events: Arc<Mutex<VecDeque<Event>>>,
-    deadline: Option<Instant>,
+    deadline: Option<Alarm>,
+    awaited: Awaited,
+    private_data: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Awaited {
+    Address,
+    Route,
+    Reply,
+    /// This end has accepted, and the peer has yet to confirm.
+    Confirmation,
 }
 
 impl Connection {
@@ -70,46 +82,43 @@ impl Connection {
         events: &Arc<Events>,
         ends: [SocketAddr; 2],
         setup: Setup,
-    ) -> Result<Vec<u8>> {
-        let Setup { private_data, timeout } = setup;
+    ) -> Result<Box<dyn provider::Attempt>> {
         let subscription = events.subscription();
-        let attempt = self.begin((events.channel.create_id(subscription.key)?, subscription), timeout);
-        let (lib, id, [local, peer]) = (self.lib, attempt.id.0.raw(), ends.map(SockAddr::from));
-        // SAFETY: the identifier is live, and the addresses and private data outlive the calls.
-        let reply = unsafe {
-            let (local, peer) = (local.as_ptr().cast(), peer.as_ptr().cast());
-            opening(|| check("rdma_resolve_addr", (lib.rdma_resolve_addr)(id, local, peer, RESOLVE_TIME)))?;
-            attempt.expect(&[abi::RDMA_CM_EVENT_ADDR_RESOLVED])?;
-            check("rdma_resolve_route", (lib.rdma_resolve_route)(id, RESOLVE_TIME))?;
-            attempt.expect(&[abi::RDMA_CM_EVENT_ROUTE_RESOLVED])?;
-            check("rdma_connect", (lib.rdma_connect)(id, &mut self.parameters(private_data, (255, 255))))?;
-            attempt.expect(&[abi::RDMA_CM_EVENT_CONNECT_RESPONSE, abi::RDMA_CM_EVENT_ESTABLISHED])?
-        };
-        // On iWARP the kernel has made the queue pair ready, and sends `ESTABLISHED` instead.
-        if reply.kind == abi::RDMA_CM_EVENT_CONNECT_RESPONSE {
-            // SAFETY: the identifier is live.
-            let establish = |()| check("rdma_establish", unsafe { (lib.rdma_establish)(id) });
-            attempt.make_ready().and_then(establish).inspect_err(|_| self.end())?;
-        }
-        attempt.succeed();
-        Ok(reply.private_data)
+        let id = (events.channel.create_id(subscription.key)?, subscription);
+        let attempt = self.begin(events, id, Awaited::Address, setup);
+        let (lib, id, [local, peer]) = (self.lib, attempt.id(), ends.map(SockAddr::from));
+        let (local, peer) = (local.as_ptr().cast(), peer.as_ptr().cast());
+        // SAFETY: the identifier is live, and the addresses outlive the call.
+        let resolve = || unsafe { (lib.rdma_resolve_addr)(id, local, peer, RESOLVE_TIME) };
+        opening(|| check("rdma_resolve_addr", resolve()))?;
+        Ok(Box::new(attempt))
     }
 
-    pub fn accept(self: &Arc<Self>, mut request: VerbsRequest, setup: Setup) -> Result<()> {
-        let attempt = self.begin(request.id.take().expect("a request is accepted once"), setup.timeout);
+    pub fn accept(
+        self: &Arc<Self>,
+        events: &Events,
+        mut request: VerbsRequest,
+        setup: Setup,
+    ) -> Result<Box<dyn provider::Attempt>> {
+        let id = request.id.take().expect("a request is accepted once");
+        let attempt = self.begin(events, id, Awaited::Confirmation, setup);
         let accept = || {
             attempt.make_ready()?;
             let mut parameters = self.parameters(setup.private_data, request.reads);
             // SAFETY: the identifier is live, and the private data outlives the call.
-            check("rdma_accept", unsafe { (self.lib.rdma_accept)(attempt.id.0.raw(), &mut parameters) })?;
-            attempt.expect(&[abi::RDMA_CM_EVENT_ESTABLISHED])
+            check("rdma_accept", unsafe { (self.lib.rdma_accept)(attempt.id(), &mut parameters) })
         };
         accept().inspect_err(|_| self.end())?;
-        attempt.succeed();
-        Ok(())
+        Ok(Box::new(attempt))
     }
 
-    fn begin(self: &Arc<Self>, id: (Id, Subscription), timeout: Option<Duration>) -> Attempt<'_> {
+    fn begin(
+        self: &Arc<Self>,
+        thread: &Events,
+        id: (Id, Subscription),
+        awaited: Awaited,
+        setup: Setup,
+    ) -> Attempt {
         let events = Arc::<Mutex<VecDeque<Event>>>::default();
         let (inbox, weak) = (events.clone(), Arc::downgrade(self));
         id.1.handle(move |event| {
@@ -125,8 +134,9 @@ impl Connection {
                 }
             }
         });
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Attempt { connection: self, id, events, deadline }
+        let deadline = setup.deadline().map(|at| thread.alarm(at, &self.liveness));
+        let private_data = setup.private_data.to_vec();
+        Attempt { connection: self.clone(), id: Some(id), events, deadline, awaited, private_data }
     }
 
     /// The receiver-not-ready retry count stays 0, so a missing receive fails as on other providers.
@@ -143,20 +153,62 @@ impl Connection {
     }
 }
 
-impl Attempt<'_> {
-    fn expect(&self, kinds: &[u32]) -> Result<Event> {
-        let liveness = &self.connection.liveness;
-        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let event = liveness.waiters.wait_for(left, || {
-            let ended = liveness.has_ended();
-            let event = lock(&self.events).pop_front();
-            (ended || event.is_some()).then_some(event)
-        });
-        match event {
-            None => Err(Error::new(ErrorKind::TimedOut, "the peer did not answer in time")),
-            Some(None) => Err(Error::new(ErrorKind::Disconnected, "the connection ended during setup")),
-            Some(Some(event)) if kinds.contains(&event.kind) => Ok(event),
-            Some(Some(event)) => Err(failure(event)),
+impl provider::Attempt for Attempt {
+    fn advance(&mut self) -> Result<Option<Vec<u8>>> {
+        let outcome = self.take_events();
+        // An accept has made the queue pair ready, so it cannot be used again.
+        if outcome.is_err() && self.awaited == Awaited::Confirmation {
+            self.connection.end();
+        }
+        outcome
+    }
+}
+
+impl Attempt {
+    fn id(&self) -> *mut abi::CmId {
+        self.id.as_ref().expect("an attempt is not used after its outcome").0.raw()
+    }
+
+    fn take_events(&mut self) -> Result<Option<Vec<u8>>> {
+        let (lib, id) = (self.connection.lib, self.id());
+        while let Some(event) = self.next_event()? {
+            match (self.awaited, event.kind) {
+                (Awaited::Address, abi::RDMA_CM_EVENT_ADDR_RESOLVED) => {
+                    // SAFETY: the identifier is live.
+                    check("rdma_resolve_route", unsafe { (lib.rdma_resolve_route)(id, RESOLVE_TIME) })?;
+                    self.awaited = Awaited::Route;
+                }
+                (Awaited::Route, abi::RDMA_CM_EVENT_ROUTE_RESOLVED) => {
+                    let mut parameters = self.connection.parameters(&self.private_data, (255, 255));
+                    // SAFETY: the identifier is live, and the private data outlives the call.
+                    check("rdma_connect", unsafe { (lib.rdma_connect)(id, &mut parameters) })?;
+                    self.awaited = Awaited::Reply;
+                }
+                (Awaited::Reply, abi::RDMA_CM_EVENT_CONNECT_RESPONSE) => {
+                    // SAFETY: the identifier is live.
+                    let establish = |()| check("rdma_establish", unsafe { (lib.rdma_establish)(id) });
+                    self.make_ready().and_then(establish).inspect_err(|_| self.connection.end())?;
+                    return Ok(Some(self.succeed(event)));
+                }
+                // On iWARP the kernel has made a connecting queue pair ready, and sends this instead of a response.
+                (Awaited::Reply | Awaited::Confirmation, abi::RDMA_CM_EVENT_ESTABLISHED) => {
+                    return Ok(Some(self.succeed(event)));
+                }
+                _ => return Err(failure(event)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// The next event, or why none will be waited for.
+    fn next_event(&self) -> Result<Option<Event>> {
+        let has_ended = self.connection.liveness.has_ended();
+        match lock(&self.events).pop_front() {
+            // A connection that was made counts as made, however soon it has ended.
+            Some(event) if !has_ended || event.kind == abi::RDMA_CM_EVENT_ESTABLISHED => Ok(Some(event)),
+            _ if has_ended => Err(Error::new(ErrorKind::Disconnected, "the connection ended during setup")),
+            _ if self.deadline.as_ref().is_some_and(Alarm::is_due) => Err(Error::unanswered()),
+            _ => Ok(None),
         }
     }
 
@@ -167,7 +219,7 @@ impl Attempt<'_> {
             let (mut attributes, mut mask) = (QpAttr { qp_state, ..QpAttr::default() }, 0);
             // SAFETY: the identifier is live, and the outputs are ours.
             check("rdma_init_qp_attr", unsafe {
-                (lib.rdma_init_qp_attr)(self.id.0.raw(), &mut attributes, &mut mask)
+                (lib.rdma_init_qp_attr)(self.id(), &mut attributes, &mut mask)
             })?;
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(read_limit);
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(read_limit);
@@ -179,12 +231,14 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    fn succeed(self) {
-        *lock(&self.connection.id) = Some(self.id);
+    /// Hands the identifier to the connection, and returns the private data of the `last` event.
+    fn succeed(&mut self, last: Event) -> Vec<u8> {
+        *lock(&self.connection.id) = self.id.take();
         // The connection may have ended before `end` could find the identifier.
         if self.connection.liveness.has_ended() || !lock(&self.events).is_empty() {
             self.connection.end();
         }
+        last.private_data
     }
 }
 

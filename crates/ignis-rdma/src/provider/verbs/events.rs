@@ -5,12 +5,15 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use ignis_os::raw_socket::{self, PollWaker, Watch};
 
 use super::abi::{self, CompChannel};
 use super::cm::{Channel, Id};
 use super::library::Owned;
+use crate::provider::alarms::{Alarm, Alarms};
+use crate::request_table::Liveness;
 use crate::{Error, Result, lock};
 
 /// An event of the connection manager; or, with all fields at their defaults, of a completion queue.
@@ -33,6 +36,7 @@ pub struct Events {
     /// Events name their object by a key, not an address, since the object may be gone by then.
     handlers: Mutex<HashMap<usize, Handler>>,
     next_key: AtomicUsize,
+    alarms: Arc<Alarms>,
     waker: PollWaker,
     stopping: AtomicBool,
 }
@@ -64,6 +68,7 @@ impl Events {
             completions,
             handlers: Mutex::default(),
             next_key,
+            alarms: Arc::default(),
             waker,
             stopping: false.into(),
         };
@@ -76,6 +81,12 @@ impl Events {
 
     pub fn subscription(self: &Arc<Self>) -> Subscription {
         Subscription { key: self.next_key.fetch_add(1, SeqCst), events: self.clone() }
+    }
+
+    pub fn alarm(&self, at: Instant, liveness: &Arc<Liveness>) -> Alarm {
+        let alarm = self.alarms.set(at, liveness);
+        self.waker.wake();
+        alarm
     }
 
     pub fn stop(&self) {
@@ -94,7 +105,10 @@ impl Events {
         let [connections, completions] = self.descriptors().map(|fd| Watch::new(&fd, true, false));
         let mut watches = [connections, completions, self.waker.watch()];
         while !self.stopping.load(SeqCst) {
-            raw_socket::wait(&mut watches, None);
+            raw_socket::wait(&mut watches, self.alarms.ring());
+            if watches[2].is_ready() {
+                self.waker.reset();
+            }
             let connection = watches[0].is_ready().then(|| self.connection_event()).flatten();
             let completion = watches[1].is_ready().then(|| self.completion_event()).flatten();
             for (key, event) in connection.into_iter().chain(completion) {

@@ -9,7 +9,9 @@ use super::connection::Connection;
 use super::device::Domain;
 use super::library::{Owned, Shared, check, locked};
 use super::queue::{RECEIVE, VerbsQueue};
-use crate::provider::{self, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest};
+use crate::provider::{
+    self, Attempt, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest,
+};
 use crate::{QueuePairOptions, Result, lock};
 
 pub struct VerbsPair {
@@ -108,13 +110,13 @@ fn request(work: &WorkRequest) -> SendWr {
 }
 
 impl Pair for VerbsPair {
-    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Vec<u8>> {
+    fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>> {
         let local = SocketAddr::new(self.domain.bound_id.local_addr().ip(), 0);
         self.connection.connect(&self.domain.events, [local, peer], setup)
     }
 
-    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<()> {
-        self.connection.accept(*provider::downcast_request(request), setup)
+    fn accept(&self, request: Box<dyn ConnectRequest>, setup: Setup) -> Result<Box<dyn Attempt>> {
+        self.connection.accept(&self.domain.events, *provider::downcast_request(request), setup)
     }
 
     unsafe fn post(&self, work: &WorkRequest) -> Result<()> {
