@@ -12,7 +12,11 @@ class Error(_Root):
 
     `ranks` are those that were lost, were late or disagreed, as their communicator or group numbers them.
     `global_ranks` are the same ranks as the whole job numbers them.
+    `code` and `code_name` are an RDMA provider's own status, if it gave one.
     """
+
+    code: int | None = None
+    code_name: str | None = None
 
     def __init__(self, message: str, ranks: Iterable[int] = (), global_ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -61,4 +65,4 @@ class ResourceError(Error):
 
 
 class RdmaError(Error):
-    """An RDMA request or connection failed. The message has the provider's status and code."""
+    """An RDMA request or connection failed. `code` has the provider's status, if it gave one."""

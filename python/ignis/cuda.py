@@ -1,11 +1,61 @@
-"""GPU memory that other processes can map. The driver is loaded on first use."""
+"""GPU memory that other processes can map. The driver is loaded on first use.
+
+The constants and ctypes structures are for calling the driver yourself, and need none to be installed:
+
+    properties = CUmemAllocationProp(**pinned_device_prop(0))
+"""
 
 from typing import Any
 
 from . import _native
-from ._native import DeviceMemory, device_location, device_rw_access, pinned_device_prop
+from ._cuda_types import (
+    CU_MEM_ACCESS_FLAGS_PROT_NONE,
+    CU_MEM_ACCESS_FLAGS_PROT_READ,
+    CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    CU_MEM_ALLOC_GRANULARITY_MINIMUM,
+    CU_MEM_ALLOCATION_TYPE_INVALID,
+    CU_MEM_ALLOCATION_TYPE_PINNED,
+    CU_MEM_HANDLE_TYPE_FABRIC,
+    CU_MEM_HANDLE_TYPE_NONE,
+    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+    CU_MEM_HANDLE_TYPE_WIN32,
+    CU_MEM_HANDLE_TYPE_WIN32_KMT,
+    CU_MEM_LOCATION_TYPE_DEVICE,
+    CU_MEM_LOCATION_TYPE_HOST,
+    CU_MEM_LOCATION_TYPE_INVALID,
+    CUipcEventHandle,
+    CUipcMemHandle,
+    CUmemAccessDesc,
+    CUmemAllocationFlags,
+    CUmemAllocationProp,
+    CUmemGenericAllocationHandle,
+    CUmemLocation,
+)
+from ._native import DRIVER_LIBRARY, DeviceMemory, device_location, device_rw_access, pinned_device_prop
 
 __all__ = [
+    "CU_MEM_ACCESS_FLAGS_PROT_NONE",
+    "CU_MEM_ACCESS_FLAGS_PROT_READ",
+    "CU_MEM_ACCESS_FLAGS_PROT_READWRITE",
+    "CU_MEM_ALLOCATION_TYPE_INVALID",
+    "CU_MEM_ALLOCATION_TYPE_PINNED",
+    "CU_MEM_ALLOC_GRANULARITY_MINIMUM",
+    "CU_MEM_HANDLE_TYPE_FABRIC",
+    "CU_MEM_HANDLE_TYPE_NONE",
+    "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
+    "CU_MEM_HANDLE_TYPE_WIN32",
+    "CU_MEM_HANDLE_TYPE_WIN32_KMT",
+    "CU_MEM_LOCATION_TYPE_DEVICE",
+    "CU_MEM_LOCATION_TYPE_HOST",
+    "CU_MEM_LOCATION_TYPE_INVALID",
+    "DRIVER_LIBRARY",
+    "CUipcEventHandle",
+    "CUipcMemHandle",
+    "CUmemAccessDesc",
+    "CUmemAllocationFlags",
+    "CUmemAllocationProp",
+    "CUmemGenericAllocationHandle",
+    "CUmemLocation",
     "DeviceMemory",
     "available",
     "device_location",

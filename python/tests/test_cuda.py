@@ -4,12 +4,29 @@ import array
 import ctypes
 import multiprocessing
 import os
+from pathlib import Path
 
 import pytest
 
 import ignis
+from ignis import cuda
 from ignis.cuda import DeviceMemory
-from support import TIME_LIMIT, on_processes
+from support import TIME_LIMIT, on_processes, run
+
+# cuda-python finds every function through this one, which the stand-in lacks.
+LOOK_UP = r"""
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
+    void *driver = dlopen(getenv("IGNIS_CUDA_DRIVER"), RTLD_NOW);
+    char newer[256];
+    snprintf(newer, sizeof newer, "%s_v2", name);
+    *function = dlsym(driver, newer) ?: dlsym(driver, name);
+    if (status) *status = !*function;
+    return 0;
+}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -85,15 +102,84 @@ def test_collectives_and_messages_on_gpu_memory() -> None:
     on_processes(2, body)
 
 
-def write_to_read_only_memory(memory: DeviceMemory) -> None:
-    driver = ctypes.CDLL(os.environ.get("IGNIS_CUDA_DRIVER", "libcuda.so.1"))
-    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
-    address, size = ctypes.c_uint64(memory.device_ptr), ctypes.c_size_t(memory.size)
-    gpu_0_may_read = (ctypes.c_int * 3)(1, 0, 1)
+def driver_on_gpu_0() -> ctypes.CDLL:
+    driver, context = ctypes.CDLL(os.environ.get("IGNIS_CUDA_DRIVER", cuda.DRIVER_LIBRARY)), ctypes.c_void_p()
+    assert driver.cuInit(0) == 0
     assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
     assert driver.cuCtxPushCurrent_v2(context) == 0
+    return driver
+
+
+def test_the_structures_pass_to_the_driver_through_ctypes() -> None:
+    def body(_: int) -> None:
+        driver, zero = driver_on_gpu_0(), ctypes.c_uint64(0)
+        properties = cuda.CUmemAllocationProp(**cuda.pinned_device_prop(0))
+        size, handle = ctypes.c_size_t(), cuda.CUmemGenericAllocationHandle()
+        at, minimum = ctypes.byref(properties), cuda.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        assert driver.cuMemGetAllocationGranularity(ctypes.byref(size), at, minimum) == 0
+        assert driver.cuMemCreate(ctypes.byref(handle), size, at, zero) == 0
+        assert driver.cuMemRelease(handle) == 0
+        properties.type = cuda.CU_MEM_ALLOCATION_TYPE_INVALID
+        assert driver.cuMemCreate(ctypes.byref(handle), size, at, zero) != 0
+
+    on_processes(1, body)
+
+
+def test_ipc_handles_pass_to_another_process_through_ctypes() -> None:
+    exporter, importer = multiprocessing.Pipe()
+
+    def body(rank: int) -> None:
+        driver, address, event = driver_on_gpu_0(), ctypes.c_uint64(), ctypes.c_void_p()
+        if rank == 0:
+            handles = cuda.CUipcMemHandle(), cuda.CUipcEventHandle()
+            assert driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(64)) == 0
+            assert driver.cuEventCreate(ctypes.byref(event), 2 | 4) == 0  # no timing, interprocess
+            assert driver.cuIpcGetMemHandle(ctypes.byref(handles[0]), address) == 0
+            assert driver.cuIpcGetEventHandle(ctypes.byref(handles[1]), event) == 0
+            exporter.send(handles)
+            assert exporter.poll(TIME_LIMIT)
+        else:
+            assert importer.poll(TIME_LIMIT)
+            handles = importer.recv()
+            opened = (
+                driver.cuIpcOpenMemHandle_v2(ctypes.byref(address), handles[0], 1),
+                driver.cuIpcOpenEventHandle(ctypes.byref(event), handles[1]),
+                driver.cuIpcCloseMemHandle(address),
+            )
+            importer.send(None)
+            assert opened == (0, 0, 0)
+
+    on_processes(2, body)
+
+
+def test_the_structures_pass_to_the_driver_through_cuda_python(tmp_path: Path) -> None:
+    driver = pytest.importorskip("cuda.bindings.driver")
+
+    def body(_: int) -> None:
+        if "IGNIS_CUDA_DRIVER" in os.environ:
+            source, library = tmp_path / "look_up.c", tmp_path / cuda.DRIVER_LIBRARY
+            source.write_text(LOOK_UP)
+            run("gcc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library)
+            ctypes.CDLL(str(library))
+        driver_on_gpu_0()
+        properties = cuda.CUmemAllocationProp(**cuda.pinned_device_prop(0)).to_cuda_python()
+        access = cuda.CUmemAccessDesc(**cuda.device_rw_access(0)).to_cuda_python()
+        size, success = 2 << 20, driver.CUresult.CUDA_SUCCESS
+        created, handle = driver.cuMemCreate(size, properties, 0)
+        reserved, address = driver.cuMemAddressReserve(size, 0, 0, 0)
+        assert (created, reserved) == (success, success)
+        assert driver.cuMemMap(address, size, 0, handle, 0) == (success,)
+        assert driver.cuMemSetAccess(address, size, [access], 1) == (success,)
+
+    on_processes(1, body)
+
+
+def write_to_read_only_memory(memory: DeviceMemory) -> None:
+    driver, stream = driver_on_gpu_0(), ctypes.c_void_p()
+    address, size = ctypes.c_uint64(memory.device_ptr), ctypes.c_size_t(memory.size)
+    may_read = cuda.CUmemAccessDesc(cuda.device_location(0), cuda.CU_MEM_ACCESS_FLAGS_PROT_READ)
     assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
-    assert driver.cuMemSetAccess(address, size, gpu_0_may_read, ctypes.c_size_t(1)) == 0
+    assert driver.cuMemSetAccess(address, size, ctypes.byref(may_read), ctypes.c_size_t(1)) == 0
     assert driver.cuMemsetD8Async(address, 1, size, stream) == 0
 
 

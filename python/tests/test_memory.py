@@ -1,3 +1,4 @@
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -62,3 +63,14 @@ def test_memory_in_a_call_cannot_be_freed() -> None:
     pending.wait()
     assert memory.read() == b"hi"
     memory.free()
+
+
+def test_a_pointer_passes_to_ctypes_and_keeps_its_pages() -> None:
+    with ignis.PinnedMemory(4096) as memory:
+        pointer = memory.to_ptr()
+        ctypes.memmove(pointer, b"hello", 5)
+        assert (pointer.value, memory.read(5)) == (memory.host_ptr, b"hello")
+    with pytest.raises(ignis.UsageError, match="freed"):
+        memory.to_ptr()
+    del memory
+    assert ctypes.string_at(pointer, 5) == b"hello"

@@ -10,7 +10,7 @@ import pytest
 
 import ignis
 from ignis import rdma
-from ignis.rdma import Access
+from ignis.rdma import Access, CompletionCode
 
 
 class Pair(NamedTuple):
@@ -38,6 +38,7 @@ def test_providers_say_why_they_are_missing(pair: Pair) -> None:
     assert rdma.available("soft") and "soft" in {adapter["provider"] for adapter in rdma.adapters()}
     assert "Windows" in str(rdma.load_error("networkdirect"))
     assert pair.adapter.query() is pair.adapter.query() and pair.adapter.query()["max_sge"] > 1
+    assert pair.adapter.info is pair.adapter.query()
     assert pair.client_cq.depth == 256
     with pytest.raises(ValueError, match="pigeon"):
         rdma.available("pigeon")
@@ -127,7 +128,38 @@ def test_bad_ranges_are_refused(pair: Pair) -> None:
         lambda: pair.adapter.register_memory(b"read-only"),
         lambda: pair.adapter.register_memory(bytearray(8), flags=64),
         lambda: pair.client.receive(bytearray(8)),  # type: ignore[arg-type]
-        region.remote_access_info,
     ):
         with pytest.raises(ignis.InvalidArgumentError):
             attempt()
+
+
+def test_a_region_with_the_default_flags_names_those_that_peers_need(pair: Pair) -> None:
+    with pytest.raises(ignis.InvalidArgumentError, match=r"flags=Access\.REMOTE_READ.*register_memory"):
+        pair.adapter.register_memory(bytearray(8)).remote_access_info()
+
+
+def test_types_and_codes_have_their_numbers() -> None:
+    assert (rdma.QueuePairType.SEND_RECEIVE, rdma.QueuePairType.RDMA) == (0, 1)
+    names = ["SUCCESS", "FLUSHED", "LOCAL_ERROR", "TRANSPORT_ERROR", "RECEIVER_NOT_READY"]
+    assert [CompletionCode(number).name for number in range(5)] == names
+
+
+def test_a_completion_has_the_class_of_its_status(pair: Pair) -> None:
+    region = pair.adapter.register_memory(bytearray(8), flags=Access.REMOTE_READ)
+    remote = region.remote_access_info()
+    pair.client.receive(region)
+    pair.client.read(region.slice(4), remote.slice(4, 4))
+    assert pair.client_cq.wait().code is CompletionCode.SUCCESS
+    pair.client.write(region, remote)
+    done = {it.operation: it for it in (pair.client_cq.wait(), pair.client_cq.wait())}
+    assert done["receive"].code is CompletionCode.FLUSHED
+    assert (done["write"].status, done["write"].code) == ("access_denied", CompletionCode.TRANSPORT_ERROR)
+    with pytest.raises(ignis.RdmaError) as caught:
+        done["write"].result()
+    # `soft` has no statuses of its own.
+    assert (caught.value.code, caught.value.code_name) == (None, None)
+
+
+def test_a_send_with_no_receive_has_a_class_of_its_own(pair: Pair) -> None:
+    pair.client.send(b"early")
+    assert pair.client_cq.wait().code is CompletionCode.RECEIVER_NOT_READY

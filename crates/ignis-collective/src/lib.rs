@@ -80,9 +80,9 @@ pub mod memory {
 /// The driver is loaded on first use. Without one, every call gives the reason.
 pub mod cuda {
     pub use ignis_memory::cuda::{
-        Allocation, Copying, Device, DeviceBuffer, DeviceInfo, DriverError, Event, MemoryHandle, Offer,
-        Pinned, PinnedBuffer, ReadOnlyBuffer, Refused, Stream, available, device_location, device_rw_access,
-        driver_version, load_error, pinned_device_prop, sys,
+        Allocation, Copying, DRIVER_LIBRARY, Device, DeviceBuffer, DeviceInfo, DriverError, Event,
+        MemoryHandle, Offer, Pinned, PinnedBuffer, ReadOnlyBuffer, Refused, Stream, available,
+        device_location, device_rw_access, driver_version, load_error, pinned_device_prop, sys,
     };
 
     pub use crate::api::device_buffer::{DeviceBuffers, DeviceInput, DeviceOutput, DeviceSlice};
@@ -94,8 +94,9 @@ pub mod cuda {
 pub mod rdma {
     pub use ignis_rdma::{
         Access, Adapter, AdapterBuilder, AdapterInfo, Buffer, Buffers, Capabilities, Completion,
-        CompletionQueue, ConnectionRequest, Connector, DeviceRegion, Error, ErrorKind, Listener, Memory,
-        MemoryRegion, NativeCode, Operation, PinnedMemory, Provider, QueuePair, QueuePairOptions, RawMemory,
-        Refused, RemoteRegion, Request, Result, Span, Status,
+        CompletionCode, CompletionQueue, ConnectionRequest, Connector, DeviceRegion, Error, ErrorKind,
+        Listener, Memory, MemoryRegion, NativeCode, Operation, PinnedMemory, Provider, QueuePair,
+        QueuePairOptions, QueuePairType, RawMemory, Refused, RemoteRegion, Request, Result, Span, Status,
+        networkdirect,
     };
 }

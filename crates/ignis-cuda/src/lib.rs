@@ -10,5 +10,5 @@ pub mod sys;
 mod table;
 
 pub use error::{DriverError, LoadError};
-pub use load::{DRIVER_VARIABLE, driver};
+pub use load::{DRIVER_LIBRARY, DRIVER_VARIABLE, driver};
 pub use table::{Driver, ENTRY_POINTS, EntryPoint};

@@ -14,7 +14,8 @@ use crate::{Driver, LoadError};
 /// The setting that names a driver library to load instead of the system's, or `none`.
 pub const DRIVER_VARIABLE: &str = "IGNIS_CUDA_DRIVER";
 
-const SYSTEM_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+/// The name of NVIDIA's driver library on this system. `IGNIS_CUDA_DRIVER` has Ignis load another.
+pub const DRIVER_LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 /// CUDA 12.0, whose compiler made our PTX.
 const OLDEST_VERSION: i32 = 12_000;
 
@@ -41,7 +42,7 @@ fn load(setting: Option<OsString>) -> Result<Driver, String> {
     let library = match (setting, word.as_deref()) {
         (_, Some("none")) => return Err(format!("CUDA is turned off by {DRIVER_VARIABLE}=none")),
         (None, _) | (_, Some("" | "auto")) => fork::postpone(open_system_driver).map_err(|error| {
-            format!("no NVIDIA driver: {SYSTEM_DRIVER} cannot be loaded ({error}); install one to use a GPU")
+            format!("no NVIDIA driver: {DRIVER_LIBRARY} cannot be loaded ({error}); install one to use a GPU")
         })?,
         // SAFETY: the user has named this library as the CUDA driver, so its initialisers are trusted.
         (Some(path), _) => fork::postpone(|| unsafe { Library::new(&path) })
@@ -56,7 +57,7 @@ fn load(setting: Option<OsString>) -> Result<Driver, String> {
 #[cfg(unix)]
 fn open_system_driver() -> Result<Library, libloading::Error> {
     // SAFETY: the driver's initialisers have no preconditions.
-    unsafe { Library::new(SYSTEM_DRIVER) }
+    unsafe { Library::new(DRIVER_LIBRARY) }
 }
 
 /// Looks only in System32, so that a DLL planted in the current folder is never run.
@@ -64,7 +65,7 @@ fn open_system_driver() -> Result<Library, libloading::Error> {
 fn open_system_driver() -> Result<Library, libloading::Error> {
     use libloading::os::windows::{self, LOAD_LIBRARY_SEARCH_SYSTEM32};
     // SAFETY: the driver's initialisers have no preconditions.
-    unsafe { windows::Library::load_with_flags(SYSTEM_DRIVER, LOAD_LIBRARY_SEARCH_SYSTEM32) }.map(Into::into)
+    unsafe { windows::Library::load_with_flags(DRIVER_LIBRARY, LOAD_LIBRARY_SEARCH_SYSTEM32) }.map(Into::into)
 }
 
 fn initialise(driver: &Driver) -> Result<(), String> {
@@ -79,7 +80,7 @@ fn initialise(driver: &Driver) -> Result<(), String> {
     match started {
         Err(error) if error.code == CUDA_ERROR_NO_DEVICE => Err(NO_DEVICE.into()),
         Err(error) if error.code == CUDA_ERROR_STUB_LIBRARY => Err(format!(
-            "{SYSTEM_DRIVER} is the toolkit's stub, not a driver; take its folder off the library path"
+            "{DRIVER_LIBRARY} is the toolkit's stub, not a driver; take its folder off the library path"
         )),
         Err(error) => Err(format!("the NVIDIA driver does not start: {error}")),
         Ok(()) if version < OLDEST_VERSION => Err(format!(

@@ -1,4 +1,5 @@
-//! Compares our declarations with NVIDIA's `cuda.h`, by having a C++ compiler check each as an assertion.
+//! Compares our declarations, in Rust and in Python, with NVIDIA's `cuda.h`. A C++ compiler checks each as an
+//! assertion.
 
 use std::io::Write;
 use std::mem::offset_of;
@@ -22,6 +23,22 @@ using CUmemAllocationFlags = decltype(CUmemAllocationProp::allocFlags);
 #if CUDA_VERSION < 12020 // too old to have it; the run against CUDA 13 checks its value
 #define CU_MEM_LOCATION_TYPE_HOST 2
 #endif
+#if CUDA_VERSION < 12030 // likewise
+#define CU_MEM_HANDLE_TYPE_FABRIC 8
+#endif
+"#;
+
+/// Prints a fact about each constant, type and field of the Python module that it is given.
+const PYTHON_FACTS: &str = r#"
+import ctypes, runpy, sys
+for name, value in runpy.run_path(sys.argv[1]).items():
+    if name.startswith("CU_"):
+        print(f"{name} == {value}")
+    elif name.startswith("CU"):
+        print(f"sizeof({name}) == {ctypes.sizeof(value)} && alignof({name}) == {ctypes.alignment(value)}")
+        for field, kind in getattr(value, "_fields_", []):
+            print(f"offsetof({name}, {field}) == {getattr(value, field).offset}")
+            print(f"sizeof({name}::{field}) == {ctypes.sizeof(kind)}")
 "#;
 
 macro_rules! layout {
@@ -61,8 +78,17 @@ fn signature(EntryPoint { name, symbol, parameters }: &EntryPoint) -> Vec<String
     facts
 }
 
+fn python_facts() -> Vec<String> {
+    let module = concat!(env!("CARGO_MANIFEST_DIR"), "/../../python/ignis/_cuda_types.py");
+    let output = Command::new("python3").args(["-c", PYTHON_FACTS, module]).output().expect("no python3");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let facts = String::from_utf8(output.stdout).unwrap();
+    assert!(facts.contains("CU_MEM_HANDLE_TYPE_FABRIC") && facts.contains("offsetof(CUmemAllocationProp"));
+    facts.lines().map(Into::into).collect()
+}
+
 #[test]
-#[ignore = "needs g++ and cuda.h in the folder IGNIS_TEST_CUDA_INCLUDE; run by .ci/suites/cuda"]
+#[ignore = "needs g++, python3 and cuda.h in the folder IGNIS_TEST_CUDA_INCLUDE; run by .ci/suites/cuda"]
 fn constants_layouts_and_signatures_match_the_header() {
     let mut facts: Vec<String> = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}")).collect();
     facts.extend(layout!(CUmemLocation: r#type, id));
@@ -74,6 +100,11 @@ fn constants_layouts_and_signatures_match_the_header() {
     facts.extend(layout!(CUipcMemHandle: reserved));
     facts.extend(layout!(CUipcEventHandle: reserved));
     facts.extend(layout!(CUuuid: bytes));
+    facts.push(format!(
+        "sizeof(CUmemGenericAllocationHandle) == {}",
+        size_of::<CUmemGenericAllocationHandle>()
+    ));
+    facts.extend(python_facts());
     facts.extend(ENTRY_POINTS.iter().flat_map(signature));
     let assertions: String = facts.iter().map(|fact| format!("static_assert({fact});\n")).collect();
 

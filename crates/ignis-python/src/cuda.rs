@@ -55,6 +55,9 @@ pub fn device_rw_access(py: Python<'_>, device: i32) -> PyResult<Bound<'_, PyDic
 pub fn pinned_device_prop(py: Python<'_>, device: i32, rdma_capable: bool) -> PyResult<Bound<'_, PyDict>> {
     let properties = cuda::pinned_device_prop(device, rdma_capable).map_err(Raise::raise)?;
     let (all, flags) = (fields!(py, properties: r#type, requestedHandleTypes)?, properties.allocFlags);
+    if !properties.win32HandleMetaData.is_null() {
+        all.set_item("win32HandleMetaData", properties.win32HandleMetaData as usize)?;
+    }
     all.set_item("allocFlags", fields!(py, flags: gpuDirectRDMACapable)?)?;
     all.set_item("location", device_location(py, properties.location.id)?).map(|()| all)
 }

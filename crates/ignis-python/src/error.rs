@@ -79,6 +79,17 @@ impl Raise for rdma::Error {
             | CompletionQueueFull => "ResourceError",
             _ => "RdmaError",
         };
-        exception(class, self.to_string(), &[])
+        rdma_exception(class, &self)
     }
+}
+
+/// An exception whose `code` and `code_name` are the provider's own status, if it gave one.
+pub fn rdma_exception(class: &str, error: &rdma::Error) -> PyErr {
+    let exception = exception(class, error.to_string(), &[]);
+    let Some(native) = error.native_code() else { return exception };
+    Python::attach(|py| {
+        let value = exception.value(py);
+        let set = value.setattr("code", native.value).and_then(|()| value.setattr("code_name", native.name));
+        set.err().unwrap_or(exception)
+    })
 }

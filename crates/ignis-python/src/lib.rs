@@ -35,6 +35,10 @@ mod _native {
     #[pymodule_export]
     use crate::pending::{Completions, Pending};
     #[pymodule_export]
+    use crate::rdma::networkdirect::{
+        nd_check_status, nd_cleanup, nd_load_error, nd_open_adapter, nd_query_address_list, nd_startup,
+    };
+    #[pymodule_export]
     use crate::rdma::{
         Adapter, Completion, CompletionQueue, ConnectionRequest, Connector, Listener, MemoryRegion,
         QueuePair, RemoteRegion, Slice, rdma_adapters,
@@ -44,6 +48,8 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const DRIVER_LIBRARY: &str = ignis::cuda::DRIVER_LIBRARY;
 
     /// Ends this process's communicators as a normal exit does, for one that is about to call `os._exit`.
     #[pyfunction]

@@ -115,6 +115,14 @@ impl PinnedMemory {
         Ok(self.memory()?.host_ptr() as usize)
     }
 
+    /// `host_ptr` as a `ctypes.c_void_p`. The pages stay mapped while it lives, even after `free`.
+    fn to_ptr<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let memory = this.get().memory()?;
+        lock(&this.get().state).was_viewed = true;
+        let pointer = this.py().import("ctypes")?.call_method1("c_void_p", (memory.host_ptr() as usize,))?;
+        pointer.setattr("_memory", this).map(|()| pointer)
+    }
+
     /// Whether `free` has been called.
     #[getter]
     fn freed(&self) -> bool {

@@ -24,6 +24,34 @@ pub enum Operation {
     CompareSwap,
 }
 
+/// The types of queue pair, by number, for programs that store or exchange one.
+///
+/// There is none to choose: on every provider, each queue pair is of the type [`Rdma`](Self::Rdma).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u32)]
+pub enum QueuePairType {
+    /// It sends and receives.
+    SendReceive = 0,
+    /// It also reads and writes the peer's memory.
+    Rdma = 1,
+}
+
+/// The class of a [`Status`], with a number that is the same on every provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u32)]
+pub enum CompletionCode {
+    /// The request was carried out.
+    Success = 0,
+    /// The connection ended first.
+    Flushed = 1,
+    /// The local adapter refused the request.
+    LocalError = 2,
+    /// The request failed between the two ends: the peer was lost or refused it, or the message did not fit.
+    TransportError = 3,
+    /// The peer had no receive posted.
+    ReceiverNotReady = 4,
+}
+
 /// How a request ended. Anything but success ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -55,6 +83,19 @@ pub enum Status {
 }
 
 impl Status {
+    /// The status's class. `as u32` gives its number.
+    pub fn code(self) -> CompletionCode {
+        use Status::*;
+        match self {
+            Success => CompletionCode::Success,
+            Flushed => CompletionCode::Flushed,
+            LocalError => CompletionCode::LocalError,
+            ReceiverNotReady => CompletionCode::ReceiverNotReady,
+            TransportError | ReceiveTooSmall | RemoteAccessError | InvalidToken | Deregistered
+            | OutOfBounds | AccessDenied | RemoteError => CompletionCode::TransportError,
+        }
+    }
+
     /// Whether the peer refused access to its memory, with or without saying why.
     pub fn is_remote_access_error(self) -> bool {
         use Status::*;

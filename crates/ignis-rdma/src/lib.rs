@@ -47,6 +47,7 @@ mod error;
 mod establish;
 mod locks;
 mod memory;
+pub mod networkdirect;
 mod options;
 mod provider;
 mod queue_pair;
@@ -55,7 +56,7 @@ mod request_table;
 mod waiters;
 
 pub use adapter::Adapter;
-pub use completion::{Completion, Operation, Status};
+pub use completion::{Completion, CompletionCode, Operation, QueuePairType, Status};
 pub use completion_queue::CompletionQueue;
 pub use connect::{ConnectionRequest, Connector, Listener};
 pub use discovery::{AdapterBuilder, AdapterInfo, Capabilities, Provider};

@@ -31,7 +31,7 @@ pub use copy::{Copying, PinnedBuffer, Refused};
 pub use device::{Device, DeviceInfo};
 pub use event::Event;
 pub use host::Pinned;
-pub use ignis_cuda::DriverError;
+pub use ignis_cuda::{DRIVER_LIBRARY, DriverError};
 pub use offer::Offer;
 pub use share::MemoryHandle;
 pub use stream::Stream;
@@ -47,10 +47,11 @@ pub use {
 pub mod sys {
     pub use ignis_cuda::sys::{
         CU_MEM_ACCESS_FLAGS_PROT_NONE, CU_MEM_ACCESS_FLAGS_PROT_READ, CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        CU_MEM_ALLOC_GRANULARITY_MINIMUM, CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE,
-        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CU_MEM_HANDLE_TYPE_WIN32, CU_MEM_HANDLE_TYPE_WIN32_KMT,
-        CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_LOCATION_TYPE_HOST, CU_MEM_LOCATION_TYPE_INVALID,
-        CUipcEventHandle, CUipcMemHandle, CUmemAccessDesc, CUmemAllocationFlags, CUmemAllocationProp,
+        CU_MEM_ALLOC_GRANULARITY_MINIMUM, CU_MEM_ALLOCATION_TYPE_INVALID, CU_MEM_ALLOCATION_TYPE_PINNED,
+        CU_MEM_HANDLE_TYPE_FABRIC, CU_MEM_HANDLE_TYPE_NONE, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        CU_MEM_HANDLE_TYPE_WIN32, CU_MEM_HANDLE_TYPE_WIN32_KMT, CU_MEM_LOCATION_TYPE_DEVICE,
+        CU_MEM_LOCATION_TYPE_HOST, CU_MEM_LOCATION_TYPE_INVALID, CUipcEventHandle, CUipcMemHandle,
+        CUmemAccessDesc, CUmemAllocationFlags, CUmemAllocationProp, CUmemGenericAllocationHandle,
         CUmemLocation,
     };
 }

@@ -1,10 +1,12 @@
 //! `ignis.rdma`: an adapter and its children.
 
 mod connect;
+pub mod networkdirect;
 mod queues;
 mod region;
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use ignis::rdma::{self, AdapterInfo, Provider, QueuePairOptions};
@@ -70,15 +72,23 @@ pub struct Adapter {
     described: PyOnceLock<Py<PyDict>>,
 }
 
+impl From<rdma::Adapter> for Adapter {
+    fn from(adapter: rdma::Adapter) -> Self {
+        let (regions, queues) = (Children(Mutex::default()), Children(Mutex::default()));
+        Self { adapter, regions, queues, described: PyOnceLock::new() }
+    }
+}
+
 #[pymethods]
 impl Adapter {
     #[new]
-    #[pyo3(signature = (address=None, *, provider=None, device=None))]
+    #[pyo3(signature = (address=None, *, provider=None, device=None, nd_provider=None))]
     fn new(
         py: Python<'_>,
         address: Option<&str>,
         provider: Option<&str>,
         device: Option<&str>,
+        nd_provider: Option<PathBuf>,
     ) -> PyResult<Self> {
         let mut builder = rdma::Adapter::builder();
         if let Some(address) = address {
@@ -90,9 +100,10 @@ impl Adapter {
         if let Some(device) = device {
             builder = builder.device(device);
         }
-        let adapter = py.detach(|| builder.open()).map_err(Raise::raise)?;
-        let (regions, queues) = (Children(Mutex::default()), Children(Mutex::default()));
-        Ok(Self { adapter, regions, queues, described: PyOnceLock::new() })
+        if let Some(dll) = nd_provider {
+            builder = builder.nd_provider(dll);
+        }
+        py.detach(|| builder.open()).map(Self::from).map_err(Raise::raise)
     }
 
     /// The provider's number for the adapter.
@@ -124,6 +135,12 @@ impl Adapter {
         let described =
             self.described.get_or_try_init(py, || describe(py, self.adapter.info()).map(Bound::unbind))?;
         Ok(described.clone_ref(py))
+    }
+
+    /// What `query` gives.
+    #[getter]
+    fn info(&self, py: Python<'_>) -> PyResult<Py<PyDict>> {
+        self.query(py)
     }
 
     /// Makes a queue for `depth` completions, 256 by default.

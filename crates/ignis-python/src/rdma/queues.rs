@@ -44,6 +44,7 @@ pub struct Completion {
     /// The value that a peer's write carried.
     #[pyo3(get)]
     immediate: Option<u32>,
+    code: rdma::CompletionCode,
     outcome: PyResult<usize>,
 }
 
@@ -58,12 +59,18 @@ impl From<rdma::Completion> for Completion {
     fn from(it: rdma::Completion) -> Self {
         let (operation, status) = (snake_case(it.operation()), snake_case(it.status()));
         let outcome = it.result().map_err(Raise::raise);
-        Self { id: it.id(), operation, status, immediate: it.immediate(), outcome }
+        Self { id: it.id(), operation, status, immediate: it.immediate(), code: it.status().code(), outcome }
     }
 }
 
 #[pymethods]
 impl Completion {
+    /// The class of `status`, as a `CompletionCode`.
+    #[getter]
+    fn code<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.import("ignis.rdma")?.call_method1("CompletionCode", (self.code as u32,))
+    }
+
     /// The bytes that were moved. It raises if the request failed.
     fn result(&self, py: Python<'_>) -> PyResult<usize> {
         self.outcome.as_ref().copied().map_err(|error| error.clone_ref(py))

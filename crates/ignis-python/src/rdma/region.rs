@@ -161,6 +161,12 @@ impl MemoryRegion {
 
     /// What a peer needs to reach the region. It must be registered, with a remote right.
     fn remote_access_info(&self) -> PyResult<RemoteRegion> {
+        if self.access == Access::LOCAL && self.registered() {
+            let flags = "flags=Access.REMOTE_READ, flags=Access.REMOTE_WRITE or both";
+            return Err(invalid(format!(
+                "peers cannot reach a LOCAL region; pass {flags} to `register_memory`"
+            )));
+        }
         self.registration.with(Native::remote).map(RemoteRegion)
     }
 

@@ -134,7 +134,8 @@ impl RegionOwner {
 
     pub fn remote(&self) -> Result<RemoteRegion> {
         if self.access == Access::LOCAL {
-            return Err(Error::invalid("peers cannot reach a LOCAL region; register it with a remote right"));
+            let remedy = "register it with Access::REMOTE_READ, Access::REMOTE_WRITE or both";
+            return Err(Error::invalid(format!("peers cannot reach a LOCAL region; {remedy}")));
         }
         self.check_not_stale()?;
         let token = lock(&self.registration.0).as_ref().ok_or_else(Error::closed)?.remote_token();

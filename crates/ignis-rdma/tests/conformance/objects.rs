@@ -56,7 +56,8 @@ pub fn a_region_lends_each_byte_once_and_registers_again(provider: Provider) {
     let adapter = open(provider);
     let region = adapter.register_memory(vec![1.5f32; 4], Access::LOCAL).unwrap();
     assert_eq!((region.size(), region.access()), (16, Access::LOCAL));
-    assert!(region.remote().is_err() && region.span(..).is_err() && region.buffer(8..17).is_err());
+    assert!(region.remote().unwrap_err().to_string().contains("Access::REMOTE_READ"));
+    assert!(region.span(..).is_err() && region.buffer(8..17).is_err());
     let mut buffer = region.buffer(4..12).unwrap();
     assert!(buffer.set_len(9).is_err());
     buffer.set_len(4).unwrap();

@@ -22,8 +22,8 @@ mod pair;
 mod queue;
 #[cfg(windows)]
 mod reactor;
-#[cfg(any(windows, test))]
-mod status;
+#[cfg_attr(not(any(windows, test)), expect(dead_code, reason = "other systems need only `check`"))]
+pub(crate) mod status;
 #[cfg(windows)]
 mod winsock;
 

@@ -9,7 +9,7 @@ use ignis_os::limits::Limit;
 use crate::provider::WorkCompletion;
 use crate::{Error, ErrorKind, NativeCode, Result, Status};
 
-fn native(status: Nd) -> Option<NativeCode> {
+pub fn native(status: Nd) -> Option<NativeCode> {
     (status != Nd::SUCCESS).then(|| NativeCode { name: status.name(), value: status.0 })
 }
 

@@ -3,9 +3,9 @@
 import enum
 from typing import Any
 
-from . import _native
-from ._errors import Error, InvalidArgumentError
-from ._native import (
+from .. import _native
+from .._errors import Error, InvalidArgumentError
+from .._native import (
     Adapter,
     Completion,
     CompletionQueue,
@@ -17,23 +17,27 @@ from ._native import (
     RemoteRegion,
     Slice,
 )
+from . import networkdirect
 
 __all__ = [
     "PROVIDERS",
     "Access",
     "Adapter",
     "Completion",
+    "CompletionCode",
     "CompletionQueue",
     "ConnectionRequest",
     "Connector",
     "Listener",
     "MemoryRegion",
     "QueuePair",
+    "QueuePairType",
     "RemoteRegion",
     "Slice",
     "adapters",
     "available",
     "load_error",
+    "networkdirect",
 ]
 
 #: In order of preference.
@@ -47,6 +51,23 @@ class Access(enum.IntFlag):
     REMOTE_READ = 1
     REMOTE_WRITE = 2
     REMOTE_ATOMIC = 4
+
+
+class QueuePairType(enum.IntEnum):
+    """For programs that store or exchange a type. Every queue pair is `RDMA`, which includes the other."""
+
+    SEND_RECEIVE = 0
+    RDMA = 1
+
+
+class CompletionCode(enum.IntEnum):
+    """The class of a completion's status. A peer that is lost or refuses gives `TRANSPORT_ERROR`."""
+
+    SUCCESS = 0
+    FLUSHED = 1
+    LOCAL_ERROR = 2
+    TRANSPORT_ERROR = 3
+    RECEIVER_NOT_READY = 4
 
 
 def adapters(provider: str | None = None) -> list[dict[str, Any]]:
