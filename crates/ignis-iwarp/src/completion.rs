@@ -3,10 +3,10 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
-use crate::connection::Connection;
 use crate::error::require;
+use crate::polling::PollGroup;
 use crate::request::Occupancy;
 use crate::{Callback, Error, MAX_COMPLETION_DEPTH, ReadyCallbacks, Result, lock};
 
@@ -83,8 +83,7 @@ pub struct CompletionQueue(pub(crate) Arc<Queue>);
 #[derive(Default)]
 pub(crate) struct Queue {
     state: Mutex<State>,
-    /// The list is replaced, never changed, so that a poll can walk it without holding the lock.
-    connections: Mutex<Arc<[Weak<Connection>]>>,
+    pub group: Arc<PollGroup>,
 }
 
 #[derive(Default)]
@@ -146,20 +145,6 @@ impl Queue {
         state.trigger(callbacks);
         !state.overrun
     }
-
-    pub fn attach(&self, connection: &Arc<Connection>) {
-        let mut connections = lock(&self.connections);
-        let new = Arc::downgrade(connection);
-        let others = connections.iter().filter(|old| old.strong_count() > 0 && !old.ptr_eq(&new));
-        *connections = others.cloned().chain([new.clone()]).collect();
-    }
-
-    fn each_connection(&self, action: impl Fn(&Connection)) {
-        let connections = lock(&self.connections).clone();
-        for connection in connections.iter().filter_map(Weak::upgrade) {
-            action(&connection);
-        }
-    }
 }
 
 impl CompletionQueue {
@@ -177,7 +162,7 @@ impl CompletionQueue {
         let mut state = lock(&self.0.state);
         if state.entries.is_empty() && !state.wants(Notify::Any) && !state.wants(Notify::Solicited) {
             drop(state);
-            self.0.each_connection(Connection::serve_by_polling);
+            self.0.group.serve();
             state = lock(&self.0.state);
         }
         state.take(max, &mut each)
@@ -193,7 +178,7 @@ impl CompletionQueue {
         let waiting = kind != Notify::Errors && state.wants(kind);
         drop(state);
         if waiting {
-            self.0.each_connection(Connection::hand_over);
+            self.0.group.hand_over();
         }
         callbacks.run();
     }

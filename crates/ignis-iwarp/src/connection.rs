@@ -1,39 +1,30 @@
 //! A connection's protocol state and its socket, from the connect to the last byte.
-//!
-//! Waking a thread costs more than a small message does. So while the application polls, it serves the socket
-//! itself, and the progress thread only checks now and then that the polling goes on.
 
 use std::io::{self, Read};
 use std::net::Shutdown;
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use ignis_os::raw_socket::{self, IoVec, Socket, Watch};
 
 use crate::handshake::Input;
+use crate::polling::PollGroup;
 use crate::progress::{Interest, Progress, Task};
 use crate::protocol::{ByteStream, Negotiated, Protocol};
 use crate::wire::{Role, Setup};
 use crate::{Callback, Error, PeerParams, Result, handshake, lock};
 
-/// How often the progress thread checks that the application is still polling.
-const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 /// How long an ended connection waits for the peer to hang up, once its last bytes have stopped moving.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// The values of `served_by`. With this one, the progress thread serves the socket.
-const BY_THREAD: u8 = 0;
-/// The application has polled since the progress thread's last check.
-const BY_POLLING: u8 = 1;
-/// The application has not polled since the last check, so the thread takes over at the next.
-const POLLING_IDLE: u8 = 2;
-
 pub(crate) struct Connection {
     state: Mutex<State>,
-    served_by: AtomicU8,
-    /// When the progress thread next checks that the application is polling.
-    next_check: Mutex<Instant>,
+    this: Weak<Self>,
+    /// The groups of its completion queues.
+    groups: Vec<Arc<PollGroup>>,
+    /// Whether it is in those groups, as it is while open. It changes only while `state` is locked.
+    is_member: AtomicBool,
     pub progress: Arc<Progress>,
 }
 
@@ -99,11 +90,11 @@ impl ByteStream for &Socket {
 }
 
 impl Connection {
-    pub fn new(protocol: Protocol, progress: Arc<Progress>) -> Self {
+    pub fn new(protocol: Protocol, groups: Vec<Arc<PollGroup>>, progress: Arc<Progress>) -> Arc<Self> {
         let (phase, on_disconnect) = (Phase::Idle, Vec::new());
         let state = State { protocol, phase, socket: None, deadline: None, on_disconnect, is_task: false };
-        let next_check = Mutex::new(Instant::now());
-        Self { state: Mutex::new(state), served_by: AtomicU8::new(BY_THREAD), next_check, progress }
+        let (state, is_member) = (Mutex::new(state), AtomicBool::new(false));
+        Arc::new_cyclic(|this| Self { state, this: this.clone(), groups, is_member, progress })
     }
 
     /// Changes the state from the application's thread.
@@ -117,14 +108,35 @@ impl Connection {
     /// Updates the phase after a change, unlocks, and runs the callbacks that have become ready.
     fn unlock(&self, mut state: MutexGuard<State>, by_application: bool) {
         let moved_on = state.update_phase();
-        let unsent =
-            || self.served_by.load(SeqCst) == BY_THREAD && state.is_open() && state.protocol.has_output();
-        if by_application && (moved_on || unsent()) {
-            self.hand_over_now();
+        let has_output = state.is_open() && state.protocol.has_output();
+        self.update_groups(&state, has_output);
+        if by_application && (moved_on || has_output && !self.is_polled()) {
+            self.progress.wake();
         }
         let callbacks = std::mem::take(&mut state.protocol.callbacks);
         drop(state);
         callbacks.run();
+    }
+
+    fn update_groups(&self, state: &State, has_output: bool) {
+        let socket = state.socket.as_ref().filter(|_| matches!(state.phase, Phase::Open));
+        let (key, was_member) = (state.protocol.id as usize, self.is_member.load(SeqCst));
+        for group in &self.groups {
+            match (socket, was_member) {
+                (Some(socket), false) => group.join(key, self.this.clone(), socket.clone()),
+                (Some(_), true) if has_output || state.protocol.stall().is_some() => group.make_due(key),
+                (None, true) => group.leave(key),
+                _ => {}
+            }
+        }
+        if socket.is_some() != was_member {
+            self.is_member.store(socket.is_some(), SeqCst);
+        }
+    }
+
+    /// Whether the application's polls serve the socket, and the progress thread leaves it alone.
+    fn is_polled(&self) -> bool {
+        self.is_member.load(SeqCst) && self.groups.iter().any(|group| group.is_polled())
     }
 
     /// Serves the socket from a polling thread.
@@ -133,40 +145,17 @@ impl Connection {
         if !matches!(state.phase, Phase::Open) {
             return;
         }
-        if self.served_by.swap(BY_POLLING, SeqCst) == BY_THREAD {
-            self.progress.wake();
-        }
         // An ack can wait for the next post or poll, and so share a system call with the reply.
         state.exchange(true);
         self.unlock(state, true);
-    }
-
-    /// Returns the socket to the progress thread, because the application is going to sleep.
-    pub fn hand_over(&self) {
-        if self.served_by.load(SeqCst) != BY_THREAD {
-            self.hand_over_now();
-        }
-    }
-
-    pub fn hand_over_now(&self) {
-        self.served_by.store(BY_THREAD, SeqCst);
-        self.progress.wake();
-    }
-
-    /// When to check on the polling application again, or `None` if the progress thread serves the socket.
-    fn next_poller_check(&self, now: Instant) -> Option<Instant> {
-        let mut next_check = lock(&self.next_check);
-        let step = |from, to| self.served_by.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
-        if now >= *next_check && !step(POLLING_IDLE, BY_THREAD) && step(BY_POLLING, POLLING_IDLE) {
-            *next_check = now + CHECK_INTERVAL;
-        }
-        (self.served_by.load(SeqCst) != BY_THREAD).then_some(*next_check)
     }
 }
 
 impl Task for Connection {
     fn interest(&self, now: Instant) -> Option<Interest> {
-        if let Some(deadline) = self.next_poller_check(now) {
+        if self.is_member.load(SeqCst)
+            && let Some(deadline) = self.groups.iter().filter_map(|group| group.next_check(now)).min()
+        {
             return Some(Interest { deadline: Some(deadline), ..Interest::default() });
         }
         let mut state = lock(&self.state);
@@ -190,7 +179,7 @@ impl Task for Connection {
     }
 
     fn run(&self, now: Instant) {
-        if self.served_by.load(SeqCst) != BY_THREAD {
+        if self.is_polled() {
             return;
         }
         let mut state = lock(&self.state);

@@ -5,8 +5,8 @@
 //!
 //! - `wire` holds the byte formats.
 //! - `protocol` is one connection's state. It knows no socket, thread or clock.
-//! - `connection` ties that to a socket, and `progress` is the thread that serves the sockets
-//!   whenever the application is not polling.
+//! - `connection` ties that to a socket, `polling` serves the sockets while the application polls,
+//!   and `progress` is the thread that serves them otherwise.
 //!
 //! A [`Callback`] runs exactly once, with no lock of this crate held. It may run on the progress
 //! thread or inside any call into this crate, including the one that was given it. It must not block.
@@ -20,6 +20,7 @@ mod grants;
 mod handshake;
 mod listener;
 mod memory;
+mod polling;
 mod progress;
 mod protocol;
 mod queue_pair;

@@ -9,6 +9,7 @@ use ignis_os::limits;
 
 use crate::connection::{Connection, Phase, State};
 use crate::error::require;
+use crate::polling::PollGroup;
 use crate::protocol::Protocol;
 use crate::request::{Action, Data, Receive, Request};
 use crate::wire::Role;
@@ -78,9 +79,9 @@ impl Device {
             send_depth * size_of::<Request>() + receive_depth * size_of::<Receive>(),
         )?;
         let protocol = Protocol::new(NEXT_ID.fetch_add(1, Relaxed), self.grants().clone(), config);
-        let connection = Arc::new(Connection::new(protocol, self.progress().clone()));
-        config.send_queue.0.attach(&connection);
-        config.receive_queue.0.attach(&connection);
+        let (send, receive) = (&config.send_queue.0.group, &config.receive_queue.0.group);
+        let groups = PollGroup::of_connection(send, receive, self.progress());
+        let connection = Connection::new(protocol, groups, self.progress().clone());
         Ok(QueuePair { connection, send_sge, receive_sge, max_inline, device: self.clone() })
     }
 }
@@ -115,7 +116,7 @@ impl QueuePair {
             state.phase = Phase::Open;
             state.protocol.start(negotiated);
             state.transmit();
-            self.connection.hand_over_now();
+            self.connection.progress.wake();
             Ok(())
         })
     }
@@ -156,7 +157,7 @@ impl QueuePair {
             if !std::mem::replace(&mut state.is_task, true) {
                 self.connection.progress.add(self.connection.clone());
             }
-            self.connection.hand_over_now();
+            self.connection.progress.wake();
             Ok(())
         })
     }
@@ -170,7 +171,7 @@ impl QueuePair {
             if !matches!(state.phase, Phase::Closing { .. }) {
                 state.give_up(Error::Cancelled);
             }
-            self.connection.hand_over_now();
+            self.connection.progress.wake();
         });
     }
 

@@ -6,12 +6,14 @@
 pub(crate) mod listeners;
 #[cfg(windows)]
 mod poll;
+mod ready_set;
 #[cfg_attr(unix, path = "linux.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
 #[cfg(windows)]
 pub(crate) use poll::poll;
+pub use ready_set::ReadySet;
 pub use sys::{IoVec, Watch, give_up_after, is_connecting, receive, send, wait};
 pub(crate) use sys::{bind_exclusively, report_refusal_at_once};
 
