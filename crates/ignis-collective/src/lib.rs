@@ -96,7 +96,7 @@ pub mod rdma {
         Access, Adapter, AdapterBuilder, AdapterInfo, Buffer, Buffers, Capabilities, Completion,
         CompletionCode, CompletionQueue, ConnectionRequest, Connector, DeviceRegion, Error, ErrorKind,
         Listener, Memory, MemoryRegion, NativeCode, Operation, PinnedMemory, Provider, QueuePair,
-        QueuePairOptions, QueuePairType, RawMemory, Refused, RemoteRegion, Request, Result, Span, Status,
-        networkdirect,
+        QueuePairOptions, QueuePairType, RawMemory, Refused, RemoteRegion, Request, Result,
+        SharedReceiveQueue, Span, Status, networkdirect,
     };
 }

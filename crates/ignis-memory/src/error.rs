@@ -148,6 +148,24 @@ pub enum Error {
     },
 }
 
+/// The result keeps the error, which `io::Error::downcast` gives back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use Error::*;
+        let kind = match &error {
+            OutOfMemory { .. } | LockedMemoryLimit { .. } | OutOfDeviceMemory { .. } => {
+                io::ErrorKind::OutOfMemory
+            }
+            NoCuda { .. } | NoSuchDevice { .. } | NoOffer => io::ErrorKind::NotFound,
+            Unsupported { .. } | Forked | Capturing => io::ErrorKind::Unsupported,
+            Sharing { source } => source.kind(),
+            Driver(_) => io::ErrorKind::Other,
+            _ => io::ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
+    }
+}
+
 fn remedy(source: &io::Error) -> String {
     limits::explain(source).unwrap_or_else(|| "ask for less".into())
 }

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// It starts zeroed and page-aligned, and dereferences to a slice. Peers never write to it.
 ///
 /// A forked child shares the memory instead of getting a copy, and may use it until it drops its own value. Only one
-/// of the two processes may use it while either writes.
+/// of the two processes may use it while either writes, or has registered it with an RDMA adapter.
 pub struct SharedMemory<T: Element = u8> {
     region: Arc<SharedRegion>,
     len: usize,

@@ -31,6 +31,7 @@ struct Core {
 pub(crate) enum Stage {
     Listener,
     QueuePair,
+    SharedReceiveQueue,
     CompletionQueue,
     Region,
 }
@@ -88,7 +89,7 @@ impl Adapter {
         std::ptr::with_exposed_provenance_mut(self.with_device(|device| Ok(device.handle())).unwrap_or(0))
     }
 
-    /// Closes listeners, queue pairs, completion queues, regions and then the adapter. It may be repeated.
+    /// Closes listeners, queue pairs, the other queues, regions and then the adapter. It may be repeated.
     ///
     /// Outstanding requests complete as flushed, and can still be polled to get their buffers back.
     /// Memory stays valid. Any other use of a child gives [`Closed`](crate::ErrorKind::Closed).

@@ -127,6 +127,7 @@ impl fmt::Display for Status {
 #[must_use = "the request may have failed"]
 pub struct Completion {
     pub(crate) id: u64,
+    pub(crate) queue_pair: Option<u64>,
     pub(crate) operation: Operation,
     pub(crate) status: Status,
     pub(crate) native: Option<NativeCode>,
@@ -139,6 +140,12 @@ impl Completion {
     /// The number that the request was posted with.
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// The [`id`](crate::QueuePair::id) of the queue pair that carried the request. It is `None` for a shared
+    /// receive that was flushed before any queue pair took it.
+    pub fn queue_pair(&self) -> Option<u64> {
+        self.queue_pair
     }
 
     /// What the request was.

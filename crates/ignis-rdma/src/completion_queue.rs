@@ -77,6 +77,11 @@ impl State {
         }
         polled.map(|()| any)
     }
+
+    /// Collects until the provider has no more. That ends, since nothing is posted while the state is locked.
+    pub fn collect_all(&mut self, failed: &mut Vec<Weak<queue_pair::Core>>) {
+        while matches!(self.collect(failed), Ok(true)) {}
+    }
 }
 
 /// Disconnects failed queue pairs. Some providers would leave them connected, with the peer waiting.

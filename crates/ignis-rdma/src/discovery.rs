@@ -112,6 +112,8 @@ pub struct Capabilities {
     pub max_send_depth: usize,
     /// The deepest receive queue.
     pub max_receive_depth: usize,
+    /// The deepest shared receive queue, or 0 if the adapter has none.
+    pub max_shared_receive_depth: usize,
     /// The deepest completion queue.
     pub max_completion_depth: usize,
     /// The most bytes in an inline request.

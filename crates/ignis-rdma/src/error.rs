@@ -205,7 +205,44 @@ impl From<ignis_memory::Error> for Error {
     }
 }
 
-/// An error, with the value that the failed call would have taken. `?` keeps only the error.
+impl<B> From<ignis_memory::cuda::Refused<B>> for Error {
+    fn from(refused: ignis_memory::cuda::Refused<B>) -> Self {
+        refused.error.into()
+    }
+}
+
+/// The result keeps the error, which `io::Error::downcast` gives back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::Unavailable => Io::NotFound,
+            ErrorKind::InvalidInput | ErrorKind::Failed(Status::ReceiveTooSmall) => Io::InvalidInput,
+            ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::LockedMemoryLimit => Io::OutOfMemory,
+            ErrorKind::InUse => Io::ResourceBusy,
+            ErrorKind::QueueFull | ErrorKind::CompletionQueueFull => Io::WouldBlock,
+            ErrorKind::NotConnected => Io::NotConnected,
+            ErrorKind::Disconnected | ErrorKind::Closed | ErrorKind::Failed(Status::Flushed) => {
+                Io::ConnectionAborted
+            }
+            ErrorKind::Failed(Status::TransportError) => Io::ConnectionReset,
+            ErrorKind::Failed(status) if status.is_remote_access_error() => Io::PermissionDenied,
+            ErrorKind::Rejected => Io::ConnectionRefused,
+            ErrorKind::AddressInUse => Io::AddrInUse,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::Unreachable => error.0.source.as_ref().map_or(Io::HostUnreachable, |it| it.kind()),
+            ErrorKind::Failed(_) | ErrorKind::Provider => {
+                error.0.source.as_ref().map_or(Io::Other, |it| it.kind())
+            }
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// An error, with the value that the failed call would have taken.
+///
+/// It is `Send + Sync`. Converting it to [`Error`] or `io::Error`, as `?` does, keeps only the error.
 #[non_exhaustive]
 pub struct Refused<T> {
     /// Why the call was refused.
@@ -224,6 +261,12 @@ impl<T> Refused<T> {
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {
         refused.error
+    }
+}
+
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error.into()
     }
 }
 

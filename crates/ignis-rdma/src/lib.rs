@@ -53,7 +53,9 @@ mod provider;
 mod queue_pair;
 mod request;
 mod request_table;
+mod shared_receive_queue;
 mod waiters;
+mod work_queue;
 
 pub use adapter::Adapter;
 pub use completion::{Completion, CompletionCode, Operation, QueuePairType, Status};
@@ -72,5 +74,6 @@ pub use options::QueuePairOptions;
 pub use provider::networkdirect::admin as nd;
 pub use queue_pair::QueuePair;
 pub use request::Request;
+pub use shared_receive_queue::SharedReceiveQueue;
 
 use locks::{Guard, lock, run_unlocked};

@@ -1,16 +1,17 @@
 use std::fmt;
 use std::future::poll_fn;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, RwLock};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use crate::adapter::{Child, Stage};
-use crate::error::check_limit;
-use crate::provider::{Attempt, MAX_SGE, Pair, PairConfig, Sge, Verb, WorkRequest};
+use crate::provider::{Attempt, Device, Pair, PairConfig, Sge, SharedQueue, Verb, WorkRequest};
 use crate::request_table::{Liveness, Posted};
+use crate::work_queue::WorkQueueRef;
 use crate::{
     Adapter, Buffers, CompletionQueue, Error, ErrorKind, Guard, Operation, QueuePairOptions, Refused,
-    RemoteRegion, Request, Result, completion_queue, lock, run_unlocked,
+    RemoteRegion, Request, Result, completion_queue, lock, run_unlocked, shared_receive_queue,
 };
 
 /// How long a flush waits for the provider's completions before it destroys the queue pair anyway.
@@ -23,9 +24,11 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 2
 pub struct QueuePair(pub(crate) Arc<Core>);
 
 pub(crate) struct Core {
+    id: u64,
     options: QueuePairOptions,
     send: WorkQueueRef,
     receive: WorkQueueRef,
+    shared: Option<Arc<shared_receive_queue::Core>>,
     pub liveness: Arc<Liveness>,
     pair: RwLock<Option<Box<dyn Pair>>>,
     /// This is locked through a post, so that the provider and the request table see the same order.
@@ -42,19 +45,6 @@ enum Phase {
     Connected,
 }
 
-struct WorkQueueRef {
-    cq: Arc<completion_queue::Core>,
-    id: u32,
-}
-
-impl Drop for WorkQueueRef {
-    fn drop(&mut self) {
-        let mut state = self.cq.state();
-        state.pairs.remove(&self.id);
-        state.requests.remove_work_queue(self.id);
-    }
-}
-
 impl Adapter {
     /// Makes an unconnected queue pair. The two completion queues may be the same one.
     pub fn create_queue_pair(
@@ -63,39 +53,32 @@ impl Adapter {
         recv_cq: &CompletionQueue,
         options: QueuePairOptions,
     ) -> Result<QueuePair> {
-        let created = self.adopt(Stage::QueuePair, |device| {
-            let options = options.within(self.capabilities())?;
-            let liveness = Arc::<Liveness>::default();
-            let add_work_queue = |CompletionQueue(queue): &CompletionQueue, depth| {
-                if !queue.adapter.is(self) {
-                    return Err(Error::invalid("the completion queue belongs to another adapter"));
-                }
-                let mut state = queue.state();
-                let raw = state.queue.clone().ok_or_else(Error::closed)?;
-                let id = state.requests.add_work_queue(depth, liveness.clone())?;
-                Ok((raw, WorkQueueRef { cq: queue.clone(), id }))
-            };
-            let (raw_send, send) = add_work_queue(send_cq, options.send_depth)?;
-            let (raw_receive, receive) = add_work_queue(recv_cq, options.recv_depth)?;
-            let config = PairConfig { queues: [raw_send, raw_receive], options, liveness: liveness.clone() };
-            let pair = RwLock::new(Some(device.create_pair(config)?));
-            let (adapter, phase, attempt) = (self.clone(), Mutex::new(Phase::New), Mutex::default());
-            let core = Arc::new(Core { adapter, options, send, receive, liveness, pair, phase, attempt });
-            for wq in [&core.send, &core.receive] {
-                wq.cq.state().pairs.insert(wq.id, Arc::downgrade(&core));
-            }
-            Ok(core)
-        });
-        created.map(QueuePair).map_err(|error| error.context("cannot create a queue pair"))
+        QueuePair::create(self, |device| Core::new(self, device, [&send_cq.0, &recv_cq.0], options, None))
     }
 }
 
 impl QueuePair {
+    pub(crate) fn create(
+        adapter: &Adapter,
+        make: impl FnOnce(&dyn Device) -> Result<Arc<Core>>,
+    ) -> Result<Self> {
+        let created = adapter.adopt(Stage::QueuePair, make);
+        created.map(Self).map_err(|error| error.context("cannot create a queue pair"))
+    }
+
+    /// A number that no other queue pair of this process ever has. Its completions carry it.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
     /// Posts a receive for the peer's next send. It may be posted before connecting, and must be
-    /// posted before that send arrives.
+    /// posted before that send arrives. It is refused if the queue pair has a shared receive queue.
     pub fn receive(&self, into: impl Into<Buffers>, id: u64) -> Result<(), Refused<Buffers>> {
-        let buffers = into.into();
-        let request = Posted { id, operation: Operation::Receive, len: 0, buffers, wants_completion: true };
+        let request = Posted::receive(into.into(), id);
+        if self.0.shared.is_some() {
+            let error = Error::invalid("this queue pair has a shared receive queue; post the receive there");
+            return Err(Refused { error, value: request.buffers });
+        }
         // SAFETY: the request table keeps the buffers until the receive completes or the pair is destroyed.
         self.0.submit(&self.0.receive, request, |pair, tag, _, sges| unsafe { pair.receive(tag, sges) })
     }
@@ -200,6 +183,38 @@ impl QueuePair {
 }
 
 impl Core {
+    /// `cqs` are the completion queues of the send queue and of the receive queue.
+    pub fn new(
+        adapter: &Adapter,
+        device: &dyn Device,
+        cqs: [&Arc<completion_queue::Core>; 2],
+        options: QueuePairOptions,
+        shared: Option<(Arc<shared_receive_queue::Core>, Arc<dyn SharedQueue>)>,
+    ) -> Result<Arc<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let options = options.within(adapter.capabilities())?;
+        let (id, liveness) = (NEXT_ID.fetch_add(1, SeqCst), Arc::<Liveness>::default());
+        let add = |cq, depth| {
+            WorkQueueRef::new(adapter, cq, (depth, options.sge_count), Some((id, liveness.clone())))
+        };
+        let (send, receive) = (add(cqs[0], options.send_depth)?, add(cqs[1], options.recv_depth)?);
+        let (queues, (shared, shared_queue)) = ([send.raw_cq()?, receive.raw_cq()?], shared.unzip());
+        let config =
+            PairConfig { queues, shared_queue, number: receive.id, options, liveness: liveness.clone() };
+        let pair = device.create_pair(config)?;
+        if shared.is_some() {
+            receive.cq.state().requests.add_sharer(pair.number(), receive.id);
+        }
+        let (adapter, pair) = (adapter.clone(), RwLock::new(Some(pair)));
+        let (phase, attempt) = (Mutex::new(Phase::New), Mutex::default());
+        let core =
+            Arc::new(Self { id, adapter, options, send, receive, shared, liveness, pair, phase, attempt });
+        for wq in [&core.send, &core.receive] {
+            wq.cq.state().pairs.insert(wq.id, Arc::downgrade(&core));
+        }
+        Ok(core)
+    }
+
     fn ended(&self) -> Error {
         if self.adapter.is_closed() {
             return Error::closed();
@@ -259,32 +274,14 @@ impl Core {
         let Some(pair) = pair.as_deref().filter(|_| !self.liveness.has_ended()) else {
             return Err(Refused { error: self.ended(), value: request.buffers });
         };
-        let mut state = wq.cq.state();
-        if let Err(error) = self.check(&request, *phase).and_then(|()| state.requests.check_room(wq.id)) {
+        if request.operation != Operation::Receive && *phase != Phase::Connected {
+            let error = Error::new(ErrorKind::NotConnected, "only receives can be posted before connecting");
             return Err(Refused { error, value: request.buffers });
         }
-        let mut sges = [Sge { start: std::ptr::null_mut(), len: 0, token: 0 }; MAX_SGE];
-        let count = sges.iter_mut().zip(request.buffers.sges()).map(|(place, sge)| *place = sge).count();
-        let (tag, signalled) = state.requests.record(wq.id, request);
-        drop(state);
-        post(pair, tag, signalled, &sges[..count]).map_err(|error| Refused {
-            error: if self.liveness.has_ended() { self.ended() } else { error },
-            value: wq.cq.state().requests.retract(wq.id),
+        wq.submit(request, |tag, signalled, sges| {
+            let posted = post(pair, tag, signalled, sges);
+            posted.map_err(|error| if self.liveness.has_ended() { self.ended() } else { error })
         })
-    }
-
-    fn check(&self, request: &Posted, phase: Phase) -> Result<()> {
-        if request.operation != Operation::Receive && phase != Phase::Connected {
-            return Err(Error::new(ErrorKind::NotConnected, "only receives can be posted before connecting"));
-        }
-        if !request.buffers.belongs_to(&self.adapter) {
-            return Err(Error::invalid("the buffer is registered with another adapter"));
-        }
-        request.buffers.check_not_stale()?;
-        let count = request.buffers.sges().count();
-        check_limit("the number of buffers (see sge_count)", count, 0, self.options.sge_count)?;
-        let limit = self.adapter.capabilities().max_transfer_bytes;
-        check_limit("the request's size in bytes", request.buffers.total_len(), 0, limit)
     }
 
     pub fn end_connection(&self) {
@@ -331,6 +328,27 @@ impl Core {
         completion_queue::end_connections(failed);
         drained == [true; 2]
     }
+
+    /// Destroys a pair that has a shared receive queue, and collects the receives that it took.
+    fn destroy_sharer(
+        &self,
+        pair: Box<dyn Pair>,
+        drained: bool,
+        shared: &shared_receive_queue::Core,
+    ) -> Result<()> {
+        let (cq, number, mut failed) = (&self.receive.cq, pair.number(), Vec::new());
+        // Verbs discards the completions of a pair that it destroys, and NetworkDirect may add some.
+        pair.release_shared_receives();
+        cq.state().collect_all(&mut failed);
+        let destroyed = pair.destroy(drained);
+        shared.has_stuck_pair.fetch_or(destroyed.is_err(), SeqCst);
+        let mut state = cq.state();
+        state.collect_all(&mut failed);
+        state.requests.remove_sharer(number, self.receive.id);
+        drop(state);
+        completion_queue::end_connections(failed);
+        destroyed
+    }
 }
 
 impl Child for Core {
@@ -342,13 +360,12 @@ impl Child for Core {
         pair.disconnect();
         *lock(&self.attempt) = None;
         let drained = self.drain(&*pair);
-        let destroyed = pair.destroy(drained);
-        for wq in [&self.send, &self.receive] {
-            wq.cq.state().requests.flush(wq.id, destroyed.is_ok());
-        }
-        drop(slot);
-        self.send.cq.waiters.wake_all();
-        self.receive.cq.waiters.wake_all();
+        let destroyed = match &self.shared {
+            Some(shared) => self.destroy_sharer(pair, drained, shared),
+            None => pair.destroy(drained),
+        };
+        self.send.flush(destroyed.is_ok());
+        self.receive.flush(destroyed.is_ok());
         destroyed.map_err(|error| error.context("leaking the buffers of a queue pair that would not stop"))
     }
 }

@@ -52,6 +52,10 @@ pub(crate) struct Posted {
 }
 
 impl Posted {
+    pub fn receive(buffers: Buffers, id: u64) -> Self {
+        Self { id, operation: Operation::Receive, len: 0, buffers, wants_completion: true }
+    }
+
     /// Whether what the device wrote may have gone to pages that a fork has since taken from this process.
     fn may_have_missed(&self) -> bool {
         !matches!(self.operation, Operation::Send | Operation::Write) && self.buffers.is_stale()
@@ -71,12 +75,16 @@ struct WorkQueue {
     next_number: u32,
     /// Buffers of unsignalled requests that have succeeded.
     reclaimed: VecDeque<Buffers>,
+    /// The id of the queue pair, or `None` in a shared receive queue.
+    pair: Option<u64>,
     liveness: Arc<Liveness>,
 }
 
 #[derive(Default)]
 pub(crate) struct RequestTable {
     work_queues: BTreeMap<u32, WorkQueue>,
+    /// The receive queues, which stay empty, of the queue pairs that share one, by the provider's numbers for them.
+    sharers: BTreeMap<u32, u32>,
     next_id: u32,
     ready: VecDeque<Completion>,
     depth: usize,
@@ -96,15 +104,28 @@ impl RequestTable {
         Ok(Self { ready: with_capacity(depth)?.into(), depth, ..Self::default() })
     }
 
-    pub fn add_work_queue(&mut self, depth: usize, liveness: Arc<Liveness>) -> Result<u32> {
+    pub fn add_work_queue(&mut self, depth: usize, pair: Option<(u64, Arc<Liveness>)>) -> Result<u32> {
         while self.work_queues.contains_key(&self.next_id) {
             self.next_id = (self.next_id + 1) % MAX_WORK_QUEUES;
         }
         let (entries, reclaimed) = (with_capacity(depth)?.into(), VecDeque::new());
         let id = self.next_id;
-        self.work_queues.insert(id, WorkQueue { entries, depth, next_number: 0, reclaimed, liveness });
+        let (pair, liveness) = pair.map(|(id, liveness)| (Some(id), liveness)).unwrap_or_default();
+        self.work_queues.insert(id, WorkQueue { entries, depth, next_number: 0, reclaimed, pair, liveness });
         self.next_id = (id + 1) % MAX_WORK_QUEUES;
         Ok(id)
+    }
+
+    /// Has shared receives that the provider's queue pair `number` takes count as those of the work queue `wq`.
+    pub fn add_sharer(&mut self, number: u32, wq: u32) {
+        self.sharers.insert(number, wq);
+    }
+
+    pub fn remove_sharer(&mut self, number: u32, wq: u32) {
+        // The provider may have given the number to a new queue pair already.
+        if self.sharers.get(&number) == Some(&wq) {
+            self.sharers.remove(&number);
+        }
     }
 
     fn work_queue(&mut self, id: u32) -> &mut WorkQueue {
@@ -162,12 +183,14 @@ impl RequestTable {
         request.map(|request| request.buffers).unwrap_or_default()
     }
 
-    /// Applies a completion from the provider. Returns its work queue if it reports a failure.
+    /// Applies a completion from the provider. If it reports a failure, returns its queue pair's work queue.
     pub fn complete(&mut self, mut outcome: WorkCompletion) -> Option<u32> {
         let id = (outcome.tag >> 32) as u32;
         let wq = self.work_queues.get_mut(&id)?;
         let mut at = wq.entries.iter().position(|entry| entry.number == outcome.tag as u32)?;
         let entry = wq.entries.remove(at)?;
+        let owner =
+            if wq.pair.is_some() { id } else { self.sharers.get(&outcome.pair).copied().unwrap_or(id) };
         if outcome.status == Status::Success && entry.request.as_ref().is_some_and(Posted::may_have_missed) {
             outcome.status = Status::LocalError;
         }
@@ -183,8 +206,8 @@ impl RequestTable {
             has_failed |= has_missed;
             self.finish(id, request, WorkCompletion { status, ..outcome });
         }
-        self.finish(id, entry.request, outcome);
-        has_failed.then_some(id)
+        self.finish(owner, entry.request, outcome);
+        has_failed.then_some(owner)
     }
 
     fn finish(&mut self, wq: u32, request: Option<Posted>, outcome: WorkCompletion) {
@@ -212,7 +235,17 @@ impl RequestTable {
         let WorkCompletion { native, immediate, by_write, .. } = outcome;
         let operation = if by_write { Operation::ReceiveImmediate } else { operation };
         let bytes = if is_receive { outcome.bytes as usize } else { len };
-        self.ready.push_back(Completion { id, operation, status, native, bytes, immediate, buffers });
+        let queue_pair = wq.pair;
+        self.ready.push_back(Completion {
+            id,
+            queue_pair,
+            operation,
+            status,
+            native,
+            bytes,
+            immediate,
+            buffers,
+        });
     }
 
     pub fn take_ready(&mut self) -> Option<Completion> {

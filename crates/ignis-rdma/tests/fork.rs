@@ -33,6 +33,9 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
     let (start, spare) = (region.as_ptr(), region.buffer(4..).unwrap());
     assert!(flags_of_mapping_at(start.addr()).split(' ').any(|flag| flag == "dc"));
     to.receive(region.buffer(..4).unwrap(), 1).unwrap();
+    let shared = adapter.register_memory(ignis_memory::SharedMemory::<u8>::new(8).unwrap(), Access::LOCAL);
+    let mut shared = shared.unwrap().buffer(..).unwrap();
+    shared.fill(1);
 
     // SAFETY: the child only calls this crate, and leaves without running the test harness's code.
     let child = unsafe { libc::fork() };
@@ -48,7 +51,9 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
         // SAFETY: these flags replace no mapping.
         let was_free = unsafe { libc::mmap(start.cast(), 8, libc::PROT_READ, flags, -1, 0) } == start.cast();
-        drop((from, to, listener, spare, region, cq, adapter));
+        // The child has the very same pages, so its buffer must not reach them.
+        shared.fill(2);
+        drop((from, to, listener, shared, spare, region, cq, adapter));
         // SAFETY: the byte was mapped above.
         let is_intact = was_free && unsafe { start.read_volatile() } == 0;
         // SAFETY: `_exit` ends the child without running the test harness's code.
@@ -57,6 +62,7 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
     let mut status = -1;
     // SAFETY: `status` is ours to write.
     assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+    assert_eq!(*shared, [1; 8]);
     from.send(spare, 2).unwrap();
     for _ in 0..2 {
         assert_eq!(cq.wait(timeout).unwrap().result().unwrap(), 4);

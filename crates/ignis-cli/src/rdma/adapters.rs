@@ -32,6 +32,7 @@ fn in_full(adapter: &AdapterInfo) -> Value {
         "max_read_sge": limits.max_read_sge,
         "max_send_depth": limits.max_send_depth,
         "max_receive_depth": limits.max_receive_depth,
+        "max_shared_receive_depth": limits.max_shared_receive_depth,
         "max_completion_depth": limits.max_completion_depth,
         "max_inline_bytes": limits.max_inline_bytes,
         "max_inbound_reads": limits.max_inbound_reads,

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod clock;
+mod conversions;
 pub mod error;
 pub mod log;
 pub mod naming;

@@ -62,6 +62,12 @@ impl<B> From<Refused<B>> for Error {
     }
 }
 
+impl<B> From<Refused<B>> for std::io::Error {
+    fn from(refused: Refused<B>) -> Self {
+        refused.error.into()
+    }
+}
+
 /// A copy in flight. It owns the host memory, and dropping it blocks until the copy has run.
 ///
 /// ```compile_fail,E0382

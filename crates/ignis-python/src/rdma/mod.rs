@@ -33,7 +33,7 @@ fn parse_port(port: i64) -> PyResult<u16> {
 fn describe<'py>(py: Python<'py>, info: &AdapterInfo) -> PyResult<Bound<'py, PyDict>> {
     let limits = &info.capabilities;
     let all = fields!(py, limits: vendor_id, device_id, max_registration_bytes, max_transfer_bytes, max_sge,
-        max_read_sge, max_send_depth, max_receive_depth, max_completion_depth, max_inline_bytes,
+        max_read_sge, max_send_depth, max_receive_depth, max_shared_receive_depth, max_completion_depth, max_inline_bytes,
         max_inbound_reads, max_outbound_reads, max_connect_data, max_reply_data, write_with_immediate, atomics)?;
     all.update(fields!(py, info: id, is_hardware)?.as_mapping())?;
     all.set_item("name", &info.name)?;

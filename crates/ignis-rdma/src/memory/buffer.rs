@@ -25,6 +25,10 @@ impl Part {
         self.owner.start.wrapping_add(self.offset)
     }
 
+    fn visible_len(&self) -> usize {
+        if self.owner.is_parents() { 0 } else { self.len }
+    }
+
     fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.len
     }
@@ -47,6 +51,7 @@ impl fmt::Debug for Part {
 /// Bytes on loan from a region that no peer can reach. It dereferences to them.
 ///
 /// Posting it moves it into the queue, and its completion gives it back. Dropping it ends the loan.
+/// In a forked child, a buffer of `SharedMemory` has no bytes.
 #[derive(Debug)]
 pub struct Buffer(pub(super) Part);
 
@@ -76,14 +81,14 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         // SAFETY: the lease is exclusive, no peer can reach the region, and a posted buffer is
         // out of its user's reach until the device has finished with it.
-        unsafe { slice::from_raw_parts(self.0.start(), self.0.len) }
+        unsafe { slice::from_raw_parts(self.0.start(), self.0.visible_len()) }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: the lease is exclusive, no peer can reach the region, and the buffer is not posted.
-        unsafe { slice::from_raw_parts_mut(self.0.start(), self.0.len) }
+        unsafe { slice::from_raw_parts_mut(self.0.start(), self.0.visible_len()) }
     }
 }
 

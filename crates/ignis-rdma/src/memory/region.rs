@@ -35,6 +35,8 @@ pub(super) struct RegionOwner {
     pub access: Access,
     /// Whether the region's parts are buffers, which the CPU reads and writes, or else spans.
     pub lends_buffers: bool,
+    /// Whether a forked child has the very pages that the parent and its device go on using.
+    is_shared: bool,
     pub local_token: u32,
     pub adapter: Adapter,
     pub leases: Mutex<Leases>,
@@ -99,6 +101,7 @@ impl RegionOwner {
             size,
             access,
             lends_buffers: backing.is_some() && access == Access::LOCAL,
+            is_shared: backing == Some(Backing::Shared),
             local_token,
             adapter: adapter.clone(),
             leases: Mutex::new(Leases::new(size)),
@@ -106,6 +109,11 @@ impl RegionOwner {
             registration,
             memory: Some(memory),
         }))
+    }
+
+    /// Whether this is a forked child, in which a buffer would alias the parent's.
+    pub fn is_parents(&self) -> bool {
+        self.is_shared && self.adapter.check_process().is_err()
     }
 
     /// Whether the device may no longer see the bytes that this process sees.

@@ -1,13 +1,17 @@
 //! The kinds of memory that can be registered.
 
-use ignis_memory::PinnedMemory;
+use half::{bf16, f16};
+use ignis_memory::cuda::Pinned;
+use ignis_memory::{PinnedMemory, PooledMemory, SharedMemory};
 use ignis_os::dma::UnforkedPages;
+use ignis_reduce::Element;
 
 use self::sealed::Backing;
 use crate::{Error, Result};
 
-/// Memory that a region can own: [`PinnedMemory`], [`RawMemory`], or a `Vec`, boxed slice or
-/// `&'static mut` slice of any primitive number. Sizes and offsets are always in bytes.
+/// Memory that a region can own: [`PinnedMemory`], [`PooledMemory`], [`SharedMemory`], [`Pinned`], [`RawMemory`],
+/// or a `Vec`, boxed slice or `&'static mut` slice of any primitive number, `f16` or `bf16`. Sizes and offsets
+/// are always in bytes.
 pub trait Memory: sealed::Locate + Send + 'static {}
 
 pub(super) mod sealed {
@@ -16,6 +20,8 @@ pub(super) mod sealed {
     pub enum Backing {
         /// No child gets the pages.
         Unforked,
+        /// A child gets the very same pages, so they are never copied.
+        Shared,
         /// Nothing else lies in the pages.
         OwnPages,
         /// The first and last page may hold other values.
@@ -34,11 +40,11 @@ pub(super) mod sealed {
 }
 
 macro_rules! slices {
-    ($($number:ty)*) => { $(slices!(@ Heap: Vec<$number>, Box<[$number]>, &'static mut [$number]);)* };
-    (@ $backing:ident: $($owner:ty),*) => {$(
-        impl Memory for $owner {}
+    ($($number:ty)*) => { $(slices!(@ Heap: for Vec<$number>, for Box<[$number]>, for &'static mut [$number]);)* };
+    (@ $backing:ident: $($(<$element:ident>)? for $owner:ty),*) => {$(
+        impl$(<$element: Element>)? Memory for $owner {}
         // SAFETY: the value has sole use of a slice of numbers, for which all bit patterns are valid.
-        unsafe impl sealed::Locate for $owner {
+        unsafe impl$(<$element: Element>)? sealed::Locate for $owner {
             const BACKING: Backing = Backing::$backing;
 
             fn locate(&mut self) -> (*mut u8, usize) {
@@ -49,8 +55,11 @@ macro_rules! slices {
     )*};
 }
 
-slices!(u8 i8 u16 i16 u32 i32 u64 i64 f32 f64);
-slices!(@ OwnPages: PinnedMemory);
+slices!(u8 i8 u16 i16 u32 i32 u64 i64 f16 bf16 f32 f64);
+slices!(@ Heap: <T> for Pinned<T>);
+slices!(@ OwnPages: for PinnedMemory, for PooledMemory);
+// Other ranks read it only while a collective borrows it, and a forked child's buffers of it are empty.
+slices!(@ Shared: <T> for SharedMemory<T>);
 
 /// Zeroed pages that a forked child does not get, and which are therefore safe to register on any kernel.
 ///
@@ -89,6 +98,8 @@ pub struct RawMemory {
 
 // SAFETY: `new` requires memory that any thread may use.
 unsafe impl Send for RawMemory {}
+// SAFETY: a shared reference gives no way to the bytes.
+unsafe impl Sync for RawMemory {}
 
 impl RawMemory {
     /// Describes `len` bytes at `start`.

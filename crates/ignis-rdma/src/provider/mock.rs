@@ -7,7 +7,8 @@ use std::time::Duration;
 use ignis_memory::cuda::{self, Allocation, DeviceBuffer, Stream};
 
 use super::{
-    Attempt, ConnectRequest, Device, Listener, Pair, Queue, Registration, Sge, WorkCompletion, WorkRequest,
+    Attempt, ConnectRequest, Device, Listener, Pair, Queue, Registration, Sge, SharedQueue, WorkCompletion,
+    WorkRequest,
 };
 use crate::memory::Backing;
 use crate::waiters::Waiters;
@@ -63,6 +64,10 @@ impl Device for Logged {
         Ok(Arc::new(Logged(self.0.clone(), "queue")))
     }
 
+    fn create_shared_queue(&self, _: usize, _: usize) -> Result<Arc<dyn SharedQueue>> {
+        Ok(Arc::new(Logged(self.0.clone(), "shared queue")))
+    }
+
     fn create_pair(&self, _: super::PairConfig) -> Result<Box<dyn Pair>> {
         Ok(Box::new(Logged(self.0.clone(), "pair")))
     }
@@ -107,7 +112,22 @@ impl Attempt for Mock {
     }
 }
 
+impl SharedQueue for Logged {
+    unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
+        // SAFETY: both traits ask the same of their callers.
+        unsafe { Pair::receive(self, tag, sges) }
+    }
+
+    fn destroy(self: Arc<Self>) -> Result<()> {
+        self.stop()
+    }
+}
+
 impl Pair for Logged {
+    fn number(&self) -> u32 {
+        0
+    }
+
     fn connect(&self, _: SocketAddr, _: super::Setup) -> Result<Box<dyn Attempt>> {
         Ok(Box::new(self.0.clone()))
     }
@@ -221,6 +241,23 @@ fn a_device_that_will_not_stop_keeps_the_memory() {
     drop((qp, region, adapter));
     mock.complete();
     assert!(cq.poll().unwrap().is_none());
+}
+
+#[test]
+fn a_queue_pair_that_will_not_stop_keeps_the_memory_of_its_shared_queue() {
+    let (mock, adapter, cq, _qp, region) = Mock::start();
+    let shared = adapter.create_shared_receive_queue(&cq, 1, 1).unwrap();
+    let sharer = shared.create_queue_pair(&cq, QueuePairOptions::default()).unwrap();
+    shared.receive(region.buffer(8..).unwrap(), 8).unwrap();
+    lock(&mock.0).stuck = true;
+    sharer.flush().unwrap_err();
+    lock(&mock.0).stuck = false;
+    drop(sharer);
+    assert!(shared.flush().unwrap_err().to_string().contains("leaking"));
+    let flushed = cq.poll().unwrap().unwrap();
+    assert_eq!((flushed.id(), flushed.status()), (8, Status::Flushed));
+    assert!(flushed.into_buffer().is_none());
+    assert_eq!(region.buffer(8..).unwrap_err().kind(), ErrorKind::InUse);
 }
 
 #[test]

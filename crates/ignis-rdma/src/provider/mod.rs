@@ -102,6 +102,9 @@ pub(crate) trait Device: Send + Sync {
     /// The provider wakes `waiters` when a completion arrives after [`Queue::arm`].
     fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>>;
 
+    /// This is called only if the adapter has the capability.
+    fn create_shared_queue(&self, depth: usize, sge_count: usize) -> Result<Arc<dyn SharedQueue>>;
+
     /// The queues are this device's. When the connection ends by any cause, the provider flushes
     /// the pair and calls [`Liveness::end`].
     fn create_pair(&self, config: PairConfig) -> Result<Box<dyn Pair>>;
@@ -129,10 +132,23 @@ pub(crate) trait Queue: Any + Send + Sync {
     fn arm(&self) -> Result<()>;
 }
 
+/// A shared receive queue. Posts to it never overlap. A message that finds it empty waits.
+pub(crate) trait SharedQueue: Any + Send + Sync {
+    /// # Safety
+    /// The memory stays valid until the receive has completed or `destroy` has succeeded.
+    unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()>;
+
+    /// This is called once, after its pairs have been destroyed. Success means that the device touches no
+    /// receive's memory again.
+    fn destroy(self: Arc<Self>) -> Result<()>;
+}
+
 /// A completion as the provider reports it. Each queue of a pair completes in the order of posting.
 #[derive(Clone, Copy)]
 pub(crate) struct WorkCompletion {
     pub tag: u64,
+    /// The [`Pair::number`] of the pair that took a shared receive. Other completions may leave it undefined.
+    pub pair: u32,
     pub status: Status,
     pub native: Option<NativeCode>,
     /// The length of a successful receive. Other completions may leave it undefined.
@@ -144,7 +160,7 @@ pub(crate) struct WorkCompletion {
 
 impl WorkCompletion {
     pub fn bare(tag: u64, status: Status, bytes: u32) -> Self {
-        Self { tag, status, native: None, bytes, immediate: None, by_write: false }
+        Self { tag, pair: 0, status, native: None, bytes, immediate: None, by_write: false }
     }
 }
 
@@ -190,6 +206,9 @@ pub(crate) struct WorkRequest<'a> {
 pub(crate) struct PairConfig {
     /// The completion queues of the send queue and of the receive queue.
     pub queues: [Arc<dyn Queue>; 2],
+    pub shared_queue: Option<Arc<dyn SharedQueue>>,
+    /// A number for a provider that has none of its own: see [`Pair::number`].
+    pub number: u32,
     pub options: QueuePairOptions,
     pub liveness: Arc<Liveness>,
 }
@@ -218,6 +237,9 @@ pub(crate) trait Attempt: Send {
 
 /// A queue pair with its connection. Posts to one pair never overlap.
 pub(crate) trait Pair: Send + Sync {
+    /// What tells the pair from the others that complete receives in the same queue.
+    fn number(&self) -> u32;
+
     /// Begins to connect. After a failure, the call may be made again.
     fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>>;
 
@@ -235,6 +257,10 @@ pub(crate) trait Pair: Send + Sync {
 
     /// Ends the connection, if any, and has all requests complete. It does not block, and may be repeated.
     fn disconnect(&self);
+
+    /// After `disconnect`, waits until the shared receives that the pair took have completed, if destroying
+    /// it would lose them.
+    fn release_shared_receives(&self) {}
 
     /// This is called once, after `disconnect`. Success means that the device touches no request's memory
     /// again; on failure that memory is leaked. `drained` says whether every request has completed.
@@ -266,6 +292,17 @@ fn start_or_null(private_data: &[u8]) -> *const u8 {
 
 fn downcast_queue<T: Queue>(queue: Arc<dyn Queue>) -> Arc<T> {
     (queue as Arc<dyn Any + Send + Sync>).downcast().expect("the queue is this provider's")
+}
+
+fn downcast_shared_queue<T: SharedQueue>(queue: Arc<dyn SharedQueue>) -> Arc<T> {
+    (queue as Arc<dyn Any + Send + Sync>).downcast().expect("the queue is this provider's")
+}
+
+/// A shared queue that no pair refers to any more.
+fn last_reference<T>(queue: Arc<T>) -> Result<T> {
+    let in_use =
+        || crate::Error::new(crate::ErrorKind::Provider, "the provider still has one of its queue pairs");
+    Arc::into_inner(queue).ok_or_else(in_use)
 }
 
 fn downcast_request<T: ConnectRequest>(request: Box<dyn ConnectRequest>) -> Box<T> {

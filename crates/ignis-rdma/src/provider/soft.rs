@@ -10,7 +10,7 @@ use ignis_memory::cuda::DeviceMemory;
 
 use super::{
     Attempt, Backend, ConnectRequest, Device, Listener, MAX_SGE, Pair, PairConfig, Queue, Registration,
-    Setup, Sge, Target, Verb, WorkCompletion, WorkRequest,
+    Setup, Sge, SharedQueue, Target, Verb, WorkCompletion, WorkRequest,
 };
 use crate::request_table::Liveness;
 use crate::waiters::Waiters;
@@ -30,6 +30,7 @@ fn describe(name: String, addresses: Vec<IpAddr>) -> AdapterInfo {
         max_read_sge: iwarp::MAX_SGE,
         max_send_depth: iwarp::MAX_QUEUE_DEPTH,
         max_receive_depth: iwarp::MAX_QUEUE_DEPTH,
+        max_shared_receive_depth: iwarp::MAX_QUEUE_DEPTH,
         max_completion_depth: iwarp::MAX_COMPLETION_DEPTH,
         max_inline_bytes: iwarp::MAX_INLINE,
         max_inbound_reads: iwarp::MAX_READS.into(),
@@ -105,7 +106,14 @@ impl Device for SoftDevice {
         Ok(Arc::new(SoftQueue { queue, waiters, armed: Arc::default() }))
     }
 
-    fn create_pair(&self, PairConfig { queues, options, liveness }: PairConfig) -> Result<Box<dyn Pair>> {
+    fn create_shared_queue(&self, depth: usize, sge_count: usize) -> Result<Arc<dyn SharedQueue>> {
+        Ok(Arc::new(self.device.create_shared_receive_queue(depth, sge_count, 0).map_err(convert)?))
+    }
+
+    fn create_pair(&self, config: PairConfig) -> Result<Box<dyn Pair>> {
+        let PairConfig { queues, shared_queue, number, options, liveness } = config;
+        let shared_queue = shared_queue.map(super::downcast_shared_queue::<iwarp::SharedReceiveQueue>);
+        let own = iwarp::Receives::Own { depth: options.recv_depth, sge: options.sge_count };
         let [send, receive] = queues.map(super::downcast_queue::<SoftQueue>);
         let config = iwarp::QueuePairConfig {
             send_queue: &send.queue,
@@ -113,13 +121,13 @@ impl Device for SoftDevice {
             send_depth: options.send_depth,
             send_sge: options.sge_count,
             max_inline: options.inline_bytes,
-            receives: iwarp::Receives::Own { depth: options.recv_depth, sge: options.sge_count },
-            context: 0,
+            receives: shared_queue.as_deref().map_or(own, iwarp::Receives::Shared),
+            context: number.into(),
         };
         let pair = self.device.create_queue_pair(&config).map_err(convert)?;
         let ended = liveness.clone();
         pair.on_disconnect(Box::new(move |_| ended.end()));
-        Ok(Box::new(SoftPair { pair: Arc::new(pair), liveness, address: self.address, options }))
+        Ok(Box::new(SoftPair { pair: Arc::new(pair), number, liveness, address: self.address, options }))
     }
 
     fn listen(&self, port: u16, waiters: Arc<Waiters>) -> Result<Box<dyn Listener>> {
@@ -169,7 +177,8 @@ impl Queue for SoftQueue {
                 iwarp::Status::RemoteError => Status::RemoteError,
                 iwarp::Status::ConnectionLost => Status::TransportError,
             };
-            out.push(WorkCompletion::bare(done.context, status, done.bytes));
+            let pair = done.pair_context as u32;
+            out.push(WorkCompletion { pair, ..WorkCompletion::bare(done.context, status, done.bytes) });
         });
         Ok(())
     }
@@ -187,8 +196,20 @@ impl Queue for SoftQueue {
     }
 }
 
+impl SharedQueue for iwarp::SharedReceiveQueue {
+    unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
+        // SAFETY: the caller keeps the memory until completion or `destroy`, before which every pair has ended.
+        unsafe { self.receive(tag, &list(sges)[..sges.len()]) }.map_err(convert)
+    }
+
+    fn destroy(self: Arc<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
 struct SoftPair {
     pair: Arc<iwarp::QueuePair>,
+    number: u32,
     liveness: Arc<Liveness>,
     address: IpAddr,
     options: QueuePairOptions,
@@ -243,6 +264,10 @@ fn list(sges: &[Sge]) -> [iwarp::Sge; MAX_SGE] {
 }
 
 impl Pair for SoftPair {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
     fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>> {
         let port = iwarp::Port::bind((self.address, 0).into()).map_err(convert)?;
         let (done, outcome) = self.callback();

@@ -8,6 +8,7 @@ mod faults;
 mod futures;
 mod gpu;
 mod objects;
+mod shared_receives;
 mod support;
 mod transfers;
 mod wakers;
@@ -71,9 +72,18 @@ suite! {
         an_adapter_is_listed_and_opens_by_name
         the_stated_limits_can_be_reached_and_not_passed
         a_bad_post_is_refused_with_its_buffers
+        shared_pooled_and_half_precision_memory_is_registered_and_comes_back
         a_region_lends_each_byte_once_and_registers_again
         children_work_on_after_their_parents_are_dropped
         closing_ends_everything_and_loses_nothing
+    }
+    shared_receives {
+        each_message_takes_a_shared_receive_and_names_its_queue_pair
+        a_message_waits_while_the_shared_queue_is_empty
+        a_queue_pair_that_ends_leaves_the_other_receives_posted
+        a_queue_pair_that_ends_within_a_message_strands_no_buffer
+        every_way_to_end_a_shared_queue_returns_its_buffers
+        a_bad_use_of_a_shared_queue_is_refused
     }
     transfers {
         sends_of_every_size_arrive_in_both_directions

@@ -118,3 +118,35 @@ pub fn closing_ends_everything_and_loses_nothing(provider: Provider) {
     assert!(adapter.is_closed() && adapter.raw_handle().is_null());
     assert_eq!([local.deregister().unwrap(), exposed.deregister().unwrap()], [[3; 8], [4; 8]]);
 }
+
+pub fn shared_pooled_and_half_precision_memory_is_registered_and_comes_back(provider: Provider) {
+    let (client, server) = pair(provider);
+    /// Has the client write `bytes` to the start of the server's `memory`.
+    fn written<M: ignis_rdma::Memory>(client: &End, server: &End, memory: M, bytes: &[u8]) -> M {
+        let region = server.adapter.register_memory(memory, Access::REMOTE_WRITE).unwrap();
+        assert_eq!(region.size(), 8);
+        client.qp.write(client.buffer(bytes), region.remote().unwrap(), 1).unwrap();
+        drop(client.done(1));
+        client.tell(server);
+        region.deregister().unwrap()
+    }
+    let (one, two) = (half::f16::ONE, half::bf16::from_f32(2.0));
+    assert_eq!(written(&client, &server, vec![half::f16::ZERO; 4], &one.to_ne_bytes())[0], one);
+    assert_eq!(
+        written(&client, &server, Box::<[_]>::from([half::bf16::ZERO; 4]), &two.to_ne_bytes())[0],
+        two
+    );
+    let shared = ignis_memory::SharedMemory::<f32>::new(2).unwrap();
+    assert_eq!(*written(&client, &server, shared, &3f32.to_ne_bytes()), [3.0, 0.0]);
+    let pool = ignis_memory::PinnedPool::new(1 << 20);
+    assert_eq!(*written(&client, &server, pool.take(8).unwrap(), b"12345678"), *b"12345678");
+
+    // A block goes back to its pool only when the adapter has finished with it.
+    let region = server.adapter.register_memory(pool.take(8).unwrap(), Access::LOCAL).unwrap();
+    server.qp.receive(region.buffer(..).unwrap(), 2).unwrap();
+    drop(region);
+    assert_eq!(pool.idle_bytes(), 0);
+    server.qp.flush().unwrap();
+    drop(server.next());
+    assert_eq!(pool.idle_bytes(), 4096);
+}

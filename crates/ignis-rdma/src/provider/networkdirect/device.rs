@@ -11,8 +11,9 @@ use super::loader::create;
 use super::pair::NdPair;
 use super::queue::NdQueue;
 use super::reactor::Reactor;
+use super::shared_queue::NdSharedQueue;
 use super::status::token_to_number;
-use crate::provider::{Device, Listener, Pair, PairConfig, Queue, Registration};
+use crate::provider::{Device, Listener, Pair, PairConfig, Queue, Registration, SharedQueue};
 use crate::waiters::Waiters;
 use crate::{Access, Error, ErrorKind, Result};
 
@@ -73,6 +74,10 @@ impl Device for NdDevice {
 
     fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>> {
         Ok(Arc::new(NdQueue::new(self.reactor.clone(), depth, waiters)?))
+    }
+
+    fn create_shared_queue(&self, depth: usize, sge_count: usize) -> Result<Arc<dyn SharedQueue>> {
+        Ok(Arc::new(NdSharedQueue::new(self.reactor.clone(), depth, sge_count)?))
     }
 
     fn create_pair(&self, config: PairConfig) -> Result<Box<dyn Pair>> {

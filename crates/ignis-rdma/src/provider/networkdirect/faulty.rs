@@ -48,7 +48,7 @@ impl Faulty {
 fn pair_on(device: &NdDevice, liveness: Arc<Liveness>) -> Box<dyn Pair> {
     let queue = device.create_queue(4, Arc::default()).unwrap();
     let (queues, options) = ([queue.clone(), queue], QueuePairOptions::default());
-    device.create_pair(PairConfig { queues, options, liveness }).unwrap()
+    device.create_pair(PairConfig { queues, shared_queue: None, number: 0, options, liveness }).unwrap()
 }
 
 fn finish(attempt: crate::Result<Box<dyn Attempt>>, liveness: &Liveness) -> crate::Result<Vec<u8>> {
@@ -177,7 +177,15 @@ fn a_provider_that_never_completes_is_named_in_bounded_time() {
     let (queue, liveness) = (device.create_queue(4, Arc::default()).unwrap(), Arc::<Liveness>::default());
     queue.arm().unwrap();
     let (queues, options) = ([queue.clone(), queue], QueuePairOptions::default());
-    let pair = device.create_pair(PairConfig { queues, options, liveness: liveness.clone() }).unwrap();
+    let pair = device
+        .create_pair(PairConfig {
+            queues,
+            shared_queue: None,
+            number: 0,
+            options,
+            liveness: liveness.clone(),
+        })
+        .unwrap();
     let setup = Setup { private_data: &[], timeout: Some(Duration::from_millis(10)) };
     let connecting = finish(pair.connect(device.at(1), setup), &liveness).unwrap_err();
     assert!(liveness.has_ended());

@@ -169,6 +169,7 @@ fn describe(info: &nd::AdapterInfo, name: String, id: u64, address: IpAddr) -> A
         max_read_sge: info.max_read_sge as usize,
         max_send_depth: info.max_initiator_queue_depth as usize,
         max_receive_depth: info.max_receive_queue_depth as usize,
+        max_shared_receive_depth: info.max_shared_receive_queue_depth as usize,
         max_completion_depth: info.max_completion_queue_depth as usize,
         max_inline_bytes: info.max_inline_data_size as usize,
         max_inbound_reads: info.max_inbound_read_limit as usize,

@@ -22,6 +22,8 @@ mod pair;
 mod queue;
 #[cfg(windows)]
 mod reactor;
+#[cfg(windows)]
+mod shared_queue;
 #[cfg_attr(not(any(windows, test)), expect(dead_code, reason = "other systems need only `check`"))]
 pub(crate) mod status;
 #[cfg(windows)]

@@ -11,6 +11,7 @@ use super::connection::Connection;
 use super::device::NdDevice;
 use super::loader::create;
 use super::queue::NdQueue;
+use super::shared_queue::NdSharedQueue;
 use super::status::{check, number_to_token};
 use crate::provider::{
     self, Attempt, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest,
@@ -20,34 +21,49 @@ use crate::{Error, ErrorKind, QueuePairOptions, Result};
 pub struct NdPair {
     pair: IND2QueuePair,
     connection: Arc<Connection>,
+    number: u32,
+    shared_queue: Option<Arc<NdSharedQueue>>,
     _queues: [Arc<NdQueue>; 2],
 }
 
 impl NdPair {
-    pub fn new(device: NdDevice, PairConfig { queues, options, liveness }: PairConfig) -> Result<Self> {
+    pub fn new(device: NdDevice, config: PairConfig) -> Result<Self> {
+        let PairConfig { queues, shared_queue, number, options, liveness } = config;
+        let shared_queue = shared_queue.map(provider::downcast_shared_queue::<NdSharedQueue>);
         let [send, receive] = queues.map(provider::downcast_queue::<NdQueue>);
         let QueuePairOptions { send_depth, recv_depth, sge_count, inline_bytes, read_limit, .. } = options;
+        let [sends, receives, sges, inline] =
+            [send_depth, recv_depth, sge_count, inline_bytes].map(|it| it as u32);
+        let (adapter, context) = (device.reactor.adapter(), number as usize);
+        let (send_cq, recv_cq) = (send.queue.as_raw(), receive.queue.as_raw());
         // SAFETY: `create` passes valid pointers, and the queues are this adapter's.
-        let pair: IND2QueuePair = create("CreateQueuePair", |iid, out| unsafe {
-            device.reactor.adapter().CreateQueuePair(
-                iid,
-                receive.queue.as_raw(),
-                send.queue.as_raw(),
-                0,
-                recv_depth as u32,
-                send_depth as u32,
-                sge_count as u32,
-                sge_count as u32,
-                inline_bytes as u32,
-                out,
-            )
-        })?;
+        let pair: IND2QueuePair = unsafe {
+            match shared_queue.as_ref().map(|shared| shared.queue.as_raw()) {
+                None => create("CreateQueuePair", |iid, out| {
+                    adapter.CreateQueuePair(
+                        iid, recv_cq, send_cq, context, receives, sends, sges, sges, inline, out,
+                    )
+                }),
+                Some(shared) => create("CreateQueuePairWithSrq", |iid, out| {
+                    adapter.CreateQueuePairWithSrq(
+                        iid, recv_cq, send_cq, shared, context, sends, sges, inline, out,
+                    )
+                }),
+            }
+        }?;
         let connection = Arc::new(Connection::new(device, pair.clone(), read_limit as u32, liveness));
-        Ok(Self { pair, connection, _queues: [send, receive] })
+        Ok(Self { pair, connection, number, shared_queue, _queues: [send, receive] })
     }
 }
 
-fn list(sges: &[Sge]) -> [nd::Sge; MAX_SGE] {
+/// Gives up a reference, and returns whether it was the last.
+pub fn release(object: IUnknown) -> bool {
+    let release = object.vtable().Release;
+    // SAFETY: `into_raw` hands over the reference that is released.
+    unsafe { release(object.into_raw()) == 0 }
+}
+
+pub fn list(sges: &[Sge]) -> [nd::Sge; MAX_SGE] {
     let mut list = [nd::Sge::default(); MAX_SGE];
     for (entry, &Sge { start, len, token }) in list.iter_mut().zip(sges) {
         *entry = nd::Sge { buffer: start.cast(), buffer_length: len, memory_region_token: token };
@@ -56,6 +72,10 @@ fn list(sges: &[Sge]) -> [nd::Sge; MAX_SGE] {
 }
 
 impl Pair for NdPair {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
     fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>> {
         Ok(Box::new(NdAttempt::connect(&self.connection, peer, setup)?))
     }
@@ -101,10 +121,11 @@ impl Pair for NdPair {
 
     fn destroy(self: Box<Self>, drained: bool) -> Result<()> {
         self.connection.release();
-        let pair = IUnknown::from(self.pair);
-        let release = pair.vtable().Release;
-        // SAFETY: this gives up our last reference.
-        let is_gone = unsafe { release(pair.into_raw()) } == 0;
+        let is_gone = release(self.pair.into());
+        if !is_gone {
+            // The pair may still be filling a shared receive, so that queue must keep its memory.
+            std::mem::forget(self.shared_queue);
+        }
         if drained || is_gone {
             return Ok(());
         }

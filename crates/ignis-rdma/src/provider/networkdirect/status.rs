@@ -66,6 +66,7 @@ pub fn outcome(result: &RequestResult) -> WorkCompletion {
     };
     let bytes = if status == Status::Success { result.bytes_transferred } else { 0 };
     WorkCompletion {
+        pair: result.queue_pair_context as u32,
         native: native(result.status),
         ..WorkCompletion::bare(result.request_context as u64, status, bytes)
     }

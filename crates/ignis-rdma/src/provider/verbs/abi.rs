@@ -59,9 +59,14 @@ abi! {
         _before: [usize; 11],
         poll_cq: Option<unsafe extern "C" fn(Opaque, c_int, *mut Wc) -> c_int> = "ops.poll_cq",
         req_notify_cq: Option<unsafe extern "C" fn(Opaque, c_int) -> c_int> = "ops.req_notify_cq",
-        _between: [usize; 12],
+        _between: [usize; 7],
+        post_srq_recv: Option<unsafe extern "C" fn(Opaque, *mut RecvWr, *mut *mut RecvWr) -> c_int> = "ops.post_srq_recv",
+        _queue_pair_calls: [usize; 4],
         post_send: Option<unsafe extern "C" fn(*mut Qp, *mut SendWr, *mut *mut SendWr) -> c_int> = "ops.post_send",
         post_recv: Option<unsafe extern "C" fn(*mut Qp, *mut RecvWr, *mut *mut RecvWr) -> c_int> = "ops.post_recv",
+        _after: [usize; 5],
+        _cmd_fd: c_int,
+        async_fd: c_int,
     }
     struct DeviceAttr = whole "ibv_device_attr" {
         _fw_ver: [u8; 64],
@@ -84,7 +89,10 @@ abi! {
         max_qp_init_rd_atom: c_int,
         _max_ee_init_rd_atom: c_int,
         atomic_cap: c_int,
-        _rest: [u32; 15],
+        _between: [c_int; 11],
+        max_srq: c_int,
+        max_srq_wr: c_int,
+        _rest: [u32; 2],
     }
     struct PortAttr = prefix "ibv_port_attr" {
         _before: [u32; 5],
@@ -109,7 +117,7 @@ abi! {
         _qp_context: Opaque,
         send_cq: Opaque,
         recv_cq: Opaque,
-        _srq: Opaque,
+        srq: Opaque,
         max_send_wr: u32 = "cap.max_send_wr",
         max_recv_wr: u32 = "cap.max_recv_wr",
         max_send_sge: u32 = "cap.max_send_sge",
@@ -117,6 +125,16 @@ abi! {
         max_inline_data: u32 = "cap.max_inline_data",
         qp_type: c_int,
         _sq_sig_all: c_int,
+    }
+    struct SrqInitAttr = whole "ibv_srq_init_attr" {
+        _srq_context: Opaque,
+        max_wr: u32 = "attr.max_wr",
+        max_sge: u32 = "attr.max_sge",
+        _srq_limit: u32,
+    }
+    struct AsyncEvent = whole "ibv_async_event" {
+        element: usize,
+        event_type: c_int,
     }
     struct QpAttr = whole "ibv_qp_attr" {
         qp_state: c_int,
@@ -127,7 +145,7 @@ abi! {
         _pkeys_and_draining: [u8; 6],
         max_rd_atomic: u8,
         max_dest_rd_atomic: u8,
-        _min_rnr_timer: u8,
+        min_rnr_timer: u8,
         port_num: u8,
         timeout: u8,
         _rest: [u8; 9],
@@ -165,7 +183,8 @@ abi! {
         _vendor_err: u32,
         byte_len: u32,
         imm_data: u32,
-        _qps: [u32; 2],
+        qp_num: u32,
+        _src_qp: u32,
         wc_flags: u32,
         _rest: [u8; 6],
     }
@@ -190,7 +209,8 @@ abi! {
         initiator_depth: u8,
         _flow_control: u8,
         retry_count: u8,
-        _rnr_retry_count_and_srq: [u8; 2],
+        rnr_retry_count: u8,
+        srq: u8,
         qp_num: u32,
     }
     struct CmEvent = prefix "rdma_cm_event" {
@@ -226,6 +246,7 @@ abi! {
         IBV_SEND_INLINE: u32 = 8,
         IBV_WC_RECV_RDMA_WITH_IMM: u32 = 129,
         IBV_WC_WITH_IMM: u32 = 2,
+        IBV_EVENT_QP_LAST_WQE_REACHED: c_int = 16,
         RDMA_PS_TCP: c_int = 0x106,
         RDMA_CM_EVENT_ADDR_RESOLVED: u32 = 0,
         RDMA_CM_EVENT_ADDR_ERROR: u32 = 1,

@@ -22,6 +22,10 @@ const RESOLVE_TIME: i32 = 10_000;
 /// The least wait for an acknowledgement on a patient queue pair: 4.096 µs times two to this power, which is
 /// 34 s over eight tries. A longer one would also delay the resending of a packet that was merely lost.
 const PATIENT_ACK_TIMEOUT: u8 = 20;
+/// The receiver-not-ready retry count that means no limit.
+const RETRY_FOR_EVER: u8 = 7;
+/// The code for a pause of 0.64 ms before such a retry. The connection manager's default is 655 ms.
+const RETRY_PAUSE: u8 = 12;
 /// InfiniBand's reason for a rejection that the application made.
 const CONSUMER_REJECT: i32 = 28;
 
@@ -34,6 +38,7 @@ pub struct Connection {
     pub qp_num: u32,
     pub read_limit: u8,
     pub is_patient: bool,
+    pub has_shared_receives: bool,
 }
 
 /// One attempt to connect or accept.
@@ -139,7 +144,8 @@ impl Connection {
         Attempt { connection: self.clone(), id: Some(id), events, deadline, awaited, private_data }
     }
 
-    /// The receiver-not-ready retry count stays 0, so a missing receive fails as on other providers.
+    /// The receiver-not-ready retry count is the peer's. As on other providers, a send fails if it finds no
+    /// receive, unless the queue is a shared one.
     fn parameters(&self, private_data: &[u8], (inbound, outbound): (u8, u8)) -> ConnParam {
         ConnParam {
             private_data: crate::provider::start_or_null(private_data),
@@ -147,6 +153,8 @@ impl Connection {
             responder_resources: self.read_limit.min(inbound),
             initiator_depth: self.read_limit.min(outbound),
             retry_count: 7,
+            rnr_retry_count: if self.has_shared_receives { RETRY_FOR_EVER } else { 0 },
+            srq: self.has_shared_receives.into(),
             qp_num: self.qp_num,
             ..ConnParam::default()
         }
@@ -226,6 +234,7 @@ impl Attempt {
             if is_patient && attributes.timeout != 0 {
                 attributes.timeout = attributes.timeout.max(PATIENT_ACK_TIMEOUT);
             }
+            attributes.min_rnr_timer = RETRY_PAUSE;
             self.connection.modify(&mut attributes, mask)?;
         }
         Ok(())

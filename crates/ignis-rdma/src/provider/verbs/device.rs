@@ -13,9 +13,10 @@ use super::cm::{Channel, Id};
 use super::events::Events;
 use super::fork::Protection;
 use super::library::{Library, Owned, locked, made, opening};
+use super::shared_queue::VerbsSharedQueue;
 use super::{listener::VerbsListener, pair::VerbsPair, queue::VerbsQueue};
 use crate::memory::Backing;
-use crate::provider::{Device, Listener, Pair, PairConfig, Queue, Registration};
+use crate::provider::{Device, Listener, Pair, PairConfig, Queue, Registration, SharedQueue};
 use crate::waiters::Waiters;
 use crate::{Access, Error, ErrorKind, Result};
 
@@ -123,6 +124,10 @@ impl Device for VerbsDevice {
 
     fn create_queue(&self, depth: usize, waiters: Arc<Waiters>) -> Result<Arc<dyn Queue>> {
         Ok(Arc::new(VerbsQueue::new(self.0.clone(), depth, waiters)?))
+    }
+
+    fn create_shared_queue(&self, depth: usize, sge_count: usize) -> Result<Arc<dyn SharedQueue>> {
+        Ok(Arc::new(VerbsSharedQueue::new(self.0.clone(), depth, sge_count)?))
     }
 
     fn create_pair(&self, config: PairConfig) -> Result<Box<dyn Pair>> {

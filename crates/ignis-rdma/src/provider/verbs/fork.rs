@@ -45,8 +45,8 @@ impl Protection {
         match self {
             Self::Full => true,
             Self::OrdinaryPages => backing != Backing::Unknown,
-            Self::Withheld => matches!(backing, Backing::Unforked | Backing::OwnPages),
-            Self::None => backing == Backing::Unforked,
+            Self::Withheld => matches!(backing, Backing::Unforked | Backing::Shared | Backing::OwnPages),
+            Self::None => matches!(backing, Backing::Unforked | Backing::Shared),
         }
     }
 }
@@ -59,18 +59,18 @@ pub fn state_by_environment() -> Option<c_int> {
 
 #[test]
 fn only_an_old_kernel_has_pages_withheld_and_heap_memory_is_then_not_trusted() {
-    let all = [Backing::Unforked, Backing::OwnPages, Backing::Heap, Backing::Unknown];
+    let all = [Backing::Unforked, Backing::Shared, Backing::OwnPages, Backing::Heap, Backing::Unknown];
     for (state, kernel, initialized, covered) in [
-        (Some(IBV_FORK_UNNEEDED), (4, 18), None, 4),
-        (Some(IBV_FORK_ENABLED), (5, 4), None, 4),
-        (None, (5, 15), None, 4),
-        (Some(0), (5, 10), None, 3),
-        (Some(0), (5, 8), Some(true), 2),
-        (None, (4, 19), Some(true), 2),
-        (Some(0), (5, 4), Some(false), 1),
+        (Some(IBV_FORK_UNNEEDED), (4, 18), None, 5),
+        (Some(IBV_FORK_ENABLED), (5, 4), None, 5),
+        (None, (5, 15), None, 5),
+        (Some(0), (5, 10), None, 4),
+        (Some(0), (5, 8), Some(true), 3),
+        (None, (4, 19), Some(true), 3),
+        (Some(0), (5, 4), Some(false), 2),
     ] {
         let protection = Protection::arrange(state, kernel, || initialized.expect("there is no need"));
-        let expected: [bool; 4] = std::array::from_fn(|index| index < covered);
+        let expected: [bool; 5] = std::array::from_fn(|index| index < covered);
         assert_eq!(all.map(|backing| protection.covers(backing)), expected, "{state:?} on {kernel:?}");
     }
 }

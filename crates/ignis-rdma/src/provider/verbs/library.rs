@@ -66,6 +66,10 @@ functions! {
         fn ibv_create_qp(Opaque, *mut QpInitAttr) -> *mut Qp;
         fn ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
         fn ibv_destroy_qp(*mut Qp) -> c_int;
+        fn ibv_create_srq(Opaque, *mut SrqInitAttr) -> Opaque;
+        fn ibv_destroy_srq(Opaque) -> c_int;
+        fn ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
+        fn ibv_ack_async_event(*mut AsyncEvent);
     }
     "librdmacm.so.1" {
         fn rdma_get_devices(*mut c_int) -> *mut *mut Context;

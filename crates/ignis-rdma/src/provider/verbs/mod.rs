@@ -13,6 +13,7 @@ mod library;
 mod listener;
 mod pair;
 mod queue;
+mod shared_queue;
 
 use std::ffi::CStr;
 use std::net::IpAddr;
@@ -92,6 +93,7 @@ unsafe fn describe(lib: &Library, context: *mut abi::Context, addresses: Vec<IpA
         max_read_sge: count(device.max_sge_rd).max(1),
         max_send_depth: count(device.max_qp_wr),
         max_receive_depth: count(device.max_qp_wr),
+        max_shared_receive_depth: if device.max_srq > 0 { count(device.max_srq_wr) } else { 0 },
         max_completion_depth: count(device.max_cqe),
         max_inline_bytes,
         // The connection manager has a byte for each, and 255 means "the most".

@@ -9,6 +9,7 @@ use super::connection::Connection;
 use super::device::Domain;
 use super::library::{Owned, Shared, check, locked};
 use super::queue::{RECEIVE, VerbsQueue};
+use super::shared_queue::{Sharer, VerbsSharedQueue};
 use crate::provider::{
     self, Attempt, ConnectRequest, MAX_SGE, Pair, PairConfig, Setup, Sge, Verb, WorkRequest,
 };
@@ -18,6 +19,7 @@ pub struct VerbsPair {
     /// A copy of the pointer, so that posting takes no lock. Only `destroy` makes it invalid.
     qp: Shared<Qp>,
     connection: Arc<Connection>,
+    sharer: Option<Sharer>,
     _queues: [Arc<VerbsQueue>; 2],
     domain: Arc<Domain>,
 }
@@ -37,10 +39,15 @@ pub fn attributes(send_cq: Opaque, recv_cq: Opaque, options: &QueuePairOptions) 
 }
 
 impl VerbsPair {
-    pub fn new(domain: Arc<Domain>, PairConfig { queues, options, liveness }: PairConfig) -> Result<Self> {
+    pub fn new(domain: Arc<Domain>, config: PairConfig) -> Result<Self> {
+        let PairConfig { queues, shared_queue, options, liveness, .. } = config;
+        let shared_queue = shared_queue.map(provider::downcast_shared_queue::<VerbsSharedQueue>);
         let queues = queues.map(provider::downcast_queue::<VerbsQueue>);
         let (lib, mut attributes) =
             (domain.lib, attributes(queues[0].cq.get(), queues[1].cq.get(), &options));
+        if let Some(queue) = &shared_queue {
+            (attributes.srq, attributes.max_recv_wr, attributes.max_recv_sge) = (queue.srq.get(), 0, 0);
+        }
         // SAFETY: the domain and the queues outlive the queue pair, which can be read if it is not null.
         let (qp, qp_num, owned) = unsafe {
             let qp = locked("ibv_create_qp", (lib.ibv_create_qp)(domain.pd.get(), &mut attributes), None)?;
@@ -55,6 +62,7 @@ impl VerbsPair {
             qp_num,
             read_limit,
             is_patient,
+            has_shared_receives: shared_queue.is_some(),
         };
         // In the INIT state the queue pair takes receives. Each region still has its own rights.
         let atomic = if domain.atomics { abi::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
@@ -66,7 +74,8 @@ impl VerbsPair {
         };
         let mask = abi::IBV_QP_STATE | abi::IBV_QP_ACCESS_FLAGS | abi::IBV_QP_PKEY_INDEX | abi::IBV_QP_PORT;
         connection.modify(&mut attributes, mask)?;
-        Ok(Self { qp: Shared(qp), connection: Arc::new(connection), _queues: queues, domain })
+        let sharer = shared_queue.map(|queue| Sharer::new(queue, qp));
+        Ok(Self { qp: Shared(qp), connection: Arc::new(connection), sharer, _queues: queues, domain })
     }
 }
 
@@ -76,6 +85,12 @@ fn list(sges: &[Sge]) -> [abi::Sge; MAX_SGE] {
         *entry = abi::Sge { addr: sge.start.expose_provenance() as u64, length: sge.len, lkey: sge.token };
     }
     list
+}
+
+/// Has `post` pass a receive to the driver.
+pub fn with_receive<T>(tag: u64, sges: &[Sge], post: impl FnOnce(&mut RecvWr) -> T) -> T {
+    let (mut list, wr_id, num_sge) = (list(sges), tag | RECEIVE, sges.len() as i32);
+    post(&mut RecvWr { wr_id, sg_list: list.as_mut_ptr(), num_sge, ..RecvWr::default() })
 }
 
 fn request(work: &WorkRequest) -> SendWr {
@@ -110,6 +125,10 @@ fn request(work: &WorkRequest) -> SendWr {
 }
 
 impl Pair for VerbsPair {
+    fn number(&self) -> u32 {
+        self.connection.qp_num
+    }
+
     fn connect(&self, peer: SocketAddr, setup: Setup) -> Result<Box<dyn Attempt>> {
         let local = SocketAddr::new(self.domain.bound_id.local_addr().ip(), 0);
         self.connection.connect(&self.domain.events, [local, peer], setup)
@@ -128,18 +147,23 @@ impl Pair for VerbsPair {
     }
 
     unsafe fn receive(&self, tag: u64, sges: &[Sge]) -> Result<()> {
-        let (mut list, post) = (list(sges), self.domain.calls().post_recv.expect("every driver posts"));
-        let (wr_id, num_sge) = (tag | RECEIVE, sges.len() as i32);
-        let mut request = RecvWr { wr_id, sg_list: list.as_mut_ptr(), num_sge, ..RecvWr::default() };
+        let post = self.domain.calls().post_recv.expect("every driver posts");
         // SAFETY: the queue pair is live, and the caller keeps the memory valid.
-        check("ibv_post_recv", unsafe { post(self.qp.0, &mut request, &mut null_mut()) })
+        let post = |request: &mut _| unsafe { post(self.qp.0, request, &mut null_mut()) };
+        check("ibv_post_recv", with_receive(tag, sges, post))
     }
 
     fn disconnect(&self) {
         self.connection.end();
     }
 
-    fn destroy(self: Box<Self>, _: bool) -> Result<()> {
+    fn release_shared_receives(&self) {
+        self.sharer.iter().for_each(Sharer::wait_for_last_receive);
+    }
+
+    fn destroy(mut self: Box<Self>, _: bool) -> Result<()> {
+        // The queue pair's address may be used again as soon as it is destroyed.
+        let _shared_queue = self.sharer.take().map(|sharer| sharer.queue.clone());
         // On iWARP the identifier holds a reference to the queue pair, so it is destroyed first.
         let id = lock(&self.connection.id).take();
         drop(id);

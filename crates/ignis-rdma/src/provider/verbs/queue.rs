@@ -87,6 +87,7 @@ fn outcome(wc: &Wc) -> WorkCompletion {
             if is_receive && name == "IBV_WC_LOC_QP_OP_ERR" { Status::ReceiveTooSmall } else { status };
         // The other fields mean nothing after a failure.
         return WorkCompletion {
+            pair: wc.qp_num,
             native: Some(NativeCode { name, value: wc.status }),
             ..WorkCompletion::bare(tag, status, 0)
         };
@@ -95,6 +96,7 @@ fn outcome(wc: &Wc) -> WorkCompletion {
     WorkCompletion {
         immediate: (is_receive && wc.wc_flags & abi::IBV_WC_WITH_IMM != 0)
             .then_some(u32::from_be(wc.imm_data)),
+        pair: wc.qp_num,
         by_write: wc.opcode == abi::IBV_WC_RECV_RDMA_WITH_IMM,
         ..WorkCompletion::bare(tag, status, wc.byte_len)
     }
