@@ -7,6 +7,7 @@ pub use crate::bootstrap::harness::bootstrap;
 pub use crate::endpoint::harness::session;
 pub use crate::membership::harness::control;
 pub use crate::net::harness::records;
+pub use crate::transfer::harness::transfers;
 pub use crate::transport::segments;
 
 /// The values at the start of `bytes`, up to the first that cannot be read.
@@ -54,6 +55,11 @@ mod tests {
     #[test]
     fn segments_survive_random_bytes() {
         survives_random_bytes(super::segments);
+    }
+
+    #[test]
+    fn transfers_survive_random_bytes() {
+        survives_random_bytes(super::transfers);
     }
 
     #[test]

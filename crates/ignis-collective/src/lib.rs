@@ -44,6 +44,8 @@ mod runtime;
 
 mod gpu;
 
+pub mod transfer;
+
 #[doc(hidden)]
 pub mod dynamic;
 
@@ -58,8 +60,9 @@ pub use api::buffer::{Buffer, BufferMut, Buffers, OwnedBuffer, OwnedBuffers};
 pub use api::builder::Builder;
 pub use api::communicator::{AbortHandle, Communicator, Shrunk};
 pub use api::messages::Group;
-pub use api::pending::{Failed, Pending};
+pub use api::pending::Pending;
 pub use base::error::{Error, ErrorKind, Result};
+pub use base::failed::Failed;
 use base::lock;
 pub use bootstrap::UniqueId;
 pub use half::{bf16, f16};

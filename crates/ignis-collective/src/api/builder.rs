@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use crate::base::settings::Token;
+use crate::transfer::Agent;
 use crate::{Communicator, Result, Transport, UniqueId, dynamic};
 
-/// Makes a [`Communicator`]. An option that is not set comes from its environment variable.
+/// Makes a [`Communicator`] or an [`Agent`]. An option that is not set comes from its environment variable.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder {
@@ -126,9 +127,23 @@ impl Builder {
         Ok(self.options.local(size)?.into_iter().map(Communicator::new).collect())
     }
 
+    /// As [`Agent::new`], with these settings. Errors call the agent by `name`, which may be empty.
+    pub fn agent(&self, name: &str) -> Result<Agent> {
+        Agent::start(name, self.options.settings()?)
+    }
+
     #[doc(hidden)]
     pub fn dynamic(&self) -> &dynamic::Options {
         &self.options
+    }
+}
+
+impl Agent {
+    /// Starts an agent with no name, whose settings come from the environment. [`Builder::agent`] takes others.
+    ///
+    /// It listens on `IGNIS_INTERFACE`, or else on every address.
+    pub fn new() -> Result<Self> {
+        Builder::default().agent("")
     }
 }
 

@@ -3,7 +3,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use crate::dynamic::{self, Work};
-use crate::{Communicator, Error, Received, Result};
+use crate::{Communicator, Failed, Received, Result};
 
 /// A call in flight, which owns its buffers `B` and advances without being waited for.
 ///
@@ -15,15 +15,6 @@ pub struct Pending<B: Send + 'static, T = B> {
     /// This is `None` once the buffers have been handed back.
     buffers: Option<B>,
     output: fn(B, Received) -> T,
-}
-
-/// An error, and the buffers of the call that it ended. `?` turns it into an [`Error`].
-#[non_exhaustive]
-pub struct Failed<B> {
-    /// What went wrong.
-    pub error: Error,
-    /// An input that is not also the output is unchanged.
-    pub buffers: B,
 }
 
 impl Communicator {
@@ -90,23 +81,3 @@ impl<B: Send + 'static, T> fmt::Debug for Pending<B, T> {
         formatter.debug_struct("Pending").field("is_done", &self.is_done()).finish_non_exhaustive()
     }
 }
-
-impl<B> From<Failed<B>> for Error {
-    fn from(failed: Failed<B>) -> Self {
-        failed.error
-    }
-}
-
-impl<B> fmt::Debug for Failed<B> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, formatter)
-    }
-}
-
-impl<B> fmt::Display for Failed<B> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, formatter)
-    }
-}
-
-impl<B> std::error::Error for Failed<B> {}

@@ -34,10 +34,24 @@ pub enum ErrorKind {
     System,
     /// Too few ranks could be reached for this side to go on after a shrink.
     NoMajority,
+    /// The agent at the other end of a transfer has closed, died or fallen silent.
+    PeerLost,
+    /// The bytes are not a ticket, or not one that its agent has given out.
+    InvalidTicket,
+    /// The ticket's region has been revoked.
+    Revoked,
+    /// A piece or a range does not lie inside its region.
+    OutOfBounds,
+    /// The ticket lacks the right for this transfer, or the memory cannot be written.
+    AccessDenied,
+    /// Some of the bytes are taken back, viewed, or in a transfer of this process's.
+    InUse,
+    /// The transfer was cancelled.
+    Cancelled,
 }
 
 impl ErrorKind {
-    const ALL: [Self; 10] = {
+    const ALL: [Self; 17] = {
         use ErrorKind::*;
         [
             InvalidArgument,
@@ -50,6 +64,13 @@ impl ErrorKind {
             Connection,
             System,
             NoMajority,
+            PeerLost,
+            InvalidTicket,
+            Revoked,
+            OutOfBounds,
+            AccessDenied,
+            InUse,
+            Cancelled,
         ]
     };
 }

@@ -5,6 +5,7 @@
 pub mod clock;
 mod conversions;
 pub mod error;
+pub mod failed;
 pub mod log;
 pub mod naming;
 pub mod settings;

@@ -71,6 +71,13 @@ impl Settings {
         unreadable("IGNIS_ENCRYPT", "1", remedy)
     }
 
+    /// These settings, with another choice for one that [`parse`](Self::parse) reads.
+    pub fn with(&self, name: &'static str, value: &str) -> Self {
+        let mut changed = self.clone();
+        changed.chosen.insert(name, value.into());
+        changed
+    }
+
     /// What the builder was given for a setting.
     pub fn chosen(&self, name: &str) -> Option<&OsStr> {
         self.chosen.get(name).map(OsString::as_os_str)
@@ -93,7 +100,7 @@ impl Settings {
 
 pub(crate) const USUAL_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below this, ordinary scheduling delays would pass for lost ranks.
-const SHORTEST_PEER_TIMEOUT: Duration = Duration::from_millis(100);
+pub(crate) const SHORTEST_PEER_TIMEOUT: Duration = Duration::from_millis(100);
 /// Longer waits are as good as endless, and could overflow a clock.
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(100 * 365 * 86400);
 

@@ -168,6 +168,7 @@ impl Client<'_> {
             is_local: domains.iter().filter(|&&domain| domain == domains[rank]).count() > 1,
             binding: self.or_tell(binding)?,
             is_encrypted: settings.encrypt,
+            agent: None,
         };
         let port = self.or_tell(Port::reserve(options, &settings, self.size, key))?;
         let members = self.round(&(port.address().clone(), port.number))?;

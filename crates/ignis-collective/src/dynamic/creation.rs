@@ -33,7 +33,7 @@ impl Options {
         (settings, problem)
     }
 
-    pub(super) fn settings(&self) -> Result<Settings> {
+    pub(crate) fn settings(&self) -> Result<Settings> {
         let (settings, problem) = self.resolve();
         problem.map(|()| settings)
     }

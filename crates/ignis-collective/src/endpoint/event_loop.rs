@@ -12,10 +12,11 @@ use ignis_os::doorbell::Watch;
 use super::dialing::PROBE;
 use super::frame::{Frame, PortFrame};
 use super::interface::Interface;
+use super::pairs::{Applicant, CONNECTOR, Role};
 use super::peer::Peer;
 use super::port::LINGER;
 use super::thread::Endpoint;
-use super::{Event, Listener, Periodic, Roster, Service};
+use super::{Event, Listener, Periodic, PortWaker, Roster, Service};
 use crate::Error;
 use crate::base::clock::RunningClock;
 use crate::base::lock;
@@ -32,6 +33,7 @@ pub enum Command {
     /// The sender is dropped once the port is reserved.
     Reserve(u32, Arc<Interface>, Key, mpsc::Sender<()>),
     Open(u32, Arc<Roster>, Box<dyn Service>, Waker),
+    Assign(u32, Role),
     Wake(u32),
     /// The sender is dropped once the port has closed.
     Close(u32, mpsc::Sender<()>),
@@ -56,6 +58,7 @@ pub enum Task {
 pub struct PortState {
     pub interface: Arc<Interface>,
     pub key: Key,
+    pub role: Role,
     pub open: Option<OpenPort>,
     /// The hellos that came while it was only reserved, each with its peer's key.
     pub early: Vec<(usize, PortFrame)>,
@@ -89,6 +92,7 @@ pub struct LoopState {
     /// The hosts that have accepted a dial, and so have no firewall that refuses them all.
     pub reached: BTreeSet<IpAddr>,
     pub call_backs: Vec<CallBack>,
+    pub applicants: Vec<Applicant>,
     /// When each task is due, in both orders.
     agenda: BTreeSet<(Duration, Task)>,
     due: BTreeMap<Task, Duration>,
@@ -142,8 +146,9 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         let (ports, agenda, due, interfaces, listeners, periodic, peers, peer_keys) = Default::default();
-        let (reached, call_backs) = Default::default();
-        let context = LoopState { endpoint, now: Duration::ZERO, ports, reached, call_backs, agenda, due };
+        let (reached, call_backs, applicants) = Default::default();
+        let context =
+            LoopState { endpoint, now: Duration::ZERO, ports, reached, call_backs, applicants, agenda, due };
         let (clock, limit) = (RunningClock::new(), Duration::ZERO);
         Self { context, clock, limit, next_key: 0, interfaces, listeners, periodic, peers, peer_keys }
     }
@@ -204,6 +209,7 @@ impl EventLoop {
                 let port = PortState {
                     interface,
                     key,
+                    role: Role::Member,
                     open: None,
                     early,
                     contacts,
@@ -218,6 +224,11 @@ impl EventLoop {
                 port.open = Some(OpenPort { roster, waker, service });
                 self.replay_early(number, Vec::new());
                 self.context.schedule(Task::Port(number), now);
+            }
+            Command::Assign(number, role) => {
+                if let Some(port) = self.context.ports.get_mut(&number) {
+                    port.role = role;
+                }
             }
             Command::Wake(number) => self.context.schedule(Task::Port(number), now),
             Command::Close(number, waiter) => self.close(number, waiter),
@@ -308,6 +319,7 @@ impl EventLoop {
                 None => self.remove_peer(key, ""),
             }
             std::mem::take(&mut self.context.call_backs).into_iter().for_each(|it| self.route(it));
+            std::mem::take(&mut self.context.applicants).into_iter().for_each(|it| self.admit(it));
         } else if let Some((interface, _)) = self.interfaces.get(&key).cloned() {
             let mut acceptor = lock(&interface.acceptor);
             let own_port = |number| {
@@ -331,7 +343,9 @@ impl EventLoop {
             }
             for incoming in incoming {
                 let hello = incoming.hello;
-                if hello.to != interface.address.id {
+                if hello.to != interface.address.id
+                    || interface.options.is_encrypted && !incoming.is_private()
+                {
                     incoming.deny();
                 } else if hello.purpose == PROBE {
                     drop(incoming.accept());
@@ -354,6 +368,28 @@ impl EventLoop {
             self.context.schedule(task, now + work.run());
             self.periodic.insert(key, Arc::downgrade(&work));
         }
+    }
+
+    /// Opens a new port for a peer that has connected to a listening one.
+    fn admit(&mut self, Applicant { listening_port, peer, address, port, introduction }: Applicant) {
+        let Some(applicant) = self.peers.get(&peer) else { return };
+        let is_itself = address.id == applicant.id;
+        let is_usable = |state: &&PortState| {
+            is_itself && state.closing_until.is_none() && Arc::ptr_eq(&state.interface, &applicant.interface)
+        };
+        let number = self.context.endpoint.next_port();
+        let admitted = self.context.ports.get(&listening_port).filter(is_usable).and_then(|state| {
+            let Role::Listening(admission) = &state.role else { return None };
+            let new = PortWaker::new(&self.context.endpoint, number);
+            let opening = admission.admit(new, (Arc::new(address), port), &introduction)?;
+            Some((Arc::clone(&state.interface), state.key, opening))
+        });
+        let Some((interface, key, (roster, service, waker))) = admitted else {
+            return self.with_peer(peer, |peer, _| peer.send(Frame::Port(port, PortFrame::Closed)));
+        };
+        self.obey(Command::Reserve(number, interface, key, mpsc::channel().0));
+        self.obey(Command::Open(number, roster, service, waker));
+        self.replay_early(number, vec![(peer, PortFrame::Hello { port, rank: CONNECTOR })]);
     }
 
     /// Every rank is connected to those a power of two away, so each step can halve the distance to the callee.

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::InterfaceAddress;
 use crate::transport::Lane;
 
 #[derive(Serialize, Deserialize)]
@@ -37,4 +38,10 @@ pub enum PortFrame {
     Close(u32),
     /// The port that the receiver has written to no longer talks to it.
     Closed,
+    /// In place of `Hello`, for a listening port. The `Hello` that answers it comes from a new port.
+    Connect {
+        port: u32,
+        address: Box<InterfaceAddress>,
+        introduction: Vec<u8>,
+    },
 }

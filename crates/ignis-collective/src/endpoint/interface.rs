@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use ignis_os::liveness::LivenessEvent;
+use ignis_os::liveness::{LivenessEvent, LivenessWatch};
 use ignis_os::local;
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,7 @@ use crate::base::naming::Location;
 use crate::base::settings::Settings;
 use crate::base::{lock, random};
 use crate::net::{Acceptor, Binding, Listeners};
-use crate::transport::{self, Sleeper, Transport};
+use crate::transport::{self, Sleeper, TRANSPORTS, Transport};
 use crate::{Error, Result};
 
 /// What a rank needs of an interface. Ranks with equal options and equal transport settings share one.
@@ -25,6 +25,8 @@ pub(crate) struct InterfaceOptions {
     pub binding: Option<Binding>,
     /// Whether its TCP connections are encrypted.
     pub is_encrypted: bool,
+    /// The random number of the agent that it is for. Whoever has a ticket can dial that one, so it is never shared.
+    pub agent: Option<u128>,
 }
 
 /// How peers reach an interface.
@@ -41,6 +43,18 @@ pub(crate) struct InterfaceAddress {
 impl InterfaceAddress {
     pub fn local_name(&self) -> String {
         format!("ignis-rank-{:032x}", self.id)
+    }
+
+    /// Whether this process can open its local socket, given that it is on this host.
+    pub fn is_visible(&self) -> bool {
+        // On Windows, the names of other users and sessions are hidden.
+        cfg!(unix) || LivenessWatch::of_event(self.local_name()).is_some()
+    }
+
+    /// Whether it has a transport that needs shared memory, or one that does not.
+    pub fn has_transport(&self, needs_shared_memory: bool) -> bool {
+        let mut open = TRANSPORTS.iter().zip(&self.transports).filter(|(_, address)| address.is_some());
+        open.any(|(factory, _)| factory.needs_shared_memory() == needs_shared_memory)
     }
 }
 
@@ -66,7 +80,9 @@ impl Interface {
             },
             Listeners::default(),
         );
-        let advertised = options.binding.as_ref().map_or(&[][..], |binding| &binding.advertised);
+        // An agent has queue pairs of its own, and RDMA is not opened without an address.
+        let binding = options.binding.as_ref().filter(|_| options.agent.is_none());
+        let advertised = binding.map_or(&[][..], |binding| &binding.advertised);
         let transports = transport::open(settings, advertised, ranks)?;
         address.transports = transports.iter().map(|it| it.as_ref().map(|it| it.address())).collect();
         if options.is_local {

@@ -1,10 +1,10 @@
-//! The process's one endpoint: the listeners, connections, heartbeats and thread that all its communicators share.
+//! The process's one endpoint: the listeners, connections, heartbeats and thread that its communicators and agents share.
 //!
 //! ```text
 //! endpoint     one for each process, with one thread
 //!   Interface  listeners and open transports; a process has one unless its communicators differ in settings
 //!     Peer     another process: one control connection, and one data connection for each transport in use
-//!     Port     one rank of one communicator, known to its peers by a number, as a TCP port is
+//!     Port     one rank of one communicator, or one end of a pair of agents, known by a number as in TCP
 //! ```
 //!
 //! A port costs no descriptor, and making one takes no exchange with any peer. The endpoint knows nothing of
@@ -22,6 +22,7 @@ mod frame;
 pub mod harness;
 mod interface;
 mod links;
+mod pairs;
 mod paths;
 mod peer;
 mod port;
@@ -35,9 +36,8 @@ use std::time::Duration;
 
 pub use self::background::park_endpoint_thread;
 pub(crate) use self::background::{Listener, Periodic};
-#[cfg(any(test, fuzzing))]
-pub(crate) use self::interface::InterfaceAddress;
-pub(crate) use self::interface::{InterfaceOptions, SleeperPool};
+pub(crate) use self::interface::{InterfaceAddress, InterfaceOptions, SleeperPool};
+pub(crate) use self::pairs::{Admission, CONNECTOR, LISTENER, Opening};
 pub(crate) use self::port::{Port, PortWaker};
 pub(crate) use self::roster::Roster;
 pub(crate) use self::thread::Lease;

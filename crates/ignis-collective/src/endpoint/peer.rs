@@ -13,10 +13,11 @@ use ignis_os::liveness::LivenessWatch;
 
 use super::control::{ControlConnection, Loss};
 use super::dialing::{CONTROL, Dialer, SENTINEL};
-use super::event_loop::{CallBack, LoopState};
+use super::event_loop::{CallBack, LoopState, PortState};
 use super::frame::{Frame, PortFrame};
 use super::interface::Interface;
 use super::links::Links;
+use super::pairs::{Applicant, Role};
 use super::sentinel::Sentinel;
 use super::session::Arrival;
 use super::{Action, Event, PeerEvent};
@@ -177,12 +178,15 @@ impl Peer {
     }
 
     fn send_hello(&mut self, port: u32, context: &LoopState) {
-        if let Some(open) = context.ports.get(&port).and_then(|state| state.open.as_ref()) {
-            self.send(Frame::Port(
-                self.contacts[&port].port,
-                PortFrame::Hello { port, rank: open.roster.rank },
-            ));
-        }
+        let Some(PortState { open: Some(open), role, .. }) = context.ports.get(&port) else { return };
+        let hello = match role {
+            Role::Connecting(introduction) => {
+                let address = Box::new((*self.interface.address).clone());
+                PortFrame::Connect { port, address, introduction: introduction.clone() }
+            }
+            _ => PortFrame::Hello { port, rank: open.roster.rank },
+        };
+        self.send(Frame::Port(self.contacts[&port].port, hello));
     }
 
     /// Drops the contact of a local port that has closed.
@@ -274,6 +278,16 @@ impl Peer {
         let rank = self.contacts.get(&port).map(|contact| contact.rank);
         match (frame, rank) {
             (PortFrame::Hello { port: remote, rank }, _) => self.receive_hello(port, remote, rank, context),
+            (PortFrame::Connect { port: remote, address, introduction }, _) => {
+                let (peer, address) = (self.key, *address);
+                context.applicants.push(Applicant {
+                    listening_port: port,
+                    peer,
+                    address,
+                    port: remote,
+                    introduction,
+                })
+            }
             (PortFrame::Close(remote), _) => {
                 self.send(Frame::Port(remote, PortFrame::Closed));
                 self.end_contact(port, PeerEvent::Closed, context);
@@ -301,7 +315,8 @@ impl Peer {
             Some(state) if state.closing_until.is_some() => self.contacts.contains_key(&port),
             Some(state) => {
                 let member = state.open.as_ref().and_then(|open| open.roster.members.get(rank));
-                member.is_some_and(|(address, port)| (address.id, *port) == (self.id, remote))
+                let is_answer = matches!(state.role, Role::Connecting(_)) && self.unanswered.contains(&port);
+                member.is_some_and(|(address, port)| address.id == self.id && (*port == remote || is_answer))
             }
             None => false,
         };
@@ -310,8 +325,9 @@ impl Peer {
         }
         self.contact(port, rank, context);
         self.unanswered.remove(&port);
-        let Some(Contact { waiting, .. }) = self.contacts.get_mut(&port) else { return };
-        for frame in waiting.take().into_iter().flatten() {
+        let Some(contact) = self.contacts.get_mut(&port) else { return };
+        contact.port = remote;
+        for frame in contact.waiting.take().into_iter().flatten() {
             self.send(Frame::Port(remote, frame));
         }
     }

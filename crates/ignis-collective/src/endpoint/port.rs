@@ -21,7 +21,7 @@ pub const LINGER: Duration = Duration::from_millis(250);
 pub(crate) struct Port {
     pub number: u32,
     key: Key,
-    interface: Arc<Interface>,
+    pub(super) interface: Arc<Interface>,
     lease: Lease,
 }
 
@@ -69,7 +69,7 @@ impl Port {
     }
 
     pub fn waker(&self) -> PortWaker {
-        PortWaker { endpoint: Arc::downgrade(&self.lease.endpoint), port: self.number }
+        PortWaker::new(&self.lease.endpoint, self.number)
     }
 }
 
@@ -87,10 +87,27 @@ impl Drop for Port {
 /// Makes the endpoint thread call a port's service. It holds nothing open.
 pub(crate) struct PortWaker {
     endpoint: Weak<Endpoint>,
-    port: u32,
+    pub port: u32,
 }
 
 impl PortWaker {
+    pub(super) fn new(endpoint: &Arc<Endpoint>, port: u32) -> Self {
+        Self { endpoint: Arc::downgrade(endpoint), port }
+    }
+
+    /// One that belongs to no endpoint.
+    #[cfg(any(test, fuzzing))]
+    pub fn detached() -> Self {
+        Self { endpoint: Weak::new(), port: 0 }
+    }
+
+    /// Closes a port that no [`Port`] holds. `closed` is dropped once that is done.
+    pub fn close(&self, closed: mpsc::Sender<()>) {
+        if let Some(endpoint) = self.endpoint.upgrade() {
+            endpoint.send(Command::Close(self.port, closed));
+        }
+    }
+
     pub fn wake(&self) {
         if let Some(endpoint) = self.endpoint.upgrade() {
             endpoint.send(Command::Wake(self.port));

@@ -62,6 +62,11 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
+    /// Whether what follows stays on this host, or is encrypted.
+    pub fn is_private(&self) -> bool {
+        self.channel.is_local || self.hello.is_encrypted
+    }
+
     pub fn accept(mut self) -> Channel {
         let [own, far] = self.channel.socket.ports();
         self.channel.is_direct = self.hello.ports == [far, own];

@@ -156,11 +156,16 @@ fn await_detector(state: &State) {
     }
 }
 
-/// Has the communicator's messages delivered if the process exits while it is open.
-pub(super) fn deliver_at_exit(executor: &Arc<Executor>) {
+/// Has [`say_goodbye`] run when the process exits.
+pub fn say_goodbye_at_exit() {
     static AT_EXIT: ForkSafe<OnceLock<()>> = ForkSafe::new(OnceLock::new());
     AT_EXIT.get_or_init(|| ignis_os::process::at_exit(say_goodbye));
     ignis_os::exit::at_abrupt_exit(say_goodbye);
+}
+
+/// Has the communicator's messages delivered if the process exits while it is open.
+pub(super) fn deliver_at_exit(executor: &Arc<Executor>) {
+    say_goodbye_at_exit();
     let mut all = lock(&ALL);
     if all.len() == all.capacity() {
         all.retain(|other| other.strong_count() > 0);

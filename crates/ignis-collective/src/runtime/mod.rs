@@ -17,7 +17,8 @@ mod state;
 mod status;
 
 pub use communicator::HostCommunicator;
-pub use delivery::say_goodbye;
+pub use delivery::{say_goodbye, say_goodbye_at_exit};
+pub use engine::YieldPolicy;
 pub use executor::{CallHandle, Executor};
 pub use joining::Joining;
 pub use reshape::{ShrinkOptions, Survivors};

@@ -117,6 +117,12 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Queues a copy of all of `source`, which is on the same GPU, to element `offset`.
     pub fn copy_from(&mut self, stream: &Stream, source: &Self, offset: usize) -> Result<()> {
+        self.overwrite(stream, source, offset)
+    }
+
+    /// As [`copy_from`](Self::copy_from), for a caller that has its own way to keep other users out.
+    #[doc(hidden)]
+    pub fn overwrite(&self, stream: &Stream, source: &Self, offset: usize) -> Result<()> {
         let (from, bytes) = (source.device_ptr(), source.memory.size());
         let to = self.address_of(offset, bytes)?;
         source.using(stream, || {

@@ -1,8 +1,9 @@
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::unix::fs::MetadataExt;
 
-use super::{CpuQuota, Fingerprint};
+use smallvec::SmallVec;
+
+use super::{CpuQuota, Fingerprint, Part};
 use crate::cgroup::Cgroups;
 
 #[derive(Debug)]
@@ -13,18 +14,19 @@ impl Process {
         Ok(Self(id as libc::pid_t))
     }
 
-    pub fn read(
-        &self,
-        address: u64,
-        into: &mut [MaybeUninit<u8>],
-        fingerprint: Fingerprint,
-    ) -> io::Result<()> {
-        let range = |start: u64, len| libc::iovec { iov_base: start as _, iov_len: len };
+    /// # Safety
+    /// Each part's destination may be written.
+    pub unsafe fn read(&self, parts: &[Part], fingerprint: Fingerprint) -> io::Result<()> {
         let mut seen = !fingerprint.value;
-        let local = [range(into.as_mut_ptr() as u64, into.len()), range(&raw mut seen as u64, 8)];
-        let remote = [range(address, into.len()), range(fingerprint.address, 8)];
-        // SAFETY: the kernel writes only to `into` and `seen`, and checks the remote ranges itself.
-        if unsafe { libc::process_vm_readv(self.0, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } < 0 {
+        let last = Part { from: fingerprint.address, to: (&raw mut seen).cast(), len: 8 };
+        let ranges = |start: fn(&Part) -> u64| -> SmallVec<[_; 4]> {
+            let range = |part| libc::iovec { iov_base: start(part) as _, iov_len: part.len };
+            parts.iter().chain([&last]).map(range).collect()
+        };
+        let (local, remote) = (ranges(|part| part.to as u64), ranges(|part| part.from));
+        let count = local.len() as _;
+        // SAFETY: the kernel writes only to the destinations and `seen`, and checks the remote ranges itself.
+        if unsafe { libc::process_vm_readv(self.0, local.as_ptr(), count, remote.as_ptr(), count, 0) } < 0 {
             return Err(io::Error::last_os_error());
         }
         // A short read stops before the fingerprint, so this covers it too.

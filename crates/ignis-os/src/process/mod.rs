@@ -20,6 +20,20 @@ pub struct Fingerprint {
     pub value: u64,
 }
 
+/// Bytes to copy from an address in another process to one in this.
+#[derive(Clone, Copy, Debug)]
+pub struct Part {
+    /// The address in the other process.
+    pub from: u64,
+    /// The address here.
+    pub to: *mut u8,
+    /// How many bytes.
+    pub len: usize,
+}
+
+/// Linux takes 1,024 ranges in a call, and one is the fingerprint's.
+pub const MOST_PARTS: usize = 1023;
+
 impl Process {
     /// The process with this id.
     pub fn open(id: u32) -> io::Result<Self> {
@@ -33,7 +47,18 @@ impl Process {
         into: &mut [MaybeUninit<u8>],
         fingerprint: Fingerprint,
     ) -> io::Result<()> {
-        self.0.read(address, into, fingerprint)
+        let part = Part { from: address, to: into.as_mut_ptr().cast(), len: into.len() };
+        // SAFETY: the part is `into`, which is borrowed exclusively.
+        unsafe { self.0.read(&[part], fingerprint) }
+    }
+
+    /// As [`read`](Self::read), for up to [`MOST_PARTS`] ranges at once.
+    ///
+    /// # Safety
+    /// Each part's destination may be written.
+    pub unsafe fn read_parts(&self, parts: &[Part], fingerprint: Fingerprint) -> io::Result<()> {
+        // SAFETY: the caller vouches for the destinations.
+        unsafe { self.0.read(parts, fingerprint) }
     }
 }
 

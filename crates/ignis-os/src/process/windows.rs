@@ -1,5 +1,4 @@
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::windows::io::AsRawHandle;
 use std::ptr::null_mut;
 
@@ -15,7 +14,7 @@ use windows_sys::Win32::System::Threading::{
     OpenProcess, PROCESS_DUP_HANDLE, PROCESS_VM_READ,
 };
 
-use super::{CpuQuota, Fingerprint};
+use super::{CpuQuota, Fingerprint, Part};
 use crate::{Handle, win32};
 
 #[derive(Debug)]
@@ -29,11 +28,14 @@ impl Process {
     }
 
     /// The open handle keeps the id from being used again, so the fingerprint is not needed.
-    pub fn read(&self, address: u64, into: &mut [MaybeUninit<u8>], _: Fingerprint) -> io::Result<()> {
+    ///
+    /// # Safety
+    /// Each part's destination may be written.
+    pub unsafe fn read(&self, parts: &[Part], _: Fingerprint) -> io::Result<()> {
         let process = self.0.as_raw_handle();
-        // SAFETY: the system writes only to `into`, and checks the remote range itself.
-        win32::check(unsafe {
-            ReadProcessMemory(process, address as _, into.as_mut_ptr().cast(), into.len(), null_mut())
+        parts.iter().try_for_each(|&Part { from, to, len }| {
+            // SAFETY: the system writes only to the destination, and checks the remote range itself.
+            win32::check(unsafe { ReadProcessMemory(process, from as _, to.cast(), len, null_mut()) })
         })
     }
 

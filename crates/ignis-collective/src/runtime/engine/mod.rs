@@ -29,7 +29,7 @@ use self::messages::Matcher;
 use self::timeouts::Timer;
 use self::waiting::Backoff;
 pub(super) use self::waiting::{Advice, INTERRUPT_EVERY};
-pub(super) use self::yielding::YieldPolicy;
+pub use self::yielding::YieldPolicy;
 use super::completion::{Callbacks, Completion, Outcome};
 use super::delivery::Receipts;
 use super::state::{State, closed};

@@ -10,7 +10,6 @@
 
 mod adapter;
 mod connect;
-#[allow(dead_code)]
 mod one_sided;
 mod prefix;
 mod stream;
@@ -20,7 +19,6 @@ mod tests;
 use std::sync::Arc;
 
 use self::adapter::{Adapters, Options};
-#[allow(unused_imports)]
 pub(crate) use self::one_sided::OneSided;
 use super::tcp::Tcp;
 use super::{Connected, OpenOptions, Setup, Transport, TransportFactory};

@@ -32,6 +32,8 @@ const SEGMENT: u64 = 0;
 const REGION: u64 = 2;
 /// A doorbell, whose id is the second word.
 const DOORBELL: u64 = 1;
+/// A handle that only the link's user understands.
+const OPAQUE: u64 = 1 << 14;
 
 /// How soon to try again to take a handle that this process had no descriptor for.
 const RETRY: Duration = Duration::from_millis(20);
@@ -59,6 +61,8 @@ pub struct Inbox {
     pub shortage: OnceLock<Arc<io::Error>>,
     /// The slots of shared buffers, in the order of arrival, each with its mapping unless that failed.
     pub regions: Mutex<Vec<(usize, Option<Mapping>)>>,
+    /// Opaque handles, in the order of arrival.
+    pub handles: Mutex<Vec<Handle>>,
 }
 
 impl ShmConnection {
@@ -84,6 +88,14 @@ impl ShmConnection {
 
     pub fn send_region(&self, link: u64, slot: usize, bytes: usize, handle: &Handle) -> io::Result<()> {
         self.send(link, REGION + slot as u64, bytes as u64, handle)
+    }
+
+    pub fn send_opaque(&self, link: u64, handle: &Handle) -> io::Result<()> {
+        self.send(link, OPAQUE, 0, handle)
+    }
+
+    pub fn is_other_user(&self) -> bool {
+        local::is_other_user(&self.socket)
     }
 
     /// Lets the peer ring a doorbell by its id. Returns false if the peer may not get it soon.
@@ -139,6 +151,10 @@ impl ShmConnection {
                 self.ring(word as u32);
             }
             (SEGMENT, Some(inbox)) => *lock(&inbox.segment) = Some(handle),
+            (OPAQUE, Some(inbox)) => {
+                lock(&inbox.handles).push(handle);
+                inbox.waker.wake_by_ref();
+            }
             (REGION.., Some(inbox)) => {
                 let mapping = Mapping::read_only(&handle, word as usize).ok();
                 lock(&inbox.regions).push(((kind - REGION) as usize, mapping));
@@ -157,8 +173,8 @@ impl Connection for ShmConnection {
     }
 
     fn open(self: Arc<Self>, LinkSpec { id, peer_id, topology, waker }: LinkSpec) -> Opening {
-        let (segment, shortage, regions) = Default::default();
-        let inbox = Arc::new(Inbox { waker, segment, shortage, regions });
+        let (segment, shortage, regions, handles) = Default::default();
+        let inbox = Arc::new(Inbox { waker, segment, shortage, regions, handles });
         lock(&self.inboxes).insert(id, Arc::downgrade(&inbox));
         let (ring_bytes, mut outgoing) = (ring_bytes(&topology), None);
         Box::new(move || {

@@ -4,6 +4,7 @@
 //! A message may take many frames, and a zero-copy payload may turn into chunks at any time. So whichever way a
 //! message goes, it waits until the one before it is done.
 
+mod neighbour;
 mod short;
 #[cfg(test)]
 mod tests;
