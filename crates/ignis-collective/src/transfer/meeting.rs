@@ -179,12 +179,19 @@ impl Meeting {
 }
 
 impl Service for Meeting {
-    fn advance(&mut self, now: Duration, events: Vec<Event>, actions: &mut Vec<(usize, Action)>) -> Duration {
+    fn advance(
+        &mut self,
+        now: Duration,
+        mut events: Vec<Event>,
+        actions: &mut Vec<(usize, Action)>,
+    ) -> Duration {
         if self.heard.is_none() && self.initiator.is_some() {
             actions.push((self.peer, Action::OpenLink(Lane::Messages)));
         }
         self.heard.get_or_insert([now; 2]);
         let mut closes = false;
+        // A link that fails because its peer is gone says less than the event that follows it.
+        events.sort_by_key(|event| matches!(event, Event::Peer(_, PeerEvent::Link(_, _, Err(_)))));
         for event in events {
             let outcome = match event {
                 Event::Peer(_, event) => self.hear(event),
