@@ -77,6 +77,9 @@ pub struct AdapterInfo {
     pub is_hardware: bool,
     /// What the adapter can do.
     pub capabilities: Capabilities,
+    /// The port that has the first address.
+    #[doc(hidden)]
+    pub port: crate::PortInfo,
 }
 
 impl AdapterInfo {
@@ -239,7 +242,9 @@ impl AdapterBuilder {
     }
 }
 
+/// Collectives take a list, of which this is the first.
 fn parse_address(text: &str) -> Result<IpAddr> {
+    let text = text.split(',').next().unwrap_or(text).trim();
     let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
     bare.parse().map_err(|_| Error::invalid(format!("{text:?} is not an IP address")))
 }

@@ -49,6 +49,7 @@ mod locks;
 mod memory;
 pub mod networkdirect;
 mod options;
+mod port;
 mod provider;
 mod queue_pair;
 mod request;
@@ -70,6 +71,8 @@ pub use memory::{
 #[doc(hidden)]
 pub use memory::{ForeignRegion, UnforkedMemory};
 pub use options::QueuePairOptions;
+#[doc(hidden)]
+pub use port::PortInfo;
 #[doc(hidden)]
 pub use provider::networkdirect::admin as nd;
 pub use queue_pair::QueuePair;

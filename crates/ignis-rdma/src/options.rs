@@ -1,5 +1,7 @@
 #![forbid(unsafe_code)]
 
+use std::time::Duration;
+
 use crate::error::check_limit;
 use crate::{Capabilities, Result};
 
@@ -14,6 +16,15 @@ pub struct QueuePairOptions {
     pub(crate) read_limit: usize,
     pub(crate) crc: bool,
     pub(crate) is_patient: bool,
+    pub(crate) network: NetworkOptions,
+}
+
+/// How a card sends a connection's packets. What is not set is left to the connection manager.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct NetworkOptions {
+    /// The least wait for an acknowledgement: 4.096 µs times two to this power.
+    pub ack_timeout: u8,
+    pub traffic_class: Option<u8>,
 }
 
 impl Default for QueuePairOptions {
@@ -26,6 +37,7 @@ impl Default for QueuePairOptions {
             read_limit: 16,
             crc: false,
             is_patient: false,
+            network: NetworkOptions::default(),
         }
     }
 }
@@ -66,7 +78,22 @@ impl QueuePairOptions {
     /// `soft` then sets no limit, and `verbs` resends for at least 34 seconds.
     #[doc(hidden)]
     pub fn patient(self) -> Self {
-        Self { is_patient: true, ..self }
+        self.outlasting(Duration::from_secs(30))
+    }
+
+    /// As [`patient`](Self::patient), where `verbs` resends for at least `silence`. A card tries eight times, so a
+    /// packet that was merely lost may wait an eighth of that.
+    #[doc(hidden)]
+    pub fn outlasting(self, silence: Duration) -> Self {
+        let units = silence.as_nanos().div_ceil(8 * 4096).next_power_of_two();
+        let ack_timeout = units.ilog2().min(31) as u8;
+        Self { is_patient: true, network: NetworkOptions { ack_timeout, ..self.network }, ..self }
+    }
+
+    /// The traffic class of the connection's packets on RoCE: the DSCP times four, plus the ECN bits. Only `verbs`
+    /// uses it. The default is the host's.
+    pub fn traffic_class(self, class: impl Into<Option<u8>>) -> Self {
+        Self { network: NetworkOptions { traffic_class: class.into(), ..self.network }, ..self }
     }
 
     pub(crate) fn within(self, limits: &Capabilities) -> Result<Self> {
@@ -79,4 +106,11 @@ impl QueuePairOptions {
             ..self
         })
     }
+}
+
+#[test]
+fn eight_tries_outlast_the_silence() {
+    let power = |silence| QueuePairOptions::default().outlasting(silence).network.ack_timeout;
+    assert_eq!([1, 30, 34, 35, 600].map(Duration::from_secs).map(power), [15, 20, 20, 21, 25]);
+    assert_eq!([Duration::ZERO, Duration::MAX].map(power), [0, 31]);
 }

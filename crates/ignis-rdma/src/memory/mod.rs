@@ -39,6 +39,9 @@ impl Access {
 
     /// Tells a provider that the adapter only reads the memory.
     pub(crate) const NO_LOCAL_WRITE: Self = Self(8);
+    /// Lets a card reorder its accesses to the memory, if it can. A completion still orders all that came before it.
+    #[doc(hidden)]
+    pub const RELAXED_ORDERING: Self = Self(16);
 
     /// Whether all of `other` is allowed.
     pub fn contains(self, other: Self) -> bool {

@@ -74,6 +74,8 @@ impl RegionOwner {
         locate: impl FnOnce(&mut M) -> (*mut u8, usize),
         register: impl FnOnce(&dyn Device, *const M, *mut u8, usize) -> Result<Box<dyn Registration>>,
     ) -> Result<Arc<Self>, Refused<M>> {
+        // This is no right, and concerns only the provider.
+        let access = Access(access.0 & !Access::RELAXED_ORDERING.0);
         let memory = Box::into_raw(Box::new(memory));
         // SAFETY: the box was made just above.
         let (start, size) = unsafe { locate(&mut *memory) };

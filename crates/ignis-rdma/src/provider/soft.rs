@@ -44,7 +44,15 @@ fn describe(name: String, addresses: Vec<IpAddr>) -> AdapterInfo {
         IpAddr::V4(address) => address.to_bits().into(),
         IpAddr::V6(address) => address.to_bits() as u64,
     };
-    AdapterInfo { provider: Provider::Soft, name, id, addresses, is_hardware: false, capabilities }
+    AdapterInfo {
+        provider: Provider::Soft,
+        name,
+        id,
+        addresses,
+        is_hardware: false,
+        capabilities,
+        port: Default::default(),
+    }
 }
 
 impl Backend for Soft {

@@ -181,7 +181,15 @@ fn describe(info: &nd::AdapterInfo, name: String, id: u64, address: IpAddr) -> A
     };
     // A card has a vendor identifier, whatever its DLL is called.
     let (is_hardware, addresses) = (info.vendor_id != 0, vec![address]);
-    AdapterInfo { provider: Provider::NetworkDirect, name, id, addresses, is_hardware, capabilities }
+    AdapterInfo {
+        provider: Provider::NetworkDirect,
+        name,
+        id,
+        addresses,
+        is_hardware,
+        capabilities,
+        port: Default::default(),
+    }
 }
 
 /// The full path of `dll`, once it has been seen to work as a software provider.

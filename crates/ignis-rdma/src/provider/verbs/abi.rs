@@ -95,8 +95,14 @@ abi! {
         _rest: [u32; 2],
     }
     struct PortAttr = prefix "ibv_port_attr" {
-        _before: [u32; 5],
+        state: c_int,
+        _before: [u32; 4],
         max_msg_sz: u32,
+        _between: [u8; 19],
+        active_width: u8,
+        active_speed: u8,
+        _phys_state: u8,
+        link_layer: u8,
     }
     struct Mr = whole "ibv_mr" {
         _before: [usize; 4],
@@ -141,7 +147,10 @@ abi! {
         _before: [u32; 7],
         qp_access_flags: c_int,
         _cap: [u32; 5],
-        _address_handles: [u64; 8],
+        _gid: [u64; 2],
+        _flow_and_hops: [u8; 6],
+        traffic_class: u8 = "ah_attr.grh.traffic_class",
+        _address_handles: [u64; 5],
         _pkeys_and_draining: [u8; 6],
         max_rd_atomic: u8,
         max_dest_rd_atomic: u8,
@@ -221,6 +230,15 @@ abi! {
         conn: ConnParam = "param.conn",
     }
     constants {
+        IBV_TRANSPORT_IB: c_int = 0,
+        IBV_PORT_INIT: c_int = 2,
+        IBV_PORT_ARMED: c_int = 3,
+        IBV_PORT_ACTIVE: c_int = 4,
+        IBV_PORT_ACTIVE_DEFER: c_int = 5,
+        IBV_LINK_LAYER_INFINIBAND: u8 = 1,
+        IBV_ACCESS_RELAXED_ORDERING: c_int = 1 << 20,
+        RDMA_OPTION_ID: c_int = 0,
+        RDMA_OPTION_ID_TOS: c_int = 0,
         IBV_TRANSPORT_IWARP: c_int = 1,
         IBV_ACCESS_LOCAL_WRITE: c_int = 1,
         IBV_ACCESS_REMOTE_WRITE: c_int = 2,

@@ -85,6 +85,15 @@ impl Id {
         unsafe { (*self.raw()).verbs }
     }
 
+    /// This must come before the route is resolved, which maps the class to a priority.
+    pub fn set_traffic_class(&self, class: u8) -> Result<()> {
+        let set = self.channel.lib.rdma_set_option;
+        // SAFETY: the identifier is live, and the option is one byte.
+        check("rdma_set_option", unsafe {
+            set(self.raw(), abi::RDMA_OPTION_ID, abi::RDMA_OPTION_ID_TOS, &class, 1)
+        })
+    }
+
     pub fn port(&self) -> u8 {
         // SAFETY: the identifier is live.
         unsafe { (*self.raw()).port_num }

@@ -19,9 +19,6 @@ use crate::{Error, ErrorKind, NativeCode, Result, lock};
 
 /// How long the kernel may take to resolve an address or a route, in milliseconds.
 const RESOLVE_TIME: i32 = 10_000;
-/// The least wait for an acknowledgement on a patient queue pair: 4.096 µs times two to this power, which is
-/// 34 s over eight tries. A longer one would also delay the resending of a packet that was merely lost.
-const PATIENT_ACK_TIMEOUT: u8 = 20;
 /// The receiver-not-ready retry count that means no limit.
 const RETRY_FOR_EVER: u8 = 7;
 /// The code for a pause of 0.64 ms before such a retry. The connection manager's default is 655 ms.
@@ -37,8 +34,8 @@ pub struct Connection {
     pub liveness: Arc<Liveness>,
     pub qp_num: u32,
     pub read_limit: u8,
-    pub is_patient: bool,
     pub has_shared_receives: bool,
+    pub network: crate::options::NetworkOptions,
 }
 
 /// One attempt to connect or accept.
@@ -90,6 +87,7 @@ impl Connection {
     ) -> Result<Box<dyn provider::Attempt>> {
         let subscription = events.subscription();
         let id = (events.channel.create_id(subscription.key)?, subscription);
+        self.network.traffic_class.map_or(Ok(()), |class| id.0.set_traffic_class(class))?;
         let attempt = self.begin(events, id, Awaited::Address, setup);
         let (lib, id, [local, peer]) = (self.lib, attempt.id(), ends.map(SockAddr::from));
         let (local, peer) = (local.as_ptr().cast(), peer.as_ptr().cast());
@@ -222,7 +220,7 @@ impl Attempt {
 
     /// Gives the queue pair the path that the connection manager has found.
     fn make_ready(&self) -> Result<()> {
-        let Connection { lib, read_limit, is_patient, .. } = *self.connection;
+        let Connection { lib, read_limit, network, .. } = *self.connection;
         for qp_state in [abi::IBV_QPS_INIT, abi::IBV_QPS_RTR, abi::IBV_QPS_RTS] {
             let (mut attributes, mut mask) = (QpAttr { qp_state, ..QpAttr::default() }, 0);
             // SAFETY: the identifier is live, and the outputs are ours.
@@ -231,10 +229,12 @@ impl Attempt {
             })?;
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(read_limit);
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(read_limit);
-            if is_patient && attributes.timeout != 0 {
-                attributes.timeout = attributes.timeout.max(PATIENT_ACK_TIMEOUT);
+            if attributes.timeout != 0 {
+                attributes.timeout = attributes.timeout.max(network.ack_timeout);
             }
             attributes.min_rnr_timer = RETRY_PAUSE;
+            // The end that accepts would otherwise take the other's.
+            attributes.traffic_class = network.traffic_class.unwrap_or(attributes.traffic_class);
             self.connection.modify(&mut attributes, mask)?;
         }
         Ok(())

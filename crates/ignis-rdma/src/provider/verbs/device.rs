@@ -94,7 +94,12 @@ impl Device for VerbsDevice {
     unsafe fn register(&self, start: *mut u8, len: usize, access: Access) -> Result<Box<dyn Registration>> {
         // SAFETY: the caller keeps the memory valid.
         unsafe {
-            let mr = (self.0.lib.ibv_reg_mr)(self.0.pd.get(), start, len, flags(access));
+            let (pd, relaxed) = (self.0.pd.get(), flags(access) | abi::IBV_ACCESS_RELAXED_ORDERING);
+            let register = self.0.lib.ibv_reg_mr_iova2.filter(|_| access.contains(Access::RELAXED_ORDERING));
+            let mr = register.map(|register| register(pd, start, len, start.addr() as u64, relaxed));
+            // Some drivers refuse relaxed ordering, rather than ignore it.
+            let mr = mr.filter(|mr| !mr.is_null());
+            let mr = mr.unwrap_or_else(|| (self.0.lib.ibv_reg_mr)(pd, start, len, flags(access)));
             Ok(self.registration(locked("ibv_reg_mr", mr, Some(len))?))
         }
     }

@@ -17,6 +17,8 @@ macro_rules! functions {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
             /// This is in rdma-core 34 and later. It takes the offset, length, address, descriptor and flags.
             pub ibv_reg_dmabuf_mr: Option<unsafe extern "C" fn(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr>,
+            /// This is in rdma-core 28 and later. It takes the device's address for the memory before the flags.
+            pub ibv_reg_mr_iova2: Option<unsafe extern "C" fn(Opaque, *mut u8, usize, u64, c_int) -> *mut Mr>,
             pub fork_protection: Protection,
         }
 
@@ -31,7 +33,11 @@ macro_rules! functions {
             let ibv_reg_dmabuf_mr = unsafe {
                 libloading::Library::new("libibverbs.so.1")?.get(b"ibv_reg_dmabuf_mr").ok().map(|it| *it)
             };
-            Ok(Library { $($($name,)*)* ibv_reg_dmabuf_mr, fork_protection: protect_from_forks()? })
+            // SAFETY: as above.
+            let ibv_reg_mr_iova2 = unsafe {
+                libloading::Library::new("libibverbs.so.1")?.get(b"ibv_reg_mr_iova2").ok().map(|it| *it)
+            };
+            Ok(Library { $($($name,)*)* ibv_reg_dmabuf_mr, ibv_reg_mr_iova2, fork_protection: protect_from_forks()? })
         }
     };
 }
@@ -80,6 +86,7 @@ functions! {
         fn rdma_ack_cm_event(*mut CmEvent) -> c_int;
         fn rdma_create_id(*mut EventChannel, *mut *mut CmId, usize, c_int) -> c_int;
         fn rdma_destroy_id(*mut CmId) -> c_int;
+        fn rdma_set_option(*mut CmId, c_int, c_int, *const u8, usize) -> c_int;
         fn rdma_bind_addr(*mut CmId, *const u8) -> c_int;
         fn rdma_resolve_addr(*mut CmId, *const u8, *const u8, c_int) -> c_int;
         fn rdma_resolve_route(*mut CmId, c_int) -> c_int;

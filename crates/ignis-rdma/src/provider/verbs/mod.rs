@@ -12,6 +12,7 @@ mod fork;
 mod library;
 mod listener;
 mod pair;
+mod port;
 mod queue;
 mod shared_queue;
 
@@ -54,7 +55,8 @@ impl Backend for Verbs {
         let bound: Vec<_> =
             addresses.filter_map(|ip| Some((ip, channel.bind((ip, 0).into(), 0).ok()?))).collect();
         let described = contexts.into_iter().map(|context| {
-            let addresses = bound.iter().filter(|(_, id)| id.context() == context).map(|(ip, _)| *ip);
+            let addresses =
+                bound.iter().filter(|(_, id)| id.context() == context).map(|(ip, id)| (*ip, id.port()));
             // SAFETY: the context is librdmacm's, and stays open.
             unsafe { describe(lib, context, addresses.collect()) }
         });
@@ -69,25 +71,38 @@ impl Backend for Verbs {
     }
 }
 
+/// `bound` has each address with the number of its port.
+///
 /// # Safety
 /// `context` is open.
-unsafe fn describe(lib: &Library, context: *mut abi::Context, addresses: Vec<IpAddr>) -> Result<AdapterInfo> {
-    // The real port structure is longer than the part that we declare.
-    let (mut device, mut port) = (abi::DeviceAttr::default(), [abi::PortAttr::default(); 8]);
-    // SAFETY: `context` is open, the outputs are large enough, and the name ends in a zero.
-    let (name, is_iwarp, max_inline_bytes) = unsafe {
+unsafe fn describe(
+    lib: &Library,
+    context: *mut abi::Context,
+    mut bound: Vec<(IpAddr, u8)>,
+) -> Result<AdapterInfo> {
+    let query = |number| {
+        // The real structure is longer than the part that we declare.
+        let mut port = [abi::PortAttr::default(); 8];
+        // SAFETY: `context` is open, and the output is large enough.
+        check("ibv_query_port", unsafe { (lib.ibv_query_port)(context, number, port.as_mut_ptr()) })
+            .map(|()| port[0])
+    };
+    bound.sort_by_cached_key(|&(_, number)| !query(number).is_ok_and(|it| it.state == abi::IBV_PORT_ACTIVE));
+    let (mut device, port) = (abi::DeviceAttr::default(), query(bound.first().map_or(1, |it| it.1))?);
+    // SAFETY: `context` is open, the output is ours, and the name ends in a zero.
+    let (name, transport, max_inline_bytes) = unsafe {
         check("ibv_query_device", (lib.ibv_query_device)(context, &mut device))?;
-        check("ibv_query_port", (lib.ibv_query_port)(context, 1, port.as_mut_ptr()))?;
         let it = &*(*context).device;
         let name = CStr::from_ptr(it.name.as_ptr()).to_string_lossy().into_owned();
-        (name, it.transport_type == abi::IBV_TRANSPORT_IWARP, inline_limit(lib, context).unwrap_or(0))
+        (name, it.transport_type, inline_limit(lib, context).unwrap_or(0))
     };
+    let is_iwarp = transport == abi::IBV_TRANSPORT_IWARP;
     let count = |value: i32| value.max(0) as usize;
     let capabilities = Capabilities {
         vendor_id: device.vendor_id,
         device_id: device.vendor_part_id,
         max_registration_bytes: device.max_mr_size.min(isize::MAX as u64) as usize,
-        max_transfer_bytes: port[0].max_msg_sz as usize,
+        max_transfer_bytes: port.max_msg_sz as usize,
         max_sge: count(device.max_sge),
         // Some drivers leave this at 0.
         max_read_sge: count(device.max_sge_rd).max(1),
@@ -106,7 +121,9 @@ unsafe fn describe(lib: &Library, context: *mut abi::Context, addresses: Vec<IpA
         atomics: device.atomic_cap != 0,
     };
     let (id, is_hardware) = (u64::from_be(device.node_guid), !SOFTWARE_VENDORS.contains(&device.vendor_id));
-    Ok(AdapterInfo { provider: Provider::Verbs, name, id, addresses, is_hardware, capabilities })
+    let port = port::describe(&name, device.vendor_id, transport, &port);
+    let addresses = bound.into_iter().map(|(address, _)| address).collect();
+    Ok(AdapterInfo { provider: Provider::Verbs, name, id, addresses, is_hardware, capabilities, port })
 }
 
 /// Finds the inline limit by trying to create queue pairs, since verbs has no query for it.

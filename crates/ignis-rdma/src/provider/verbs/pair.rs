@@ -53,7 +53,7 @@ impl VerbsPair {
             let qp = locked("ibv_create_qp", (lib.ibv_create_qp)(domain.pd.get(), &mut attributes), None)?;
             (qp, (*qp).qp_num, Owned::new(qp, lib.ibv_destroy_qp))
         };
-        let (read_limit, is_patient) = (options.read_limit as u8, options.is_patient);
+        let (read_limit, network) = (options.read_limit as u8, options.network);
         let connection = Connection {
             lib,
             qp: Mutex::new(owned),
@@ -61,8 +61,8 @@ impl VerbsPair {
             liveness,
             qp_num,
             read_limit,
-            is_patient,
             has_shared_receives: shared_queue.is_some(),
+            network,
         };
         // In the INIT state the queue pair takes receives. Each region still has its own rights.
         let atomic = if domain.atomics { abi::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
