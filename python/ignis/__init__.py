@@ -21,7 +21,8 @@ from ._errors import (
     UsageError,
 )
 from ._native import VERSION as __version__
-from ._native import Pending, PinnedMemory, SharedMemory
+from ._native import Pending, PinnedMemory, Registration, SharedMemory
+from ._registration import register
 
 __all__ = [
     "AbortedError",
@@ -36,6 +37,7 @@ __all__ = [
     "PinnedMemory",
     "RankLostError",
     "RdmaError",
+    "Registration",
     "ResourceError",
     "Settings",
     "SharedMemory",
@@ -46,5 +48,6 @@ __all__ = [
     "__version__",
     "cuda",
     "rdma",
+    "register",
     "unique_id",
 ]

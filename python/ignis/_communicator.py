@@ -25,6 +25,8 @@ class Settings(TypedDict, total=False):
     algorithm: str
     rdma_provider: str
     rdma_address: str
+    rdma_addresses: list[str]
+    rdma_traffic_class: int
     nd_provider: str | PathLike[str]
     cuda_path: str
 

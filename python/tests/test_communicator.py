@@ -382,6 +382,7 @@ def test_a_forked_child_gets_an_error_and_does_no_harm() -> None:
         ("ports", "IGNIS_PORTS", "30000-30003"),
         ("rdma_provider", "IGNIS_RDMA_PROVIDER", "soft"),
         ("rdma_address", "IGNIS_RDMA_ADDR", "127.0.0.1"),
+        ("rdma_traffic_class", "IGNIS_RDMA_TRAFFIC_CLASS", 106),
         ("cuda_path", "IGNIS_CUDA_PATH", "Staging"),
         ("cuda_path", "IGNIS_CUDA_PATH", "auto"),
     ],

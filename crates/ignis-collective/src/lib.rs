@@ -75,7 +75,9 @@ pub use transport::kind::{LinkKind, Transport};
 
 /// Memory that peers and devices can reach.
 pub mod memory {
-    pub use ignis_memory::{Error, PinnedMemory, PinnedPool, Pinning, PooledMemory, Result, SharedMemory};
+    pub use ignis_memory::{
+        Error, PinnedMemory, PinnedPool, Pinning, PooledMemory, RegisteredMemory, Result, SharedMemory,
+    };
 }
 
 /// GPU memory, sharing it between processes, and collectives on it. See [`Communicator::for_device`].

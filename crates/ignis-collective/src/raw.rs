@@ -16,6 +16,7 @@ pub use crate::gpu::{DeviceCall, DeviceExecutor, free_device_caches};
 pub use crate::net::interfaces;
 pub use crate::runtime::{CallHandle as Started, say_goodbye};
 pub use crate::status::{CallStatus, CommunicatorStatus, Findings, RankStatus, inquire, write_trace};
+pub use crate::transport::{CardReport, CardTraffic, rdma_traffic};
 
 /// The algorithms for `count` f32 elements a block, each with its modelled time in microseconds.
 pub fn modelled_times(

@@ -11,11 +11,13 @@ pub mod cuda;
 mod error;
 mod pinned;
 mod pool;
+mod registered;
 mod shared;
 
 pub use error::{Error, Result};
 pub use pinned::{PinnedMemory, Pinning};
 pub use pool::{PinnedPool, PooledMemory};
+pub use registered::RegisteredMemory;
 pub use shared::SharedMemory;
 
 /// Emits a `tracing` event. A subscriber's panic must not leave a destructor or end a background thread.

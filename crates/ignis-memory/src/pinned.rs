@@ -3,6 +3,7 @@ use std::{ptr, slice};
 
 use ignis_os::limits;
 use ignis_os::locked::{self, LockError, LockedPages};
+use ignis_os::registrable::Registrable;
 
 use crate::cuda::{self, Device, HostBlock};
 use crate::{Error, Result};
@@ -12,6 +13,8 @@ use crate::{Error, Result};
 /// It dereferences to its bytes; after [`free`](Self::free) there are none. Dropping frees it too.
 #[derive(Debug)]
 pub struct PinnedMemory {
+    /// This comes first, so that the pages are deregistered before they are freed.
+    registrable: Option<Registrable>,
     pages: Option<Pages>,
     size: usize,
     pinning: Pinning,
@@ -40,9 +43,7 @@ impl PinnedMemory {
         if size > 0 && cuda::available() {
             limits::check_memory(size).map_err(|source| Error::OutOfMemory { bytes: size, source })?;
             match Device::any().and_then(|device| HostBlock::new(device, size)) {
-                Ok(block) => {
-                    return Ok(Self { pages: Some(Pages::Cuda(block)), size, pinning: Pinning::Cuda });
-                }
+                Ok(block) => return Ok(Self::of(Pages::Cuda(block), size, Pinning::Cuda)),
                 Err(error) => crate::log(|| {
                     tracing::warn!("CUDA cannot pin {size} bytes, so the OS is asked to: {error}")
                 }),
@@ -62,7 +63,14 @@ impl PinnedMemory {
                 Error::LockedMemoryLimit { bytes: size, limit: locked::limit(), source }
             }
         })?;
-        Ok(Self { pages: Some(Pages::Os(pages)), size, pinning: Pinning::Os })
+        Ok(Self::of(Pages::Os(pages), size, Pinning::Os))
+    }
+
+    fn of(pages: Pages, size: usize, pinning: Pinning) -> Self {
+        let mut this = Self { registrable: None, pages: Some(pages), size, pinning };
+        // SAFETY: the pages hold `size` bytes, and both `free` and a drop end the listing first.
+        this.registrable = Some(unsafe { Registrable::new(this.host_ptr(), size) });
+        this
     }
 
     /// Who pinned the memory.
@@ -98,6 +106,7 @@ impl PinnedMemory {
 
     /// Returns the memory to the system. Calling it again does nothing.
     pub fn free(&mut self) {
+        self.registrable = None;
         self.pages = None;
     }
 

@@ -1,6 +1,6 @@
 //! What an `ncclComm_t` points to.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -9,6 +9,7 @@ use std::time::Duration;
 use ignis::cuda::Device;
 use ignis::dynamic::{Communicator, lock};
 use ignis::{Error, Result};
+use ignis_os::registrable::Registrable;
 
 use crate::operators::Operators;
 use crate::status::{invalid, misuse};
@@ -58,7 +59,8 @@ pub struct Comm {
     pub aborted: AtomicBool,
     pub revoked: AtomicBool,
     pub operators: Operators,
-    pub registrations: Mutex<BTreeSet<usize>>,
+    /// By their handles. Memory from `ncclMemAlloc` needs no listing of its own.
+    pub registrations: Mutex<BTreeMap<usize, Option<Registrable>>>,
     /// This reference keeps the communicator alive until it is destroyed.
     itself: Mutex<Option<Arc<Self>>>,
 }
@@ -76,6 +78,8 @@ impl Comm {
 
     /// Lets the communicator be dropped once no call is using it.
     pub fn release(&self) {
+        // The program may free its buffers now, although another thread's call still holds the communicator.
+        drop(std::mem::take(&mut *lock(&self.registrations)));
         lock(&self.itself).take();
     }
 

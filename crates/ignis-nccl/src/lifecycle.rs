@@ -14,7 +14,7 @@ use crate::creation::{Constructor, Creation, run_together};
 use crate::status::{self, Status, invalid, misuse};
 
 fn options() -> Options {
-    Options::default().or_interface_from("NCCL_SOCKET_IFNAME")
+    Options::default().or_interface_from("NCCL_SOCKET_IFNAME").or_traffic_class_from("NCCL_IB_TC")
 }
 
 pub fn unique_id() -> Result<Id> {

@@ -1,7 +1,5 @@
 //! `ncclMemAlloc` and buffer registration.
 
-#![forbid(unsafe_code)]
-
 use std::collections::BTreeMap;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Mutex;
@@ -13,6 +11,8 @@ use ignis::dynamic::lock;
 use ignis::memory::SharedMemory;
 use ignis::raw::DeviceMemory;
 use ignis_os::fork::ForkSafe;
+use ignis_os::registrable::Registrable;
+use ignis_os::shared::SharedRegion;
 
 use crate::comm::Comm;
 use crate::status::invalid;
@@ -54,19 +54,29 @@ pub fn free(start: *mut u8) -> Result<()> {
     Ok(())
 }
 
-/// Calls find shared memory by its address, so a registration only hands out a number.
-pub fn register(comm: &Comm, buffer: *const u8, bytes: usize) -> Result<*mut u8> {
+/// Lets calls on any communicator register the buffer with an RDMA card. They never look up a GPU's memory.
+///
+/// # Safety
+/// The buffer stays allocated until it is deregistered or the communicator is destroyed.
+pub unsafe fn register(comm: &Comm, buffer: *const u8, bytes: usize) -> Result<*mut u8> {
     static NEXT: AtomicUsize = AtomicUsize::new(1);
     if buffer.is_null() && bytes > 0 {
         return Err(invalid(format!("the buffer is a null pointer, but should hold {bytes} bytes")));
     }
     let handle = NEXT.fetch_add(1, Relaxed);
-    lock(&comm.registrations).insert(handle);
+    // Programs often free what `ncclMemAlloc` gave before they deregister it, which must not leave a listing behind.
+    let is_ours = !buffer.is_null()
+        && bytes <= isize::MAX as usize
+        && SharedRegion::containing(buffer, bytes).is_some();
+    // SAFETY: the caller keeps the buffer until the communicator drops the listing.
+    let registrable = (!is_ours).then(|| unsafe { Registrable::new(buffer, bytes) });
+    lock(&comm.registrations).insert(handle, registrable);
     Ok(without_provenance_mut(handle))
 }
 
 pub fn deregister(comm: &Comm, handle: *mut u8) -> Result<()> {
-    if handle.is_null() || lock(&comm.registrations).remove(&handle.addr()) {
+    let removed = lock(&comm.registrations).remove(&handle.addr());
+    if handle.is_null() || removed.is_some() {
         return Ok(());
     }
     Err(invalid("the handle is not registered with this communicator"))

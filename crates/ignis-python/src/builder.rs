@@ -102,6 +102,12 @@ keywords! {
     algorithm: &str => algorithm,
     rdma_provider: &str => parse("RDMA provider", rdma_provider)?,
     rdma_address: &str => parse("RDMA address", rdma_address)?,
+    rdma_addresses: Vec<String> => {
+        rdma_addresses.iter().map(|it| parse("RDMA address", it)).collect::<PyResult<Vec<_>>>()?
+    },
+    rdma_traffic_class: &Bound<'_, PyAny> => rdma_traffic_class.extract().map_err(|_| {
+        invalid(format!("the RDMA traffic class is {rdma_traffic_class:?}; give a number from 0 to 255"))
+    })?,
     nd_provider: PathBuf => nd_provider,
     cuda_path: &str => match cuda_path.trim().eq_ignore_ascii_case("auto") {
         true => None,

@@ -13,6 +13,7 @@ mod format;
 mod memory;
 mod pending;
 mod rdma;
+mod registration;
 mod view;
 mod waiting;
 
@@ -45,6 +46,15 @@ mod _native {
     };
     #[pymodule_export]
     use crate::{builder::Builder, builder::rename, calls::Collective, communicator::NativeComm, view::Raw};
+
+    #[pymodule_export]
+    use crate::registration::Registration;
+
+    /// How many bytes the open communicators have read straight from their peers' memory, for tests.
+    #[pyfunction]
+    fn rdma_bytes_read() -> u64 {
+        ignis::raw::rdma_traffic().iter().map(|card| card.read).sum()
+    }
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use ignis_memory::{PinnedMemory, SharedMemory};
+use ignis_memory::{PinnedMemory, RegisteredMemory, SharedMemory};
 use ignis_reduce::{DataType, Element};
 
 use crate::model::call::{Region, Regions};
@@ -32,7 +32,7 @@ pub(crate) mod sealed {
 
 use sealed::{Borrowed, Memory, MemoryMut, Owned, Sides};
 
-/// Elements that a call reads: a slice, an array, a `Vec`, a `Box`, an `Arc`, or pinned or shared memory.
+/// Elements that a call reads: a slice, an array, a `Vec`, a `Box`, an `Arc`, or pinned, shared or registered memory.
 pub trait Buffer: Memory {
     /// The type of the elements.
     type Element: Element;
@@ -107,6 +107,7 @@ buffers! {
     [T: Element] Box<[T]> => T, writable;
     [T: Element] Arc<[T]> => T, owned;
     [T: Element] SharedMemory<T> => T, writable owned alone;
+    [T: Element] RegisteredMemory<T> => T, writable owned alone;
     [] PinnedMemory => u8, writable owned alone;
 }
 

@@ -66,6 +66,19 @@ impl Builder {
         self.named("IGNIS_RDMA_ADDR", address.to_string())
     }
 
+    /// As [`rdma_address`](Self::rdma_address), for several adapters, which the ranks of a host divide among them.
+    pub fn rdma_addresses(self, addresses: impl IntoIterator<Item = std::net::IpAddr>) -> Self {
+        self.named(
+            "IGNIS_RDMA_ADDR",
+            addresses.into_iter().map(|it| it.to_string()).collect::<Vec<_>>().join(","),
+        )
+    }
+
+    /// The traffic class of RoCE packets: the DSCP times four, plus the ECN bits (`IGNIS_RDMA_TRAFFIC_CLASS`).
+    pub fn rdma_traffic_class(self, class: u8) -> Self {
+        self.named("IGNIS_RDMA_TRAFFIC_CLASS", class.to_string())
+    }
+
     /// The NetworkDirect provider DLL to use instead of the Winsock catalog (`IGNIS_ND_PROVIDER`).
     pub fn nd_provider(self, dll: impl Into<std::path::PathBuf>) -> Self {
         self.named("IGNIS_ND_PROVIDER", dll.into())

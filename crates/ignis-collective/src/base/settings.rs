@@ -43,6 +43,30 @@ pub(crate) struct Choices {
     pub named: BTreeMap<&'static str, OsString>,
 }
 
+/// The ranks of one host, among which its cards are divided.
+#[derive(Clone, Debug)]
+pub(crate) struct HostRanks {
+    /// This rank's place among them.
+    pub index: usize,
+    /// For each, the NUMA node that it is bound to.
+    pub nodes: Box<[Option<u32>]>,
+}
+
+impl HostRanks {
+    pub fn alone() -> Self {
+        Self { index: 0, nodes: [ignis_os::numa::own_node()].into() }
+    }
+
+    /// What a launcher says, which is nothing of the other ranks' nodes.
+    fn of_launcher() -> Option<Self> {
+        let [index, count] =
+            ["LOCAL_RANK", "LOCAL_WORLD_SIZE"].map(|name| variable(name)?.parse::<usize>().ok());
+        let (index, count) =
+            index.zip(count).filter(|&(index, count)| index < count && count <= super::MOST_RANKS)?;
+        Some(Self { index, nodes: vec![None; count].into() })
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub interface: Option<Box<Assignment>>,
@@ -54,12 +78,18 @@ pub(crate) struct Settings {
     pub token: Option<Token>,
     pub reproducible: bool,
     pub encrypt: bool,
+    /// The rendezvous fills this in.
+    pub met_on_host: Option<HostRanks>,
     chosen: BTreeMap<&'static str, OsString>,
     /// The `IGNIS_` variables, as they were when the settings were resolved.
     variables: BTreeMap<String, String>,
 }
 
 impl Settings {
+    pub fn host_ranks(&self) -> HostRanks {
+        self.met_on_host.clone().or_else(HostRanks::of_launcher).unwrap_or_else(HostRanks::alone)
+    }
+
     /// The token, unless it is blank.
     pub fn secret(&self) -> Option<&str> {
         self.token.as_ref().map(|token| &token.0[..]).filter(|token| !token.trim().is_empty())
@@ -133,6 +163,7 @@ impl Choices {
             // With a value that cannot be read, even the report of that is encrypted.
             encrypt: choose(self.encrypt, "IGNIS_ENCRYPT", parse_switch, p)
                 .unwrap_or_else(|| variable("IGNIS_ENCRYPT").is_some()),
+            met_on_host: None,
             chosen: self.named.clone(),
             variables: std::env::vars_os()
                 .map(|(name, _)| name.to_string_lossy().to_uppercase())

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ignis_os::descriptors::StandardError;
 
 /// What users set. Some are read by other crates, or by the Python package.
-const SETTINGS: [&str; 18] = [
+const SETTINGS: [&str; 19] = [
     "IGNIS_ADVERTISE",
     "IGNIS_ALGORITHM",
     "IGNIS_CUDA_DRIVER",
@@ -19,6 +19,7 @@ const SETTINGS: [&str; 18] = [
     "IGNIS_PORTS",
     "IGNIS_RDMA_ADDR",
     "IGNIS_RDMA_PROVIDER",
+    "IGNIS_RDMA_TRAFFIC_CLASS",
     "IGNIS_REPLACE_GLOO",
     "IGNIS_REPRODUCIBLE",
     "IGNIS_TIMEOUT",

@@ -19,7 +19,7 @@ use super::quota::Quotas;
 use super::{Applicant, Launch, RendezvousAddress, locality};
 use crate::base::error::name_ranks;
 use crate::base::log::log;
-use crate::base::settings::{Settings, unreadable};
+use crate::base::settings::{HostRanks, Settings, unreadable};
 use crate::base::{MOST_RANKS, hex, lock, random};
 use crate::endpoint::{InterfaceOptions, Port, Roster};
 use crate::model::call::{check_rank, invalid};
@@ -41,6 +41,7 @@ pub(super) struct RankInfo {
     sharing: Result<[u8; 12], String>,
     /// A bit for each processor that it may run on.
     processors: Vec<u8>,
+    numa_node: Option<u32>,
     quotas: Quotas,
     /// Its own address and the rendezvous's, if it came over a network.
     route: Option<(IpAddr, IpAddr)>,
@@ -134,7 +135,7 @@ impl Client<'_> {
     pub(crate) fn meet(
         &mut self,
         rendezvous: &RendezvousAddress,
-        settings: Settings,
+        mut settings: Settings,
         requested: Option<Binding>,
     ) -> Result<(Roster, Port)> {
         let host =
@@ -170,6 +171,10 @@ impl Client<'_> {
             is_encrypted: settings.encrypt,
             agent: None,
         };
+        let nodes = |infos: &[RankInfo]| -> Box<[_]> {
+            infos.iter().filter(|it| it.host == own.host).map(|it| it.numa_node).collect()
+        };
+        settings.met_on_host = Some(HostRanks { index: nodes(&infos[..rank]).len(), nodes: nodes(&infos) });
         let port = self.or_tell(Port::reserve(options, &settings, self.size, key))?;
         let members = self.round(&(port.address().clone(), port.number))?;
 
@@ -202,6 +207,7 @@ impl Client<'_> {
             process: ProcessKey::own(),
             sharing,
             processors,
+            numa_node: ignis_os::numa::own_node(),
             quotas: Quotas::of_this_process(),
             route: route.map(|(own, far)| (own.ip(), far.ip())).filter(|(_, far)| !far.is_loopback()),
             shared_settings: [

@@ -8,7 +8,7 @@ use ignis_memory::cuda::Device;
 
 use super::{Communicator, DeviceTuning, Interrupted};
 use crate::base::naming::Naming;
-use crate::base::settings::{Choices, Settings, unreadable};
+use crate::base::settings::{self, Choices, Settings, unreadable};
 use crate::gpu::{DeviceExecutor, DevicePath};
 use crate::runtime::{HostCommunicator, Joining, Survivors};
 use crate::{Error, ErrorKind, Result, ShrinkOptions, UniqueId};
@@ -54,6 +54,21 @@ impl Options {
     pub fn or_interface_from(mut self, variable: &'static str) -> Self {
         self.0.interface_variable = Some(variable);
         self
+    }
+
+    /// Takes another library's `variable` in place of `IGNIS_RDMA_TRAFFIC_CLASS`, if that is not set and this is a class.
+    pub fn or_traffic_class_from(mut self, variable: &str) -> Self {
+        const OWN: &str = "IGNIS_RDMA_TRAFFIC_CLASS";
+        let theirs = settings::variable(variable).filter(|text| text.parse::<u8>().is_ok());
+        if let Some(class) = theirs.filter(|_| settings::variable(OWN).is_none()) {
+            self.0.named.entry(OWN).or_insert(class.into());
+        }
+        self
+    }
+
+    /// The host's RDMA cards as this process would use them, and why it would use none, if so.
+    pub fn rdma_cards(&self) -> Result<(Vec<crate::transport::CardReport>, Option<String>)> {
+        crate::transport::rdma_cards(&self.0.resolve().0)
     }
 
     /// Notes a setting that the binding could not read. A join then tells the other ranks, and fails.

@@ -28,7 +28,7 @@ pub(crate) enum Lane {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ZeroCopy {
     Never,
-    /// Only from memory that the peer can map.
+    /// Only from memory that the peer can map, or that a card can read.
     Mapped,
     /// From any memory. The peer must take the payload with [`Link::receive`].
     Any,
@@ -107,7 +107,8 @@ pub(crate) trait Link: Send {
     fn consume(&mut self, bytes: usize) -> io::Result<()>;
 
     /// Copies out some more of the payload, whose rest `into` has room for. Returns how many bytes.
-    /// With `streamed`, the stores may bypass the cache.
+    /// With `streamed`, the stores may bypass the cache. A device may go on filling `into` after this returns, so the
+    /// memory must stay the link's until the whole payload is counted, or the link is revoked or dropped.
     fn receive(&mut self, into: &mut [MaybeUninit<u8>], streamed: bool) -> io::Result<usize> {
         receive_by_peeking(self, into, streamed)
     }
@@ -128,7 +129,8 @@ pub(crate) trait Link: Send {
     /// Wakes the peer if it sleeps. The caller has made a sequentially consistent fence since its progress.
     fn wake_peer(&mut self) {}
 
-    /// Makes sure that the peer no longer trusts what it reads of a zero-copy payload, whose call has failed.
+    /// Makes sure that the peer no longer trusts what it reads of a zero-copy payload, whose call has failed, and
+    /// that nothing more is written to a receive's memory. The link is of no use afterwards.
     fn revoke(&mut self) {}
 
     /// How its queued bytes have fared since the last call. A link whose peer sees them at once has none.

@@ -1,7 +1,5 @@
 //! Users' buffers that live in segments, found again by address so that peers can map them.
 
-#![forbid(unsafe_code)]
-
 #[cfg_attr(unix, path = "linux.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
@@ -13,6 +11,7 @@ use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use crate::Handle;
 use crate::fork::ForkSafe;
+use crate::registrable::Registrable;
 use crate::segment::{self, Mapping};
 
 static BY_ADDRESS: ForkSafe<RwLock<BTreeMap<usize, Weak<SharedRegion>>>> =
@@ -22,7 +21,8 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 /// A segment that [`SharedRegion::containing`] can find. A forked child shares it, and each drops it separately.
 #[derive(Debug)]
 pub struct SharedRegion {
-    /// This comes first, because it must be unmapped before the pages can be freed.
+    /// The order matters: the memory is deregistered, then unmapped, and only then can the pages be freed.
+    _registrable: Registrable,
     mapping: Mapping,
     pages: Pages,
 }
@@ -42,7 +42,9 @@ impl SharedRegion {
         let len = len.max(1);
         let (handle, (mapping, owners)) = segment::create_with(len, |handle| sys::map(handle, len))?;
         let pages = Pages { handle: Some(handle), len, owners, was_exported: false.into() };
-        let region = Arc::new(Self { mapping, pages });
+        // SAFETY: the mapping outlives the listing.
+        let _registrable = unsafe { Registrable::new(mapping.start(), len) };
+        let region = Arc::new(Self { _registrable, mapping, pages });
         let mut regions = BY_ADDRESS.write().unwrap_or_else(PoisonError::into_inner);
         regions.insert(region.mapping.start().addr(), Arc::downgrade(&region));
         COUNT.store(regions.len(), Relaxed);

@@ -1,11 +1,10 @@
 //! Memory that a plan works in, beside the caller's.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 use std::sync::Arc;
 
 use ignis_os::limits;
+use ignis_os::registrable::Registrable;
 use ignis_os::shared::SharedRegion;
 
 use crate::Error;
@@ -13,15 +12,15 @@ use crate::runtime::State;
 
 /// Scratch memory only grows, and the plans bound how far.
 pub enum Scratch {
-    /// It is made of words so that it is aligned for any element.
-    Private(Vec<u64>),
+    /// It is made of words so that it is aligned for any element. It is deregistered before they are freed.
+    Private { _registrable: Option<Registrable>, words: Vec<u64> },
     /// Peers read what is sent from here in place, so one copy serves them all.
     Shared(Arc<SharedRegion>),
 }
 
 impl Default for Scratch {
     fn default() -> Self {
-        Self::Private(Vec::new())
+        Self::Private { _registrable: None, words: Vec::new() }
     }
 }
 
@@ -29,7 +28,7 @@ impl Scratch {
     /// The start of at least `bytes`. What was there is lost if it has to grow.
     pub fn reserve(&mut self, bytes: usize, shared: bool) -> io::Result<*mut u8> {
         let held = match self {
-            Self::Private(words) => words.len() * 8,
+            Self::Private { words, .. } => words.len() * 8,
             Self::Shared(region) => region.mapping().size(),
         };
         if held < bytes {
@@ -41,12 +40,14 @@ impl Scratch {
                     let mut words = Vec::new();
                     limits::reserve(&mut words, bytes / 8)?;
                     words.resize(bytes / 8, 0);
-                    Self::Private(words)
+                    // SAFETY: the words are never resized, and outlive the listing.
+                    let _registrable = Some(unsafe { Registrable::new(words.as_mut_ptr().cast(), bytes) });
+                    Self::Private { _registrable, words }
                 }
             };
         }
         Ok(match self {
-            Self::Private(words) => words.as_mut_ptr().cast(),
+            Self::Private { words, .. } => words.as_mut_ptr().cast(),
             Self::Shared(region) => region.mapping().start(),
         })
     }

@@ -1,139 +1,137 @@
-//! Which adapter a rank's connections use, if any.
+//! The cards that a rank's connections may use, which are opened as they are needed.
 
 #![forbid(unsafe_code)]
 
-use std::fmt;
 use std::net::IpAddr;
-use std::path::PathBuf;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use ignis_rdma::{Adapter, AdapterInfo, Provider};
+use ignis_rdma::Provider;
 
+use super::card::Card;
+use super::choice;
+use super::options::Options;
+use super::pairing::Listed;
+use super::rings::Budget;
 use super::stream::RdmaStream;
-use crate::Result;
+use super::survey::Survey;
 use crate::base::lock;
 use crate::base::log::log;
-use crate::base::settings::Settings;
+use crate::base::settings::HostRanks;
+use crate::{Error, ErrorKind, Result};
 
-#[derive(Default)]
-pub struct Options {
-    pub provider: Option<Provider>,
-    pub address: Option<IpAddr>,
-    pub nd_provider: Option<PathBuf>,
-    pub peer_timeout: Duration,
-}
-
-/// Communicators share connections if this text is equal, which their timeouts do not prevent.
-impl fmt::Debug for Options {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (self.provider, self.address, &self.nd_provider).fmt(formatter)
-    }
-}
-
-impl Options {
-    pub fn read(settings: &Settings) -> Result<Self> {
-        let provider = |text: &str| text.parse().map_err(|_| "use auto, soft, verbs or networkdirect");
-        let address = |text: &str| {
-            text.trim_matches(['[', ']'])
-                .parse()
-                .map_err(|_| "give a local IP address; `ignis rdma` lists them")
-        };
-        Ok(Self {
-            provider: settings.parse("IGNIS_RDMA_PROVIDER", provider)?,
-            address: settings.parse("IGNIS_RDMA_ADDR", address)?,
-            nd_provider: settings.chosen("IGNIS_ND_PROVIDER").map(Into::into),
-            peer_timeout: settings.peer_timeout,
-        })
-    }
-
-    /// Prefers a card to software, and then an adapter on a network that is known to reach the other ranks.
-    pub fn choose(
-        &self,
-        adapters: &[AdapterInfo],
-        is_required: bool,
-        advertised: &[IpAddr],
-    ) -> Option<(Provider, IpAddr)> {
-        let software_is_named = is_required && self.provider.is_some();
-        let usable =
-            adapters.iter().filter(|it| it.is_hardware || software_is_named && it.provider != Provider::Soft);
-        let places =
-            usable.flat_map(|adapter| adapter.addresses.iter().map(move |&address| (adapter, address)));
-        let places = places.filter(|&(_, address)| self.address.is_none_or(|wanted| wanted == address));
-        let order = |address| advertised.iter().position(|&known| known == address).unwrap_or(usize::MAX);
-        let best = places.min_by_key(|&(adapter, address)| (!adapter.is_hardware, order(address)));
-        best.map(|(adapter, address)| (adapter.provider, address))
-    }
-}
+/// The most cards that a rank lists in the roster.
+const MOST_CARDS: usize = 16;
 
 pub struct Adapters {
-    /// With `None`, each connection uses the `soft` provider at the address that reached its peer.
-    chosen: Option<Adapter>,
-    soft: Mutex<Vec<Adapter>>,
-    /// How long connects that time out are repeated for.
-    pub patience: Duration,
+    pub options: Options,
+    provider: Provider,
+    /// At least one is the rank's own.
+    pub listed: Vec<Listed>,
+    opened: Mutex<Vec<Arc<Card>>>,
+    budget: Arc<Budget>,
 }
 
 impl Adapters {
-    pub fn new(chosen: Option<Adapter>) -> Self {
-        Self { chosen, soft: Mutex::default(), patience: Duration::ZERO }
+    pub fn new(options: Options, provider: Provider, listed: Vec<Listed>) -> Self {
+        Self { options, provider, listed, opened: Mutex::default(), budget: Budget::new(provider) }
     }
 
     /// Opens what the options call for, on a rank that others reach at `advertised`.
-    pub fn open(
-        options: &Options,
-        is_required: bool,
-        advertised: &[IpAddr],
-        ring_bytes: usize,
-    ) -> ignis_rdma::Result<Option<Self>> {
-        let named = options.provider;
-        let providers =
-            Provider::ALL.iter().filter(|&&it| it != Provider::Soft && named.is_none_or(|named| named == it));
-        let mut builder = Adapter::builder().provider(named.unwrap_or(Provider::Soft));
-        if let Some(dll) = &options.nd_provider {
-            builder = builder.nd_provider(dll);
+    pub fn open(options: Options, ranks: &HostRanks, advertised: &[IpAddr]) -> Result<Option<Self>> {
+        let survey = Survey::take(&options, ranks);
+        // There may be a card, and the other ranks would then use theirs.
+        if let Some(error) = survey.failure.as_ref().filter(|error| error.exhaustion().is_some()) {
+            return Err(explain(error));
         }
-        let mut adapters = Vec::new();
-        for &provider in providers {
-            match builder.adapters(provider) {
-                Ok(found) => adapters.extend(found),
-                // There may be a card, and the other ranks would then use theirs.
-                Err(error) if error.exhaustion().is_some() => return Err(error),
-                Err(_) => {}
-            }
+        for report in survey.reports() {
+            report.passed_over.inspect(|why| log!(INFO, "passing over the RDMA card {}: {why}", report.name));
         }
-        let chosen = match (options.choose(&adapters, is_required, advertised), options.address) {
-            (Some((provider, address)), _) => Some(builder.provider(provider).address(address).open()?),
-            // The test of the fallback to TCP has no card.
-            (None, _) if !is_required && std::env::var_os("IGNIS_TEST_SOFT_UNDER_AUTO").is_none() => {
+        let list = |address, is_own| Listed {
+            address: Some(address),
+            is_own,
+            is_proven: advertised.first() == Some(&address),
+        };
+        let (usable, named) =
+            (survey.usable(&options, advertised), options.provider.unwrap_or(Provider::Soft));
+        let mut listed: Vec<_> = match survey.lack() {
+            None => usable.iter().map(|&(_, address, is_own)| list(address, is_own)).collect(),
+            Some(why) if !options.allows_software() => {
+                log!(INFO, "using TCP between hosts, because there is no RDMA card to use: {why}");
                 return Ok(None);
             }
-            (None, Some(address)) => Some(builder.address(address).open()?),
-            (None, None) if named.is_none_or(|named| named == Provider::Soft) => None,
-            // This gives the provider's own account of why it has no adapter.
-            (None, None) => Some(builder.open()?),
+            // A provider may serve addresses that it does not list.
+            Some(_) if !options.addresses.is_empty() => {
+                let own = choice::share(options.addresses.len(), ranks.index, ranks.nodes.len());
+                options
+                    .addresses
+                    .iter()
+                    .enumerate()
+                    .map(|(index, &it)| list(it, own.contains(&index)))
+                    .collect()
+            }
+            Some(_) if named == Provider::Soft => {
+                vec![Listed { address: None, is_own: true, is_proven: true }]
+            }
+            Some(why) => {
+                return Err(Error::new(
+                    ErrorKind::InvalidSetting,
+                    format!("{named} has no usable adapter: {why}"),
+                ));
+            }
         };
-        if let Some(adapter) = &chosen {
-            // A limit that allows not even one connection is better found now than in the first call.
-            RdmaStream::new(adapter, ring_bytes)?;
-            log!(DEBUG, "RDMA goes through {adapter}");
+        if listed.len() > MOST_CARDS {
+            listed.sort_by_key(|card| !card.is_own);
+            listed.truncate(MOST_CARDS);
         }
-        Ok(Some(Self { patience: options.peer_timeout, ..Self::new(chosen) }))
+        let provider = usable.first().map_or(named, |card| card.0);
+        Self::new(options, provider, listed).without_broken_cards().map(Some)
     }
 
-    /// The adapter for a connection whose TCP socket has the address `local`.
-    pub fn at(&self, local: IpAddr) -> ignis_rdma::Result<Adapter> {
-        let find =
-            |soft: &[Adapter]| self.chosen.as_ref().or(soft.iter().find(|it| it.address() == local)).cloned();
-        if let Some(adapter) = find(&lock(&self.soft)) {
-            return Ok(adapter);
+    /// Opens the rank's own cards. A limit that allows not even one connection is better found now than in a call.
+    fn without_broken_cards(mut self) -> Result<Self> {
+        let mut index = 0;
+        while let Some(&Listed { address, is_own, .. }) = self.listed.get(index) {
+            let probe = |address| self.at(address).and_then(|card| RdmaStream::new(&card).map(|_| card));
+            match address.filter(|_| is_own).map(|address| (address, probe(address))) {
+                Some((_, Err(error))) if self.listed.len() == 1 || error.exhaustion().is_some() => {
+                    return Err(explain(&error));
+                }
+                Some((address, Err(error))) => {
+                    log!(WARN, "passing over the RDMA card at {address}: {error}");
+                    self.listed.remove(index);
+                    if self.listed.iter().all(|card| !card.is_own) {
+                        (self.listed[0].is_own, index) = (true, 0);
+                    }
+                    continue;
+                }
+                Some((_, Ok(card))) => log!(INFO, "RDMA goes through {}", card.adapter),
+                None => {}
+            }
+            index += 1;
+        }
+        Ok(self)
+    }
+
+    /// The card that has this address.
+    pub fn at(&self, address: IpAddr) -> ignis_rdma::Result<Arc<Card>> {
+        let find = |opened: &[Arc<Card>]| opened.iter().find(|it| it.adapter.address() == address).cloned();
+        if let Some(card) = find(&lock(&self.opened)) {
+            return Ok(card);
         }
         // Opening may log, so it is done unlocked. If two threads race, the first to finish wins.
-        let opened = Adapter::builder().provider(Provider::Soft).address(local).open()?;
-        let mut soft = lock(&self.soft);
-        Ok(find(&soft).unwrap_or_else(|| {
-            soft.push(opened.clone());
-            opened.clone()
+        let adapter = self.options.builder(self.provider).address(address).open()?;
+        let card = Card::new(adapter, self.options.queue_pair(), Arc::clone(&self.budget));
+        let mut opened = lock(&self.opened);
+        Ok(find(&opened).unwrap_or_else(|| {
+            opened.push(Arc::clone(&card));
+            Arc::clone(&card)
         }))
+    }
+}
+
+fn explain(error: &ignis_rdma::Error) -> Error {
+    match error.exhaustion() {
+        Some(cause) => Error::system("open the RDMA adapter", cause),
+        None => Error::new(ErrorKind::InvalidSetting, error.to_string()),
     }
 }

@@ -1,6 +1,6 @@
-//! Turns an authenticated TCP connection into an RDMA stream.
+//! Turns an authenticated TCP connection into an RDMA stream, over one pair of cards after another.
 //!
-//! Each end registers its memory and sends an offer. One end listens, and the other connects with the secret of
+//! For each pair, each end registers its memory and sends an offer. One end listens, and the other connects with the secret of
 //! the listener's offer. Each then says how that went, so both come to the same decision: to use the
 //! connection, to try again, or to do without RDMA.
 
@@ -13,15 +13,19 @@ use std::time::{Duration, Instant};
 
 use ignis_os::doorbell::Doorbell;
 use ignis_os::limits;
-use ignis_rdma::{Adapter, ErrorKind, Listener, RemoteRegion};
+use ignis_rdma::{ErrorKind, Listener, RemoteRegion};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::connection::RdmaConnection;
+use super::pairing::{self, Listed};
+use super::prefix::Kind;
 use super::stream::RdmaStream;
+use super::striped::Striped;
 use super::{Factory, Rdma};
 use crate::base::error::garbled;
 use crate::base::log::log;
-use crate::base::random;
+use crate::base::{lock, random};
 use crate::transport::stream::Multiplexer;
 use crate::transport::{Connected, Connection, Setup, TransportFactory};
 
@@ -31,6 +35,8 @@ const TICK: Duration = Duration::from_millis(50);
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// How often a failure that may pass is tried.
 const ATTEMPTS: u32 = 3;
+/// How long a connect may take if other cards can serve instead.
+const BRIEF_CONNECT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
@@ -55,10 +61,20 @@ enum Verdict {
 struct Failure {
     ours: Option<ignis_rdma::Error>,
     theirs: Option<String>,
+    /// Whether both ends were ready, so that the fault may lie in the network.
+    was_dialled: bool,
+}
+
+/// A pair of cards to try.
+#[derive(Clone, Copy)]
+struct Route {
+    own: Listed,
+    theirs: Listed,
+    /// Whether the connection will have no RDMA without it.
+    is_last_hope: bool,
 }
 
 struct Prepared {
-    adapter: Adapter,
     stream: RdmaStream,
     listener: Option<Listener>,
     secret: [u8; 16],
@@ -67,51 +83,102 @@ struct Prepared {
 impl Rdma {
     /// Blocks until the connection is open. Where RDMA fails and is not required, both ends take TCP.
     pub(super) fn connect_now(&self, mut setup: Setup) -> Connected {
+        let (theirs, _) = postcard::take_from_bytes::<Vec<Listed>>(&setup.peer_address)
+            .map_err(|_| garbled("an unreadable list of cards"))?;
+        let (own, side, peer) =
+            (&self.adapters.listed[..], usize::from(!setup.is_listener), setup.peer_process);
+        let pairing = pairing::pair(if setup.is_listener { [own, &theirs] } else { [&theirs, own] });
+        let (mut streams, mut failure) = (Vec::new(), None);
+        for (index, pair) in pairing.wanted.iter().chain(&pairing.spares).enumerate() {
+            if index >= pairing.wanted.len() && !streams.is_empty() {
+                break;
+            }
+            let is_last_hope = streams.is_empty() && index + 1 == pairing.wanted.len() + pairing.spares.len();
+            let route = Route { own: own[pair[side]], theirs: theirs[pair[1 - side]], is_last_hope };
+            match self.connect_cards(&mut setup, route)? {
+                Ok(stream) => streams.push(stream),
+                Err(error) => {
+                    if let Some((own, theirs)) = route.own.address.zip(route.theirs.address) {
+                        log!(
+                            INFO,
+                            "passing over the RDMA cards {own} and {theirs} for process {peer}: {error}"
+                        );
+                    }
+                    failure.get_or_insert(error);
+                }
+            }
+        }
+        if !streams.is_empty() {
+            return Ok(self.connection(streams, setup));
+        }
+        let error = failure.unwrap_or_else(|| garbled("a list with no card of its own"));
+        if self.adapters.options.is_required {
+            return Err(error);
+        }
+        log!(WARN, "using TCP to process {peer}, because RDMA failed: {}", limits::describe(&error));
+        Ok(self.tcp.connection(setup))
+    }
+
+    /// Gives the stream over a pair of cards, or why there is none. Both ends come to the same decision.
+    fn connect_cards(&self, setup: &mut Setup, route: Route) -> io::Result<io::Result<RdmaStream>> {
         let (start, mut attempts) = (Instant::now(), 0);
-        let error = loop {
-            let failure = match self.attempt(&mut setup)? {
-                Ok(stream) => return Ok(self.connection(stream, setup)),
+        let addresses = route.own.address.zip(route.theirs.address).map(<[_; 2]>::from);
+        let note =
+            |has_connected| addresses.map(|it| lock(&self.history).note(it, has_connected, Instant::now()));
+        let is_needed = route.is_last_hope && self.adapters.options.is_required;
+        let objection =
+            addresses.filter(|_| !is_needed).and_then(|it| lock(&self.history).objection(it, start));
+        loop {
+            let failure = match self.attempt(setup, route, objection.as_deref())? {
+                Ok(stream) => {
+                    note(true);
+                    return Ok(Ok(stream));
+                }
                 Err(failure) => failure,
             };
             attempts += 1;
-            let judge = |error| self.judge(error, attempts, start.elapsed());
+            let judge = |error| self.judge(error, is_needed, attempts, start.elapsed());
             let ours = failure.ours.as_ref().map_or(Verdict::Indifferent, judge);
             // A peer that has exited also makes RDMA fail, and this exchange shows that it is still there. It also
             // outlasts a stopped process, so that spoils only one attempt.
             setup.channel.send(&ours);
-            let theirs = receive(&mut setup)?;
-            let error = failure.into_error(theirs);
-            if ours.max(theirs) != Verdict::TryAgain {
-                break error;
+            let (theirs, was_dialled) = (receive(setup)?, failure.was_dialled);
+            let (verdict, error) = (ours.max(theirs), failure.into_error(theirs));
+            if verdict != Verdict::TryAgain {
+                if was_dialled && verdict != Verdict::Exhausted {
+                    note(false);
+                }
+                return Ok(Err(
+                    objection.map_or(error, |why| io::Error::new(io::ErrorKind::Unsupported, why))
+                ));
             }
             log!(INFO, "connecting to process {} again, because RDMA failed: {error}", setup.peer_process);
-        };
-        if self.is_required {
-            return Err(error);
         }
-        let (peer, problem) = (setup.peer_process, limits::describe(&error));
-        log!(WARN, "using TCP to process {peer}, because RDMA failed: {problem}");
-        Ok(self.tcp.connection(setup))
     }
 
-    /// Unless RDMA is required, the queue pair is a path that a TCP connection replaces if it fails.
-    fn connection(&self, stream: RdmaStream, setup: Setup) -> Arc<dyn Connection> {
-        if self.is_required {
-            return Multiplexer::start(Factory.name(), Box::new(stream), setup.control);
-        }
-        let mut multipath = self.tcp.multipath(&setup);
-        multipath.add_stream(setup.channel.id, Box::new(stream));
-        Multiplexer::start(Factory.name(), Box::new(multipath), setup.control)
+    /// Unless RDMA is required, the queue pairs are a path that a TCP connection replaces if one of them fails.
+    fn connection(&self, streams: Vec<RdmaStream>, mut setup: Setup) -> Arc<dyn Connection> {
+        let cards = streams.iter().map(|stream| Arc::clone(&stream.card)).collect();
+        let (stream, is_required) = (Striped::over(streams), self.adapters.options.is_required);
+        RdmaConnection::start(cards, setup.control.clone(), is_required, |control| {
+            if is_required {
+                return Multiplexer::start(Factory.name(), stream, control);
+            }
+            setup.control = control;
+            let mut multipath = self.tcp.multipath(&setup);
+            multipath.add_stream(setup.channel.id, stream);
+            Multiplexer::start(Factory.name(), Box::new(multipath), setup.control)
+        })
     }
 
-    fn judge(&self, error: &ignis_rdma::Error, attempts: u32, elapsed: Duration) -> Verdict {
+    fn judge(&self, error: &ignis_rdma::Error, is_needed: bool, attempts: u32, elapsed: Duration) -> Verdict {
         let may_try_again = match error.kind() {
             _ if error.exhaustion().is_some() => return Verdict::Exhausted,
             ErrorKind::Disconnected => attempts < ATTEMPTS,
-            // These two take long to show, so TCP is the better answer wherever it is allowed.
-            ErrorKind::Unreachable => self.is_required && attempts < ATTEMPTS,
+            // These two take long to show, so another card or TCP is the better answer wherever there is one.
+            ErrorKind::Unreachable => is_needed && attempts < ATTEMPTS,
             ErrorKind::TimedOut => {
-                self.is_required && (attempts < ATTEMPTS || elapsed < self.adapters.patience)
+                is_needed && (attempts < ATTEMPTS || elapsed < self.adapters.options.peer_timeout)
             }
             _ => return Verdict::GiveUp,
         };
@@ -119,15 +186,29 @@ impl Rdma {
     }
 
     /// Tries once, with new queue pairs, since one whose set-up was aborted cannot be used again.
-    fn attempt(&self, setup: &mut Setup) -> io::Result<Result<RdmaStream, Failure>> {
-        let prepared = self.prepare(setup);
-        setup.channel.send(&prepared.as_ref().map(|(_, offer)| offer).map_err(ToString::to_string));
+    fn attempt(
+        &self,
+        setup: &mut Setup,
+        route: Route,
+        objection: Option<&str>,
+    ) -> io::Result<Result<RdmaStream, Failure>> {
+        let prepared = objection.is_none().then(|| self.prepare(setup, route.own));
+        setup.channel.send(&match &prepared {
+            Some(prepared) => prepared.as_ref().map(|(_, offer)| offer).map_err(ToString::to_string),
+            None => Err(objection.unwrap_or_default().to_owned()),
+        });
         let offer: Result<Offer, String> = receive(setup)?;
         let (mut prepared, offer) = match (prepared, offer) {
-            (Ok((prepared, _)), Ok(offer)) => (prepared, offer),
-            (ours, theirs) => return Ok(Err(Failure { ours: ours.err(), theirs: theirs.err() })),
+            (Some(Ok((prepared, _))), Ok(offer)) => (prepared, offer),
+            (ours, theirs) => {
+                return Ok(Err(Failure {
+                    ours: ours.and_then(Result::err),
+                    theirs: theirs.err(),
+                    was_dialled: false,
+                }));
+            }
         };
-        prepared.stream.peer_ring = RemoteRegion::from_bytes(&offer.ring).map_err(io::Error::other)?;
+        prepared.stream.set_peer_ring(RemoteRegion::from_bytes(&offer.ring).map_err(io::Error::other)?);
 
         let mut theirs: Option<Result<(), String>> = None;
         // The listener is closed before this end waits for the other, which may be waiting at it.
@@ -148,32 +229,28 @@ impl Rdma {
                     break Ok(());
                 }
             },
-            (None, Some(address)) => prepared.adapter.create_connector().and_then(|connector| {
+            (None, Some(address)) => prepared.stream.card.adapter.create_connector().and_then(|connector| {
+                let connector = if route.is_last_hope { connector } else { connector.timeout(BRIEF_CONNECT) };
                 connector.connect(&prepared.stream.qp, address, &offer.secret)?;
                 // On iWARP, the end that connected must send first.
-                prepared.stream.post(0, &[])
+                prepared.stream.post(Kind::Plain, 0, &[])
             }),
             _ => return Err(garbled("an offer for the wrong end of a link")),
         };
         setup.channel.send(&ours.as_ref().map_err(ToString::to_string));
         Ok(match (ours, theirs.map_or_else(|| receive(setup), Ok)?) {
             (Ok(()), Ok(())) => Ok(prepared.stream),
-            (ours, theirs) => Err(Failure { ours: ours.err(), theirs: theirs.err() }),
+            (ours, theirs) => Err(Failure { ours: ours.err(), theirs: theirs.err(), was_dialled: true }),
         })
     }
 
-    fn prepare(&self, setup: &Setup) -> ignis_rdma::Result<(Prepared, Offer)> {
-        let local =
-            setup.channel.socket.local_address().map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip());
-        let adapter = self.adapters.at(local)?;
-        let peer_ring_bytes = setup.peer_address.first().and_then(|&power| 1usize.checked_shl(power.into()));
-        let stream = RdmaStream::new(
-            &adapter,
-            peer_ring_bytes.unwrap_or(usize::MAX).clamp(64 << 10, self.ring_bytes),
-        )?;
-        let (listener, secret) = (setup.is_listener.then(|| adapter.listen(0)).transpose()?, random());
+    fn prepare(&self, setup: &Setup, card: Listed) -> ignis_rdma::Result<(Prepared, Offer)> {
+        let local = card.address.or(setup.channel.socket.local_address().map(|address| address.ip()));
+        let card = self.adapters.at(local.unwrap_or(Ipv4Addr::LOCALHOST.into()))?;
+        let stream = RdmaStream::new(&card)?;
+        let (listener, secret) = (setup.is_listener.then(|| card.adapter.listen(0)).transpose()?, random());
         let (ring, address) = (stream.own_ring()?.to_bytes(), listener.as_ref().map(Listener::local_addr));
-        Ok((Prepared { adapter, stream, listener, secret }, Offer { ring, address, secret }))
+        Ok((Prepared { stream, listener, secret }, Offer { ring, address, secret }))
     }
 }
 

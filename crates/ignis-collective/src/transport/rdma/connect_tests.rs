@@ -1,22 +1,13 @@
 use std::sync::{Arc, mpsc};
 
-use ignis_rdma::{Provider, QueuePairOptions};
+use ignis_rdma::QueuePairOptions;
 
 use super::*;
 use crate::net::Channel;
-use crate::transport::rdma::adapter::Adapters;
-use crate::transport::tcp::Tcp;
+use crate::transport::rdma::tests::{one_adapter, soft};
 use crate::transport::testing::{Pair, soon, tcp_sockets};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
-
-fn soft() -> Adapter {
-    Adapter::builder().provider(Provider::Soft).address(Ipv4Addr::LOCALHOST.into()).open().unwrap()
-}
-
-fn transport(is_required: bool) -> Rdma {
-    Rdma { adapters: Adapters::new(Some(soft())), is_required, ring_bytes: 128 << 10, tcp: Tcp::new(2) }
-}
 
 /// A real end that listens, and the test in the place of the end that connects.
 struct Script {
@@ -28,7 +19,7 @@ struct Script {
 impl Script {
     fn start(is_required: bool) -> Self {
         let ([accepted, dialled], pair) = (tcp_sockets(), Pair::default());
-        let outcome = pair.begin(0, Arc::new(transport(is_required)), accepted);
+        let outcome = pair.begin(0, Arc::new(one_adapter(is_required)), accepted);
         Self { peer: Channel::new(dialled), outcome, _pair: pair }
     }
 
@@ -61,10 +52,14 @@ impl Script {
 
 #[test]
 fn an_aborted_set_up_is_repeated_with_a_new_queue_pair() {
-    let (mut script, adapter) = (Script::start(true), soft());
+    let (mut script, card) = (Script::start(true), one_adapter(true).adapters.at(soft().address()).unwrap());
     assert_eq!([script.abort(), script.abort()], [Verdict::TryAgain; 2]);
-    let (offer, stream) = (script.offer(), RdmaStream::new(&adapter, 128 << 10).unwrap());
-    adapter.create_connector().unwrap().connect(&stream.qp, offer.address.unwrap(), &offer.secret).unwrap();
+    let (offer, stream) = (script.offer(), RdmaStream::new(&card).unwrap());
+    card.adapter
+        .create_connector()
+        .unwrap()
+        .connect(&stream.qp, offer.address.unwrap(), &offer.secret)
+        .unwrap();
     assert_eq!(script.exchange(Ok::<_, String>(())), Ok(()));
     assert_eq!(script.outcome.recv_timeout(TIMEOUT).unwrap().unwrap().transport(), "rdma");
 }
@@ -96,9 +91,9 @@ fn a_connect_that_times_out_is_repeated_for_as_long_as_a_peer_may_be_silent() {
     let connector = adapter.create_connector().unwrap().timeout(Duration::ZERO);
     let timeout = connector.connect(&qp, unserved.local_addr(), &[]).unwrap_err();
     let judge = |is_required, attempts, seconds| {
-        let mut rdma = transport(is_required);
-        rdma.adapters.patience = Duration::from_secs(600);
-        rdma.judge(&timeout, attempts, Duration::from_secs(seconds))
+        let mut rdma = one_adapter(is_required);
+        rdma.adapters.options.peer_timeout = Duration::from_secs(600);
+        rdma.judge(&timeout, is_required, attempts, Duration::from_secs(seconds))
     };
     assert_eq!([judge(true, 19, 570), judge(true, 1, 9000)], [Verdict::TryAgain; 2]);
     assert_eq!([judge(true, 20, 600), judge(false, 1, 30)], [Verdict::Indifferent; 2]);

@@ -1,4 +1,5 @@
-//! RDMA, on any provider: a byte stream over one queue pair. All its memory is registered when it connects.
+//! RDMA, on any provider: a byte stream over a queue pair for each of the rank's cards. Large payloads in registered
+//! memory bypass the stream, as [`link`] says.
 //!
 //! A small write travels in an RDMA send, between bounce buffers. A large one is copied to a staging ring in
 //! chunks; each chunk is written to the same place in the peer's ring, and announced by a send. So data lands
@@ -9,31 +10,48 @@
 //! send of their own once enough are owed.
 
 mod adapter;
+mod card;
+mod choice;
 mod connect;
+mod connection;
+mod fetch;
+mod link;
 mod one_sided;
+mod options;
+mod pairing;
 mod prefix;
+#[cfg(test)]
+mod read_tests;
+mod reads;
+mod rings;
 mod stream;
+mod striped;
+mod survey;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use self::adapter::{Adapters, Options};
+use self::adapter::Adapters;
+pub use self::card::{CardTraffic, traffic};
 pub(crate) use self::one_sided::OneSided;
+use self::options::Options;
+use self::pairing::History;
+pub use self::survey::CardReport;
+pub(crate) use self::survey::report;
 use super::tcp::Tcp;
 use super::{Connected, OpenOptions, Setup, Transport, TransportFactory};
 use crate::base::log::log;
 use crate::base::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
+const NOT_ENCRYPTED: &str = "IGNIS_ENCRYPT is set, and a card would send in the clear";
+
 pub struct Factory;
 
 struct Rdma {
     adapters: Adapters,
-    /// Whether a connection that cannot use RDMA fails, rather than take TCP.
-    is_required: bool,
-    /// The size that this end wants for each of a connection's two rings, a power of two.
-    ring_bytes: usize,
+    history: Mutex<History>,
     /// What a connection falls back to.
     tcp: Tcp,
 }
@@ -44,7 +62,7 @@ impl TransportFactory for Factory {
     }
 
     fn check(&self, settings: &Settings) -> Result<String> {
-        Ok(format!("{:?}", Options::read(settings)?))
+        Ok(format!("{:?}", Options::read(settings, false)?))
     }
 
     fn open(&self, options: &OpenOptions<'_>) -> Result<Option<Arc<dyn Transport>>> {
@@ -53,26 +71,24 @@ impl TransportFactory for Factory {
 }
 
 impl Rdma {
+    fn new(adapters: Adapters, ranks: usize) -> Self {
+        Self { adapters, history: Mutex::default(), tcp: Tcp::new(ranks) }
+    }
+
     fn open(options: &OpenOptions<'_>) -> Result<Option<Self>> {
-        /// A rank's connections share this much, down to a smallest ring.
-        const BUDGET: usize = 4 << 20;
         let OpenOptions { settings, is_required, advertised, ranks } = *options;
-        // An adapter would send in the clear.
-        if settings.encrypt || advertised.iter().all(|address| address.is_loopback() && !is_required) {
+        if advertised.iter().all(|address| address.is_loopback() && !is_required) {
+            return Ok(None);
+        } else if settings.encrypt {
+            log!(INFO, "passing over any RDMA cards: {NOT_ENCRYPTED}");
             return Ok(None);
         }
-        let ring_bytes = (BUDGET / ranks.next_power_of_two()).clamp(128 << 10, 1 << 20);
-        match Adapters::open(&Options::read(settings)?, is_required, advertised, ring_bytes) {
-            Ok(adapters) => {
-                let tcp = Tcp::new(ranks);
-                Ok(adapters.map(|adapters| Self { adapters, is_required, ring_bytes, tcp }))
+        match Adapters::open(Options::read(settings, is_required)?, &settings.host_ranks(), advertised) {
+            Ok(adapters) => Ok(adapters.map(|adapters| Self::new(adapters, ranks))),
+            Err(error) if is_required && error.kind() == ErrorKind::InvalidSetting => {
+                Err(Error::new(error.kind(), format!("cannot use IGNIS_TRANSPORT=rdma: {error}")))
             }
-            Err(error) if is_required => Err(match error.exhaustion() {
-                Some(cause) => Error::system("open the RDMA adapter", cause),
-                None => {
-                    Error::new(ErrorKind::InvalidSetting, format!("cannot use IGNIS_TRANSPORT=rdma: {error}"))
-                }
-            }),
+            Err(error) if is_required => Err(error),
             Err(error) => {
                 log!(WARN, "using TCP between hosts, because RDMA failed: {error}");
                 Ok(None)
@@ -83,7 +99,7 @@ impl Rdma {
 
 impl Transport for Rdma {
     fn address(&self) -> Vec<u8> {
-        [vec![self.ring_bytes.ilog2() as u8], self.tcp.address()].concat()
+        [crate::net::encode(&self.adapters.listed), self.tcp.address()].concat()
     }
 
     fn connect(self: Arc<Self>, setup: Setup, done: Box<dyn FnOnce(Connected) + Send>) {

@@ -28,8 +28,11 @@ impl OneSided {
         };
         let options = OpenOptions { settings, is_required, advertised, ranks: usize::MAX >> 1 };
         let Some(rdma) = Rdma::open(&options)? else { return Ok(None) };
-        let adapter = rdma.adapters.at(advertised.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()));
-        let adapter = adapter.map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
-        Ok(Some(Self { adapter, options: QueuePairOptions::default().patient(), is_required }))
+        // An agent has no spare cards, so it prefers the one that is known to reach its peers.
+        let own = rdma.adapters.listed.iter().filter(|card| card.is_own).min_by_key(|card| !card.is_proven);
+        let address = own.and_then(|card| card.address).or(advertised.first().copied());
+        let card = rdma.adapters.at(address.unwrap_or(Ipv4Addr::LOCALHOST.into()));
+        let card = card.map_err(|error| Error::new(ErrorKind::System, error.to_string()))?;
+        Ok(Some(Self { adapter: card.adapter.clone(), options: card.options, is_required }))
     }
 }

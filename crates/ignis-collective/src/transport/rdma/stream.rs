@@ -4,113 +4,122 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use ignis_rdma::{
-    Access, Adapter, Buffer, Completion, CompletionQueue, MemoryRegion, Operation, QueuePair,
-    QueuePairOptions, RemoteRegion, Request, UnforkedMemory,
-};
+use ignis_rdma::{Access, Buffer, Completion, CompletionQueue, Operation, QueuePair, RemoteRegion, Request};
 
-use super::prefix::{Credits, Prefix};
+use super::card::Card;
+use super::prefix::{Credits, Kind, LINE, Prefix};
+use super::rings::{Growth, LARGE_RING, Ring};
 use crate::base::error::garbled;
 use crate::transport::stream::{DELIVERY_TIMEOUT, Stream, copy_to_uninit};
 use crate::transport::{Direction, WaitSet};
 
 /// The largest write that travels in a send: 8 KiB of payload, with room for its headers.
-const SMALL: usize = BUFFER_BYTES - Prefix::BYTES;
+pub const SMALL: usize = BUFFER_BYTES - Prefix::BYTES;
 const BUFFER_BYTES: usize = (8 << 10) + LINE;
-/// Chunks start on cache lines.
-const LINE: usize = 64;
 /// Bounce buffers that a sender has credits for.
 const CREDITS: usize = 16;
 /// A chunk is at most this part of the ring, so that copying and transfer overlap.
 const CHUNKS: usize = 4;
-/// Credits go back in a send of their own once half the buffers or one chunk is owed. The peer cannot spend
-/// them again before it has read that send, which bounds the buffers that such sends need. One more opens the stream.
-const BUFFERS: usize = CREDITS + 2 + CHUNKS + 1;
+/// Credits go back in a send of their own once half the buffers or one chunk of either ring is owed. The peer cannot
+/// spend them again before it has read that send, which bounds the buffers that such sends need. One more opens the
+/// stream, and one answers a request for a large ring.
+const RECEIVE_BUFFERS: usize = CREDITS + 2 + 2 * CHUNKS + 2;
+const SEND_BUFFERS: usize = CREDITS + 2;
 /// A write and a send for each buffer.
-const SEND_DEPTH: usize = 2 * BUFFERS;
+const SEND_DEPTH: usize = 2 * SEND_BUFFERS;
+/// A sender asks for a large ring once this much has passed through a small one.
+const GROW_AFTER: usize = 1 << 20;
 
 /// A received send that has not been read to its end.
 struct Arrival {
     buffer: Buffer,
     unread: Range<usize>,
-    /// How much of the ring it holds. If none, `unread` is a range of the buffer.
-    ring_bytes: usize,
+    /// The index of the ring that it lies in, and how much of that it holds. If none, it lies in the buffer.
+    ring: Option<(usize, usize)>,
 }
 
 pub struct RdmaStream {
     pub qp: QueuePair,
     cq: CompletionQueue,
-    ring_bytes: usize,
     /// The first failure. It is reported only once what arrived before it has been read.
     failure: Option<String>,
     /// Woken when a completion is taken, since another link's thread may take the one that a sleeper waits for.
     waker: Option<Waker>,
 
-    staging: MemoryRegion<UnforkedMemory>,
+    staging: Ring,
+    growth: Growth,
     free_buffers: Vec<Buffer>,
-    pub peer_ring: RemoteRegion,
-    credits: Credits,
-    write_at: usize,
+    peer_ring: RemoteRegion,
+    buffer_credits: usize,
     /// For each request on the send queue, the stream's bytes that it delivers.
     in_flight: VecDeque<usize>,
     last_sent: Instant,
 
-    ring: MemoryRegion<UnforkedMemory>,
+    /// The first ring, and then the large one that has replaced it.
+    rings: Vec<Ring>,
     arrivals: VecDeque<Arrival>,
-    owed: Credits,
-    read_at: usize,
+    owed_buffers: usize,
+    owes_answer: bool,
+    pub card: Arc<Card>,
 }
 
 impl RdmaStream {
-    /// Registers all that the stream will need, and posts its receives. `ring_bytes` is a power of two.
-    pub fn new(adapter: &Adapter, ring_bytes: usize) -> ignis_rdma::Result<Self> {
-        let cq = adapter.create_completion_queue(SEND_DEPTH + BUFFERS)?;
-        let options = QueuePairOptions::default()
-            .send_depth(SEND_DEPTH)
-            .recv_depth(BUFFERS)
-            .inline_bytes(128)
-            .patient();
-        let qp = adapter.create_queue_pair(&cq, &cq, options)?;
-        let staging = UnforkedMemory::new(ring_bytes + 2 * BUFFERS * BUFFER_BYTES)?;
-        let staging = adapter.register_memory(staging, Access::LOCAL)?;
-        let ring = adapter.register_memory(UnforkedMemory::new(ring_bytes)?, Access::REMOTE_WRITE)?;
-        let starts = (ring_bytes..staging.size()).step_by(BUFFER_BYTES);
+    /// Registers all that the stream needs, and posts its receives.
+    pub fn new(card: &Arc<Card>) -> ignis_rdma::Result<Self> {
+        let cq = card.adapter.create_completion_queue(SEND_DEPTH + RECEIVE_BUFFERS)?;
+        let options = card.options.send_depth(SEND_DEPTH).recv_depth(RECEIVE_BUFFERS).inline_bytes(128);
+        let qp = card.adapter.create_queue_pair(&cq, &cq, options)?;
+        let buffers = card.allocate((SEND_BUFFERS + RECEIVE_BUFFERS) * BUFFER_BYTES, Access::LOCAL)?;
+        let starts = (0..buffers.size()).step_by(BUFFER_BYTES);
         let mut free_buffers =
-            starts.map(|start| staging.buffer(start..start + BUFFER_BYTES)).collect::<Result<Vec<_>, _>>()?;
-        free_buffers.drain(BUFFERS..).try_for_each(|buffer| qp.receive(buffer, 0))?;
+            starts.map(|start| buffers.buffer(start..start + BUFFER_BYTES)).collect::<Result<Vec<_>, _>>()?;
+        free_buffers.drain(SEND_BUFFERS..).try_for_each(|buffer| qp.receive(buffer, 0))?;
+        let [outward, inward] = card.budget.take_early();
         Ok(Self {
             qp,
             cq,
-            ring_bytes,
             failure: None,
             waker: None,
-            staging,
+            staging: Ring::staging(card, outward)?,
+            growth: Growth::Never,
             free_buffers,
             peer_ring: RemoteRegion::new(0, 0, 0),
-            credits: Credits { buffers: CREDITS, ring_bytes },
-            write_at: 0,
+            buffer_credits: CREDITS,
             in_flight: VecDeque::with_capacity(SEND_DEPTH),
             last_sent: Instant::now(),
-            ring,
-            arrivals: VecDeque::with_capacity(BUFFERS),
-            owed: Credits::default(),
-            read_at: 0,
+            rings: vec![Ring::receiving(card, inward)?],
+            arrivals: VecDeque::with_capacity(RECEIVE_BUFFERS),
+            owed_buffers: 0,
+            owes_answer: false,
+            card: Arc::clone(card),
         })
     }
 
     pub fn own_ring(&self) -> ignis_rdma::Result<RemoteRegion> {
-        self.ring.remote()
+        self.rings[0].memory.remote()
+    }
+
+    pub fn set_peer_ring(&mut self, ring: RemoteRegion) {
+        self.peer_ring = ring;
+        self.staging.match_size(ring);
+        self.rings[0].match_size(ring);
+        self.growth = if self.staging.bytes < LARGE_RING { Growth::Counting(0) } else { Growth::Never };
     }
 
     /// Sends a prefix, with all credits that are owed, and `payload`. There must be room to post it.
-    pub fn post(&mut self, chunk: usize, payload: &[IoSlice<'_>]) -> ignis_rdma::Result<()> {
+    pub fn post(&mut self, kind: Kind, chunk: usize, payload: &[IoSlice<'_>]) -> ignis_rdma::Result<()> {
         let mut buffer = self.free_buffers.pop().expect("the caller has checked");
         let bytes = length(payload);
         buffer.set_len(Prefix::BYTES + bytes)?;
-        Prefix { credits: std::mem::take(&mut self.owed), chunk }.write(&mut buffer);
+        let ring_bytes =
+            [0, 1].map(|index| self.rings.get_mut(index).map_or(0, |it| std::mem::take(&mut it.credit)));
+        let credits = Credits { buffers: std::mem::take(&mut self.owed_buffers), ring_bytes };
+        Prefix { kind, credits, chunk }.write(&mut buffer);
         gather(payload, &mut buffer[Prefix::BYTES..]);
         if buffer.len() <= self.qp.inline_bytes() {
             self.qp.post(Request::send_inline(&buffer))?;
@@ -118,7 +127,7 @@ impl RdmaStream {
         } else {
             self.qp.send(buffer, 0)?;
         }
-        self.in_flight.push_back(chunk + bytes);
+        self.in_flight.push_back(if kind == Kind::Answer { 0 } else { chunk + bytes });
         Ok(())
     }
 
@@ -126,23 +135,67 @@ impl RdmaStream {
         !self.free_buffers.is_empty() && self.in_flight.len() + 2 <= SEND_DEPTH
     }
 
-    /// Writes the start of `parts` to `place` in the peer's ring.
-    fn write_chunk(&mut self, parts: &[IoSlice<'_>], place: Range<usize>) -> ignis_rdma::Result<()> {
+    /// Where in the ring the start of a large write would go.
+    fn place_for(&self, bytes: usize) -> Range<usize> {
+        let Ring { at, bytes: size, .. } = self.staging;
+        at..size.min(at + bytes.min(self.longest_write()))
+    }
+
+    /// Writes the start of `parts` to the peer's ring. Returns how much that was.
+    fn write_chunk(&mut self, parts: &[IoSlice<'_>]) -> ignis_rdma::Result<usize> {
+        let (place, ring) = (self.place_for(length(parts)), &mut self.staging);
         let (mut staged, ring_bytes) =
-            (self.staging.buffer(place.clone())?, place.len().next_multiple_of(LINE));
+            (ring.memory.buffer(place.clone())?, place.len().next_multiple_of(LINE));
         gather(parts, &mut staged);
         self.qp.write(staged, self.peer_ring.slice(place.clone())?, 0)?;
         self.in_flight.push_back(0);
-        self.write_at = (self.write_at + ring_bytes) % self.ring_bytes;
-        self.credits.ring_bytes -= ring_bytes;
-        self.post(place.len(), &[])
+        (ring.at, ring.credit) = ((ring.at + ring_bytes) % ring.bytes, ring.credit - ring_bytes);
+        let kind = self.count_chunk(place.len());
+        self.post(kind, place.len(), &[]).map(|()| place.len())
+    }
+
+    /// The kind of a chunk's send.
+    fn count_chunk(&mut self, bytes: usize) -> Kind {
+        match &mut self.growth {
+            Growth::Counting(sent) if *sent < GROW_AFTER => *sent += bytes,
+            Growth::Counting(_) => {
+                self.growth = self.card.budget.take().map_or(Growth::Counting(0), Growth::Asked);
+                return if matches!(self.growth, Growth::Asked(_)) { Kind::Asking } else { Kind::Plain };
+            }
+            Growth::Done => return Kind::Grown,
+            Growth::Asked(_) | Growth::Never => {}
+        }
+        Kind::Plain
+    }
+
+    /// Moves to the large ring that the peer's answer describes, if there is one.
+    #[cold]
+    fn grow(&mut self, answer: &[u8]) -> io::Result<()> {
+        let Growth::Asked(allowance) = std::mem::replace(&mut self.growth, Growth::Never) else {
+            return Err(garbled("a ring that was not asked for"));
+        };
+        // The small ring still works if there is no memory for a large one.
+        if let Ok(ring) = RemoteRegion::from_bytes(answer)
+            && let Ok(staging) = Ring::staging(&self.card, Some(allowance))
+        {
+            (self.staging, self.peer_ring, self.growth) = (staging, ring, Growth::Done);
+        }
+        Ok(())
     }
 
     fn return_credits_if_due(&mut self) {
-        let is_due = self.owed.buffers >= CREDITS / 2 || self.owed.ring_bytes >= self.ring_bytes / CHUNKS;
+        let is_due = self.owes_answer
+            || self.owed_buffers >= CREDITS / 2
+            || self.rings.iter().any(|ring| ring.credit >= ring.bytes / CHUNKS);
+        // If the connection has ended, its receives will say so.
         if is_due && self.can_post() {
-            // If the connection has ended, its receives will say so.
-            let _ = self.post(0, &[]);
+            let _ = match std::mem::take(&mut self.owes_answer) {
+                true => {
+                    let ring = self.rings.get(1).and_then(|ring| Some(ring.memory.remote().ok()?.to_bytes()));
+                    self.post(Kind::Answer, 0, &[IoSlice::new(ring.as_ref().map_or(&[], |ring| ring))])
+                }
+                false => self.post(Kind::Plain, 0, &[]),
+            };
         }
     }
 
@@ -199,22 +252,33 @@ impl RdmaStream {
     }
 
     fn arrive(&mut self, buffer: Buffer, bytes: usize) -> io::Result<()> {
-        let Prefix { credits, chunk } =
-            Prefix::read(&buffer[..bytes]).ok_or_else(|| garbled("too short a message"))?;
-        self.credits.buffers += credits.buffers;
-        self.credits.ring_bytes += credits.ring_bytes;
-        if self.credits.buffers > CREDITS || self.credits.ring_bytes > self.ring_bytes {
+        let Prefix { kind, credits, chunk } =
+            Prefix::read(&buffer[..bytes]).ok_or_else(|| garbled("a message of no known kind"))?;
+        self.buffer_credits += credits.buffers;
+        self.staging.credit += credits.ring_bytes[usize::from(matches!(self.growth, Growth::Done))];
+        if self.buffer_credits > CREDITS || self.staging.credit > self.staging.bytes {
             return Err(garbled("credits that it did not owe"));
-        } else if chunk > self.ring_bytes - self.read_at {
-            return Err(garbled("a chunk outside its ring"));
         }
-        let unread = if chunk > 0 { self.read_at..self.read_at + chunk } else { Prefix::BYTES..bytes };
-        let ring_bytes = chunk.next_multiple_of(LINE);
-        self.read_at = (self.read_at + ring_bytes) % self.ring_bytes;
-        if unread.is_empty() {
+        if chunk > 0 {
+            let index = usize::from(kind == Kind::Grown);
+            let ring = self.rings.get_mut(index).filter(|ring| chunk <= ring.bytes - ring.at);
+            let ring = ring.ok_or_else(|| garbled("a chunk outside its ring"))?;
+            let (unread, held) = (ring.at..ring.at + chunk, chunk.next_multiple_of(LINE));
+            ring.at = (ring.at + held) % ring.bytes;
+            self.arrivals.push_back(Arrival { buffer, unread, ring: Some((index, held)) });
+        } else if kind == Kind::Answer {
+            self.grow(&buffer[Prefix::BYTES..bytes])?;
             self.repost(buffer);
+        } else if bytes > Prefix::BYTES {
+            self.arrivals.push_back(Arrival { buffer, unread: Prefix::BYTES..bytes, ring: None });
         } else {
-            self.arrivals.push_back(Arrival { buffer, unread, ring_bytes });
+            self.repost(buffer);
+        }
+        if kind == Kind::Asking && self.rings.len() == 1 {
+            let allowance = self.card.budget.take();
+            self.rings.extend(allowance.and_then(|it| Ring::receiving(&self.card, Some(it)).ok()));
+            self.owes_answer = true;
+            self.return_credits_if_due();
         }
         Ok(())
     }
@@ -223,54 +287,58 @@ impl RdmaStream {
 impl Stream for RdmaStream {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let bytes = length(parts);
-        let chunk = if bytes <= SMALL {
-            0
-        } else {
-            bytes.min(self.longest_write()).min(self.ring_bytes - self.write_at)
-        };
-        let place = self.write_at..self.write_at + chunk;
         let has_room = |it: &Self| {
             // The peer's credit may overtake the completion of the last write from this place.
-            let has_ring = || {
-                it.credits.ring_bytes >= chunk.next_multiple_of(LINE)
-                    && it.staging.buffer(place.clone()).is_ok()
+            let has_ring = |place: Range<usize>| {
+                it.staging.credit >= place.len().next_multiple_of(LINE)
+                    && it.staging.memory.buffer(place).is_ok()
             };
-            it.can_post() && it.credits.buffers > 0 && (chunk == 0 || has_ring())
+            it.can_post() && it.buffer_credits > 0 && (bytes <= SMALL || has_ring(it.place_for(bytes)))
         };
         if !self.poll_until(has_room)? {
             return Ok(0);
         }
         self.check()?;
-        if chunk == 0 { self.post(0, parts) } else { self.write_chunk(parts, place) }
-            .map_err(io::Error::other)?;
+        let written = match bytes <= SMALL {
+            true => self.post(Kind::Plain, 0, parts).map(|()| bytes),
+            false => self.write_chunk(parts),
+        };
+        let written = written.map_err(io::Error::other)?;
+        self.card.copied_in.fetch_add(written as u64, Relaxed);
         self.last_sent = Instant::now();
-        self.credits.buffers -= 1;
-        Ok(if chunk == 0 { bytes } else { chunk })
+        self.buffer_credits -= 1;
+        Ok(written)
     }
 
     fn read(&mut self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-        self.poll_until(|it| !it.arrivals.is_empty())?;
+        if !self.poll_until(|it| !it.arrivals.is_empty())? {
+            return Ok(0);
+        }
         let mut done = 0;
-        while let Some(Arrival { buffer, unread, ring_bytes }) = self.arrivals.front_mut() {
-            let bytes = match ring_bytes {
-                0 => &buffer[unread.clone()],
+        while let Some(Arrival { buffer, unread, ring }) = self.arrivals.front_mut() {
+            let bytes = match *ring {
+                None => &buffer[unread.clone()],
                 // SAFETY: `arrive` checked that the range lies in the ring, and the peer has no credit to write it.
-                _ => unsafe {
-                    std::slice::from_raw_parts(self.ring.as_ptr().add(unread.start), unread.len())
+                Some((index, _)) => unsafe {
+                    std::slice::from_raw_parts(
+                        self.rings[index].memory.as_ptr().add(unread.start),
+                        unread.len(),
+                    )
                 },
             };
             let copied = copy_to_uninit(bytes, &mut into[done..]);
             (done, unread.start) = (done + copied, unread.start + copied);
-            let Some(Arrival { buffer, ring_bytes, .. }) =
+            let Some(Arrival { buffer, ring, .. }) =
                 unread.clone().is_empty().then(|| self.arrivals.pop_front()).flatten()
             else {
                 break;
             };
             self.repost(buffer);
-            self.owed.buffers += 1;
-            self.owed.ring_bytes += ring_bytes;
+            self.owed_buffers += 1;
+            ring.inspect(|&(index, held)| self.rings[index].credit += held);
             self.return_credits_if_due();
         }
+        self.card.copied_out.fetch_add(done as u64, Relaxed);
         Ok(done)
     }
 
@@ -287,9 +355,9 @@ impl Stream for RdmaStream {
     }
 
     fn longest_write(&self) -> usize {
-        let to_end = self.ring_bytes - self.write_at;
+        let to_end = self.staging.bytes - self.staging.at;
         // A write stops at the end of the ring, unless it is small enough for a send.
-        (self.ring_bytes / CHUNKS).min(if to_end > SMALL { to_end } else { usize::MAX })
+        (self.staging.bytes / CHUNKS).min(if to_end > SMALL { to_end } else { usize::MAX })
     }
 
     fn undelivered(&mut self) -> u64 {

@@ -1,92 +1,158 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ignis_rdma::{Adapter, Provider, RemoteRegion};
 
-use super::Rdma;
-use super::adapter::{Adapters, Options};
+use super::adapter::Adapters;
+use super::card::Card;
 use super::connect::Offer;
+use super::options::Options;
+use super::pairing::Listed;
+use super::rings::{LARGE_RING, SMALL_RING};
+use super::{CardTraffic, Rdma};
+use crate::base::lock;
+use crate::base::settings::HostRanks;
 use crate::net::Channel;
-use crate::transport::tcp::Tcp;
 use crate::transport::testing::{Pair, receive, soon, tcp_sockets};
-use crate::transport::{Cursor, LinkSlot, Transport};
+use crate::transport::{Cursor, LinkSlot};
 
-fn soft() -> Adapter {
+pub fn soft() -> Adapter {
     Adapter::builder().provider(Provider::Soft).address(Ipv4Addr::LOCALHOST.into()).open().unwrap()
 }
 
-fn transport(adapter: Adapter, is_required: bool) -> Arc<dyn Transport> {
-    Arc::new(Rdma {
-        adapters: Adapters::new(Some(adapter)),
-        is_required,
-        ring_bytes: 128 << 10,
-        tcp: Tcp::new(2),
-    })
+/// The provider and addresses of two cards. `IGNIS_TEST_CARDS` gives those of verbs devices.
+fn two_cards() -> (Provider, Vec<IpAddr>) {
+    let (provider, text) = match std::env::var("IGNIS_TEST_CARDS") {
+        Ok(text) => (Provider::Verbs, text),
+        Err(_) => (Provider::Soft, "127.0.0.1,127.0.0.2".into()),
+    };
+    (provider, text.split(',').map(|address| address.parse().unwrap()).collect())
 }
 
-fn connect(adapters: [Adapter; 2], is_required: bool) -> std::io::Result<Pair> {
-    Pair::connect(adapters.map(|adapter| transport(adapter, is_required)), tcp_sockets())
+/// A rank that has `count` cards of its own, and the rest of two as spares.
+pub fn cards(count: usize, is_required: bool) -> Rdma {
+    let (provider, addresses) = two_cards();
+    let list = |(index, &address)| Listed { address: Some(address), is_own: index < count, is_proven: false };
+    let options = Options { is_required, peer_timeout: Duration::from_secs(30), ..Options::default() };
+    Rdma::new(Adapters::new(options, provider, addresses.iter().enumerate().map(list).collect()), 2)
+}
+
+/// A rank that has one `soft` adapter.
+pub fn one_adapter(is_required: bool) -> Rdma {
+    let listed = vec![Listed { address: Some(Ipv4Addr::LOCALHOST.into()), is_own: true, is_proven: true }];
+    Rdma::new(Adapters::new(Options { is_required, ..Options::default() }, Provider::Soft, listed), 2)
+}
+
+pub fn random_bytes(len: usize, seed: u64) -> Vec<u8> {
+    // The length of the pattern is prime, so a piece that lands in the wrong place shows.
+    let mut pattern = vec![0; 65_521];
+    fastrand::Rng::with_seed(seed).fill(&mut pattern);
+    let mut bytes = pattern.repeat(len / pattern.len() + 1);
+    bytes.truncate(len);
+    bytes
+}
+
+fn card(rdma: &Rdma, index: usize) -> Arc<Card> {
+    rdma.adapters.at(rdma.adapters.listed[index].address.unwrap()).unwrap()
+}
+
+pub struct Ends {
+    pub pair: Pair,
+    ranks: [Arc<Rdma>; 2],
+    /// Whether a message may be partly read and partly copied.
+    pub may_decline: bool,
+}
+
+impl Ends {
+    pub fn connect(ranks: [impl Into<Arc<Rdma>>; 2]) -> std::io::Result<Self> {
+        let ranks = ranks.map(Into::into);
+        let pair = Pair::connect(ranks.clone().map(|rdma| rdma as _), tcp_sockets())?;
+        Ok(Self { pair, ranks, may_decline: false })
+    }
+
+    pub fn card(&self, end: usize, index: usize) -> Arc<Card> {
+        card(&self.ranks[end], index)
+    }
+
+    /// That of each of an end's own cards.
+    pub fn traffic(&self, end: usize) -> Vec<CardTraffic> {
+        let own = self.ranks[end].adapters.listed.iter().filter(|card| card.is_own).count();
+        (0..own).map(|index| self.card(end, index).traffic()).collect()
+    }
 }
 
 #[test]
-fn auto_takes_only_cards_and_prefers_the_proven_network() {
-    let adapter = |provider, is_hardware, host| {
-        let mut info = soft().info().clone();
-        (info.provider, info.is_hardware, info.addresses) =
-            (provider, is_hardware, vec![IpAddr::from([192, 0, 2, host])]);
-        info
-    };
-    let all = [
-        adapter(Provider::Soft, false, 1),
-        adapter(Provider::Verbs, false, 2),
-        adapter(Provider::Verbs, true, 3),
-        adapter(Provider::Verbs, true, 4),
-    ];
-    let chosen = |adapters: &[_], options: &Options, is_required, advertised: usize| {
-        let found = options.choose(adapters, is_required, &all[advertised].addresses);
-        found.and_then(|(_, address)| all.iter().position(|adapter| adapter.addresses == [address]))
-    };
-    let verbs = Options { provider: Some(Provider::Verbs), ..Options::default() };
-    assert_eq!(
-        [0, 1, 3].map(|advertised| chosen(&all, &verbs, false, advertised)),
-        [Some(2), Some(2), Some(3)]
-    );
-    assert_eq!(chosen(&all[..2], &verbs, false, 0), None);
-    assert_eq!(chosen(&all[..2], &Options::default(), true, 0), None);
-    assert_eq!(chosen(&all[..2], &verbs, true, 0), Some(1));
-    assert_eq!(chosen(&all, &Options { address: Some(all[3].addresses[0]), ..verbs }, false, 2), Some(3));
-
-    let soft_named = Options { provider: Some(Provider::Soft), ..Options::default() };
-    assert!(Adapters::open(&soft_named, false, &all[0].addresses, 128 << 10).unwrap().is_none());
+fn auto_does_not_take_soft() {
+    let options = Options { provider: Some(Provider::Soft), ..Options::default() };
+    assert!(Adapters::open(options, &HostRanks::alone(), &[[192, 0, 2, 1].into()]).unwrap().is_none());
 }
 
 #[test]
 fn when_one_end_has_no_rdma_both_take_tcp_or_both_fail() {
     for broken in 0..2 {
-        let adapters = [soft(), soft()];
-        adapters[broken].close().unwrap();
-        let pair = connect(adapters.clone(), false).unwrap();
+        let connect = |is_required| {
+            let ranks = [one_adapter(is_required), one_adapter(is_required)];
+            card(&ranks[broken], 0).adapter.close().unwrap();
+            Ends::connect(ranks).map(|ends| ends.pair)
+        };
+        let pair = connect(false).unwrap();
         assert!(pair.ends.iter().all(|end| end.transport() == "tcp"));
         let [mut one, mut other] = pair.open(1, 2);
         pair.send(&mut one, b"over TCP");
         assert_eq!(receive(&mut other), b"over TCP");
-        assert!(connect(adapters, true).is_err_and(|error| error.to_string().contains("closed")));
+        assert!(connect(true).is_err_and(|error| error.to_string().contains("closed")));
     }
 }
 
 #[test]
+fn a_spare_card_stands_in_for_one_that_is_broken_or_has_failed_before() {
+    for is_remembered in [false, true] {
+        let (ranks, address) = ([cards(1, true), cards(1, true)], two_cards().1[0]);
+        match is_remembered {
+            true => lock(&ranks[1].history).note([address; 2], false, Instant::now()),
+            false => card(&ranks[0], 0).adapter.close().unwrap(),
+        }
+        let ends = Ends::connect(ranks).unwrap();
+        let [mut one, mut other] = ends.pair.open(1, 2);
+        ends.pair.send(&mut one, b"by the spare");
+        assert_eq!(receive(&mut other), b"by the spare");
+        assert_eq!([0, 1].map(|index| ends.card(0, index).traffic().copied_in > 0), [false, true]);
+    }
+}
+
+#[test]
+fn a_late_connection_has_a_small_ring_until_it_carries_large_messages() {
+    let ranks = [cards(1, true), cards(1, true)].map(Arc::new);
+    let mut all: Vec<_> = (0..5).map(|_| Ends::connect(ranks.clone()).unwrap()).collect();
+    let payload = random_bytes(3 << 20, 7);
+    // How far a sender gets while its receiver does not read. Credits that are owed may keep it from half its ring.
+    let window = |ends: &Ends, id| {
+        let ([mut sender, mut receiver], mut cursor) = (ends.pair.open(id, 2), Cursor::default());
+        (0..50).for_each(|_| assert!(!ends.pair.try_send(&mut sender, &payload, &mut cursor)));
+        let window = cursor.bytes;
+        std::thread::scope(|scope| {
+            scope.spawn(|| soon(|| ends.pair.try_send(&mut sender, &payload, &mut cursor).then_some(())));
+            assert!(receive(&mut receiver) == payload);
+        });
+        window
+    };
+    let late = all.pop().unwrap();
+    assert!(window(&all[3], 1) > LARGE_RING / 2);
+    assert!(window(&late, 1) <= SMALL_RING);
+    assert!(window(&late, 2) > 2 * SMALL_RING);
+}
+
+#[test]
 fn a_queue_pair_that_fails_in_mid_message_is_replaced_by_tcp() {
-    for broken in 0..2 {
-        let adapters = [soft(), soft()];
-        let pair = connect(adapters.clone(), false).unwrap();
-        let ([mut sender, mut reader], mut payload) = (pair.open(1, 2), vec![0; 3 << 20]);
-        fastrand::Rng::with_seed(5).fill(&mut payload);
-        let mut cursor = Cursor::default();
+    for (broken, count) in [(0, 1), (1, 1), (0, 2)] {
+        let ends = Ends::connect([cards(count, false), cards(count, false)]).unwrap();
+        let (pair, payload) = (&ends.pair, random_bytes(3 << 20, 5));
+        let ([mut sender, mut reader], mut cursor) = (pair.open(1, 2), Cursor::default());
         soon(|| (pair.try_send(&mut sender, &payload, &mut cursor), cursor.bytes > 0).1.then_some(()));
         assert!(pair.ends.iter().all(|end| end.transport() == "rdma"));
 
-        adapters[broken].close().unwrap();
+        ends.card(broken, count - 1).adapter.close().unwrap();
         soon(|| {
             assert!(!pair.try_send(&mut sender, &payload, &mut cursor));
             pair.ends.iter().all(|end| end.demand().unwrap().paths.is_empty()).then_some(())
@@ -109,7 +175,7 @@ fn a_peer_that_leaves_halfway_is_not_taken_for_a_failure_of_rdma() {
     for is_required in [true, false] {
         let ([accepted, dialled], pair) = (tcp_sockets(), Pair::default());
         let (mut peer, dialler) =
-            (Channel::new(accepted), pair.begin(1, transport(soft(), is_required), dialled));
+            (Channel::new(accepted), pair.begin(1, Arc::new(one_adapter(is_required)), dialled));
         let listener = soft().listen(0).unwrap();
         let (ring, address) = (RemoteRegion::new(0, 0, 0).to_bytes(), Some(listener.local_addr()));
         peer.send(&Ok::<_, String>(Offer { ring, address, secret: [0; 16] }));
@@ -125,7 +191,7 @@ fn a_peer_that_leaves_halfway_is_not_taken_for_a_failure_of_rdma() {
 
 #[test]
 fn credits_hold_back_a_sender_and_what_it_sent_outlives_it() {
-    let mut pair = connect([soft(), soft()], true).unwrap();
+    let mut pair = Ends::connect([one_adapter(true), one_adapter(true)]).unwrap().pair;
     let ([mut one, mut other], mut random) = (pair.open(1, 2), fastrand::Rng::with_seed(3));
     let sizes = (0..300).map(|index| random.usize(..[1, 100, 9000, 300_000][index % 4]));
     let payloads: Vec<Vec<u8>> =

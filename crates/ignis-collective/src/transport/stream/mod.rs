@@ -33,7 +33,7 @@ use std::mem::MaybeUninit;
 use std::task::Waker;
 
 use self::multipath::Multipath;
-pub use self::multiplexer::{DELIVERY_TIMEOUT, Multiplexer, deliver_before_exit, is_usable_at_exit};
+pub use self::multiplexer::{Armed, DELIVERY_TIMEOUT, Multiplexer, deliver_before_exit, is_usable_at_exit};
 use super::{Direction, WaitSet};
 
 /// An ordered, reliable byte stream to a peer process. No method blocks.
