@@ -13,7 +13,7 @@ use crate::transfer::pieces::{Piece, Position};
 use crate::transfer::region::Use;
 use crate::transfer::streaming::Stream;
 use crate::transfer::wire::{Lease, Message, Refusal};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// After a step of more bytes than this, the pass ends.
 const SHORT: usize = 128 << 10;
@@ -117,8 +117,12 @@ impl Initiator {
             (Step::Done(path), false) => self.conclude(direct.transfer, path),
             (_, false) => self.start(direct.transfer),
             (_, true) => {
-                self.tickets.release(direct.transfer.remote.handle);
-                direct.transfer.finish(Err(direct.failure.expect("it has one").0));
+                let (cause, _) = direct.failure.expect("it has one");
+                // Nobody waits for a puller's answer to a recall, and without its lease it would need the owner again.
+                if !direct.is_pulled || cause.kind() != ErrorKind::Cancelled {
+                    self.tickets.release(direct.transfer.remote.handle);
+                }
+                direct.transfer.finish(Err(cause));
             }
         }
         outcome
