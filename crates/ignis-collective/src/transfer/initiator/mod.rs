@@ -164,7 +164,11 @@ impl Initiator {
                     self.recall(handle, epoch, range, is_exclusive)
                 }
                 Message::Revoked { handle } => self.hear_revocation(handle),
-                Message::Invitation(invitation) => self.card.hear_invitation(invitation, &self.mailbox)?,
+                Message::Invitation(invitation) => {
+                    // An owner that has closed a queue pair no longer recalls the leases that it gave before.
+                    self.tickets.release_all();
+                    self.card.hear_invitation(invitation, &self.mailbox)?
+                }
                 Message::Resting(number) => self.resting_at = Some(number),
                 Message::Goodbye { answered, landed } => self.goodbye = (answered, landed),
                 _ => return Poll::Ready(Err(self.broken(garbled("a message that only an initiator sends")))),
