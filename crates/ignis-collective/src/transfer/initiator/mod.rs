@@ -214,7 +214,7 @@ impl Initiator {
             Poll::Ready(Ok(true)) if self.sent.iter().all(Sent::is_note) => {
                 self.direct = Some(Direct::new(transfer, stream.local().is_some()))
             }
-            Poll::Ready(Ok(false)) if self.has_room(stream) => self.request(transfer, stream),
+            Poll::Ready(Ok(false)) if self.may_request(&transfer, stream) => self.request(transfer, stream),
             _ => {
                 self.queue.insert(order, transfer);
                 return false;

@@ -126,10 +126,17 @@ pub fn streamed_path(stream: &Stream) -> Path {
 }
 
 impl Initiator {
-    pub(super) fn has_room(&self, stream: &Stream) -> bool {
+    pub(super) fn may_request(&self, transfer: &TransferState, stream: &Stream) -> bool {
+        // A write may be of bytes that an earlier read has yet to bring.
+        let source = transfer.data.as_ref().ok().filter(|_| transfer.writes);
+        let fills = |sent: &Sent, source: &Use| {
+            matches!(sent.verb, Verb::Read)
+                && sent.usage().is_some_and(|it| Arc::ptr_eq(&it.region, &source.region))
+        };
         !stream.is_sending()
             && self.sent.len() < WINDOW
             && !self.sent.back().is_some_and(Sent::has_bytes_to_send)
+            && !source.is_some_and(|source| self.sent.iter().any(|sent| fills(sent, source)))
     }
 
     pub(super) fn request(&mut self, transfer: TransferState, stream: &mut Stream) {
