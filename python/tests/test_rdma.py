@@ -65,6 +65,30 @@ def test_send_and_receive(pair: Pair) -> None:
         pair.client_cq.wait(0.01)
 
 
+def test_queue_pairs_share_a_receive_queue(pair: Pair) -> None:
+    adapter, cq, memory = pair.adapter, pair.server_cq, bytearray(6)
+    assert adapter.info["max_shared_receive_depth"] >= 3
+    with pytest.raises(ValueError, match="depth"):
+        adapter.create_shared_receive_queue(cq, 0)
+    region = adapter.register_memory(memory)
+    with adapter.create_shared_receive_queue(cq, 3) as shared, adapter.listen() as listener:
+        for index in range(shared.depth):
+            shared.receive(region.slice(2, 2 * index), id=index)
+        for index, message in enumerate([b"ab", b"cd"]):
+            client = adapter.create_queue_pair(pair.client_cq, pair.client_cq)
+            with shared.create_queue_pair(cq) as server, ThreadPoolExecutor() as pool:
+                reply = pool.submit(adapter.create_connector().connect, client, listener.address)
+                listener.next_request().accept(server)
+                reply.result()
+                client.send(message)
+                received = cq.wait()
+                assert (received.id, received.queue_pair, received.result()) == (index, server.id, 2)
+    left = cq.wait()
+    assert (left.id, left.queue_pair, left.status) == (2, None, "flushed")
+    region.deregister()
+    assert memory == b"abcd\0\0"
+
+
 def test_write_and_read_until_the_token_is_withdrawn(pair: Pair) -> None:
     exposed, local = ignis.PinnedMemory(64), bytearray(b"ping\0\0\0\0")
     target = pair.adapter.register_memory(exposed, flags=Access.REMOTE_READ | Access.REMOTE_WRITE)

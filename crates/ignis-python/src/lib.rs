@@ -42,7 +42,7 @@ mod _native {
     #[pymodule_export]
     use crate::rdma::{
         Adapter, Completion, CompletionQueue, ConnectionRequest, Connector, Listener, MemoryRegion,
-        QueuePair, RemoteRegion, Slice, rdma_adapters,
+        QueuePair, RemoteRegion, SharedReceiveQueue, Slice, rdma_adapters,
     };
     #[pymodule_export]
     use crate::{builder::Builder, builder::rename, calls::Collective, communicator::NativeComm, view::Raw};

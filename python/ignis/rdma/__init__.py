@@ -15,6 +15,7 @@ from .._native import (
     MemoryRegion,
     QueuePair,
     RemoteRegion,
+    SharedReceiveQueue,
     Slice,
 )
 from . import networkdirect
@@ -33,6 +34,7 @@ __all__ = [
     "QueuePair",
     "QueuePairType",
     "RemoteRegion",
+    "SharedReceiveQueue",
     "Slice",
     "adapters",
     "available",

@@ -15,7 +15,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 pub use self::connect::{ConnectionRequest, Connector, Listener};
-pub use self::queues::{Completion, CompletionQueue, QueuePair};
+pub use self::queues::{Completion, CompletionQueue, QueuePair, SharedReceiveQueue};
 use self::region::Registration;
 pub use self::region::{MemoryRegion, RemoteRegion, Slice};
 use crate::error::{Raise, invalid};
@@ -28,6 +28,24 @@ fn parse_address(text: &str) -> PyResult<IpAddr> {
 
 fn parse_port(port: i64) -> PyResult<u16> {
     port.try_into().map_err(|_| invalid(format!("the port is {port}; give one from 0 to 65535")))
+}
+
+fn pair_options(
+    send_depth: Option<Bound<'_, PyAny>>,
+    recv_depth: Option<Bound<'_, PyAny>>,
+    sge_count: Option<Bound<'_, PyAny>>,
+) -> PyResult<QueuePairOptions> {
+    let mut options = QueuePairOptions::default();
+    if let Some(depth) = send_depth {
+        options = options.send_depth(natural("send_depth", &depth)?);
+    }
+    if let Some(depth) = recv_depth {
+        options = options.recv_depth(natural("recv_depth", &depth)?);
+    }
+    if let Some(count) = sge_count {
+        options = options.sge_count(natural("sge_count", &count)?);
+    }
+    Ok(options)
 }
 
 fn describe<'py>(py: Python<'py>, info: &AdapterInfo) -> PyResult<Bound<'py, PyDict>> {
@@ -163,18 +181,22 @@ impl Adapter {
         recv_depth: Option<Bound<'_, PyAny>>,
         sge_count: Option<Bound<'_, PyAny>>,
     ) -> PyResult<QueuePair> {
-        let mut options = QueuePairOptions::default();
-        if let Some(depth) = send_depth {
-            options = options.send_depth(natural("send_depth", &depth)?);
-        }
-        if let Some(depth) = recv_depth {
-            options = options.recv_depth(natural("recv_depth", &depth)?);
-        }
-        if let Some(count) = sge_count {
-            options = options.sge_count(natural("sge_count", &count)?);
-        }
+        let options = pair_options(send_depth, recv_depth, sge_count)?;
         let pair = self.adapter.create_queue_pair(&send_cq.0, &recv_cq.0, options).map_err(Raise::raise)?;
         Ok(QueuePair(pair, [Arc::clone(&send_cq.0), Arc::clone(&recv_cq.0)]))
+    }
+
+    /// Makes a queue of `depth` receives for many queue pairs, which complete in `cq`. `sge_count` is 1 by default.
+    #[pyo3(signature = (cq, depth, sge_count=None))]
+    fn create_shared_receive_queue(
+        &self,
+        cq: &CompletionQueue,
+        depth: Bound<'_, PyAny>,
+        sge_count: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<SharedReceiveQueue> {
+        let sge_count = sge_count.map_or(Ok(1), |count| natural("sge_count", &count))?;
+        let queue = self.adapter.create_shared_receive_queue(&cq.0, natural("depth", &depth)?, sge_count);
+        Ok(SharedReceiveQueue(queue.map_err(Raise::raise)?, Arc::clone(&cq.0)))
     }
 
     /// Registers the first `size` bytes of a writable host buffer, or all of it. `flags` is an `Access`.
@@ -202,7 +224,7 @@ impl Adapter {
         self.adapter.listen(parse_port(port)?).map(Listener::new).map_err(Raise::raise)
     }
 
-    /// Closes the adapter's queue pairs, its completion queues, its regions and then itself. Calling it again
+    /// Closes the adapter's queue pairs, its other queues, its regions and then itself. Calling it again
     /// does nothing.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.adapter.close()).map_err(Raise::raise)?;

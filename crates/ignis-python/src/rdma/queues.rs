@@ -35,6 +35,9 @@ pub struct Completion {
     /// The number that the request was posted with.
     #[pyo3(get)]
     id: u64,
+    /// The `id` of the queue pair that carried the request. It is `None` for a shared receive that none took.
+    #[pyo3(get)]
+    queue_pair: Option<u64>,
     /// The kind of request, such as "send", "receive", "read" or "write".
     #[pyo3(get)]
     operation: String,
@@ -59,7 +62,8 @@ impl From<rdma::Completion> for Completion {
     fn from(it: rdma::Completion) -> Self {
         let (operation, status) = (snake_case(it.operation()), snake_case(it.status()));
         let outcome = it.result().map_err(Raise::raise);
-        Self { id: it.id(), operation, status, immediate: it.immediate(), code: it.status().code(), outcome }
+        let (id, queue_pair, immediate) = (it.id(), it.queue_pair(), it.immediate());
+        Self { id, queue_pair, operation, status, immediate, code: it.status().code(), outcome }
     }
 }
 
@@ -179,12 +183,62 @@ impl QueuePair {
         self.post(py, Request::read(lend(memory)?, remote.0), id)
     }
 
+    /// A number that no other queue pair of this process has. Its completions carry it.
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.id()
+    }
+
     #[getter]
     fn connected(&self) -> bool {
         self.0.is_connected()
     }
 
     /// Disconnects. Every request then has its completion, flushed if it had not ended. It can be repeated.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.flush()).map_err(Raise::raise)
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.close(py)
+    }
+}
+
+/// Receives that many queue pairs draw on. While there is none, a message waits.
+#[pyclass(frozen, module = "ignis.rdma")]
+pub struct SharedReceiveQueue(pub rdma::SharedReceiveQueue, pub Arc<rdma::CompletionQueue>);
+
+#[pymethods]
+impl SharedReceiveQueue {
+    #[getter]
+    fn depth(&self) -> usize {
+        self.0.depth()
+    }
+
+    /// Makes an unconnected queue pair that receives from this queue.
+    #[pyo3(signature = (send_cq, send_depth=None, sge_count=None))]
+    fn create_queue_pair(
+        &self,
+        send_cq: &CompletionQueue,
+        send_depth: Option<Bound<'_, PyAny>>,
+        sge_count: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<QueuePair> {
+        let pair = self.0.create_queue_pair(&send_cq.0, super::pair_options(send_depth, None, sge_count)?);
+        Ok(QueuePair(pair.map_err(Raise::raise)?, [Arc::clone(&send_cq.0), Arc::clone(&self.1)]))
+    }
+
+    /// Posts memory for the next send on any of the queue pairs.
+    #[pyo3(signature = (memory, id=0))]
+    fn receive(&self, memory: &Bound<'_, PyAny>, id: u64) -> PyResult<()> {
+        self.0.receive(lend(memory)?, id).map_err(|refused| refused.error.raise())
+    }
+
+    /// Closes its queue pairs, and completes the receives that are left as flushed. It can be repeated.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.flush()).map_err(Raise::raise)
     }
