@@ -108,8 +108,14 @@ impl Connection {
     /// Updates the phase after a change, unlocks, and runs the callbacks that have become ready.
     fn unlock(&self, mut state: MutexGuard<State>, by_application: bool) {
         let moved_on = state.update_phase();
+        let is_open = matches!(state.phase, Phase::Open);
+        if is_open != self.is_member.load(SeqCst) {
+            self.update_membership(&state, is_open);
+        }
         let has_output = state.is_open() && state.protocol.has_output();
-        self.update_groups(&state, has_output);
+        if is_open && (has_output || state.protocol.is_stalled()) {
+            self.groups.iter().for_each(|group| group.make_due(state.protocol.id as usize));
+        }
         if by_application && (moved_on || has_output && !self.is_polled()) {
             self.progress.wake();
         }
@@ -118,20 +124,15 @@ impl Connection {
         callbacks.run();
     }
 
-    fn update_groups(&self, state: &State, has_output: bool) {
-        let socket = state.socket.as_ref().filter(|_| matches!(state.phase, Phase::Open));
-        let (key, was_member) = (state.protocol.id as usize, self.is_member.load(SeqCst));
+    fn update_membership(&self, state: &State, is_open: bool) {
+        let key = state.protocol.id as usize;
         for group in &self.groups {
-            match (socket, was_member) {
-                (Some(socket), false) => group.join(key, self.this.clone(), socket.clone()),
-                (Some(_), true) if has_output || state.protocol.stall().is_some() => group.make_due(key),
-                (None, true) => group.leave(key),
-                _ => {}
+            match &state.socket {
+                Some(socket) if is_open => group.join(key, self.this.clone(), socket.clone()),
+                _ => group.leave(key),
             }
         }
-        if socket.is_some() != was_member {
-            self.is_member.store(socket.is_some(), SeqCst);
-        }
+        self.is_member.store(is_open, SeqCst);
     }
 
     /// Whether the application's polls serve the socket, and the progress thread leaves it alone.

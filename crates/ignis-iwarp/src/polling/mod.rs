@@ -7,7 +7,7 @@
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
@@ -34,6 +34,8 @@ pub(crate) struct PollGroup {
     /// When the progress thread next checks that the application is polling.
     next_check: Mutex<Option<Instant>>,
     state: Mutex<State>,
+    /// Whether `state` has an only member, which is always due and so need not say that it is.
+    has_one_member: AtomicBool,
     /// The progress threads of the connections.
     threads: Mutex<Vec<Weak<Progress>>>,
     /// The groups of the connections' other completion queues.
@@ -45,8 +47,9 @@ struct State {
     members: BTreeMap<usize, Member>,
     /// The members that the next poll visits, whether or not they have input.
     due: VecDeque<usize>,
-    /// There is none for a single member: reading its socket costs what asking would, and saves a system call
-    /// when there is input.
+    /// The member, if there is just one. It has no ready set: reading its socket costs what asking would, and
+    /// saves a system call when there is input.
+    only: Option<Weak<Connection>>,
     ready_set: Option<ReadySet>,
 }
 
@@ -62,6 +65,15 @@ fn remember<T>(list: &Mutex<Vec<Weak<T>>>, new: &Arc<T>) {
     let (mut list, new) = (lock(list), Arc::downgrade(new));
     list.retain(|old| old.strong_count() > 0 && !old.ptr_eq(&new));
     list.push(new);
+}
+
+fn visit(state: MutexGuard<State>, connection: Option<Arc<Connection>>) {
+    drop(state);
+    if let Some(connection) = connection {
+        #[cfg(test)]
+        tests::VISITS.set(tests::VISITS.get() + 1);
+        connection.serve_by_polling();
+    }
 }
 
 impl State {
@@ -112,9 +124,7 @@ impl PollGroup {
         // Posting and polling then never allocate.
         state.due.reserve(state.members.len() - state.due.len());
         state.make_due(key);
-        if state.members.len() > 1 {
-            state.watch_all();
-        }
+        self.recount(state);
     }
 
     pub fn leave(&self, key: usize) {
@@ -125,17 +135,25 @@ impl PollGroup {
         if let Some(ready_set) = &mut state.ready_set {
             ready_set.remove(key);
         }
-        if state.members.len() == 1
-            && let Some((&last, member)) = state.members.iter_mut().next()
-        {
-            (state.ready_set, member.is_watched) = (None, false);
-            state.make_due(last);
+        self.recount(state);
+    }
+
+    fn recount(&self, state: &mut State) {
+        state.only = None;
+        if state.members.len() > 1 {
+            state.watch_all();
+        } else if let Some((&key, member)) = state.members.iter_mut().next() {
+            (state.only, state.ready_set, member.is_watched) = (Some(member.connection.clone()), None, false);
+            state.make_due(key);
         }
+        self.has_one_member.store(state.only.is_some(), SeqCst);
     }
 
     /// Has the next poll visit a member that has work which its socket's input will not show.
     pub fn make_due(&self, key: usize) {
-        lock(&self.state).make_due(key);
+        if !self.has_one_member.load(SeqCst) {
+            lock(&self.state).make_due(key);
+        }
     }
 
     /// Serves the sockets from a polling thread.
@@ -147,27 +165,23 @@ impl PollGroup {
         if self.served_by.swap(BY_POLLING, SeqCst) == BY_THREAD {
             self.wake_threads();
         }
+        if let Some(only) = &state.only {
+            let connection = only.upgrade();
+            return visit(state, connection);
+        }
         for _ in 0..state.due.len() {
             let connection = state.next_due();
-            state = self.visit(state, connection);
+            visit(state, connection);
+            state = lock(&self.state);
         }
         let Some(ready_set) = &mut state.ready_set else { return };
         let mut keys = [0; ReadySet::BATCH];
         let count = ready_set.ready(&mut keys);
         for key in &keys[..count] {
             let connection = state.members.get(key).and_then(|member| member.connection.upgrade());
-            state = self.visit(state, connection);
+            visit(state, connection);
+            state = lock(&self.state);
         }
-    }
-
-    fn visit(&self, state: MutexGuard<State>, connection: Option<Arc<Connection>>) -> MutexGuard<'_, State> {
-        drop(state);
-        if let Some(connection) = connection {
-            #[cfg(test)]
-            tests::VISITS.set(tests::VISITS.get() + 1);
-            connection.serve_by_polling();
-        }
-        lock(&self.state)
     }
 
     /// Returns the sockets to the progress thread, because the application is going to sleep.

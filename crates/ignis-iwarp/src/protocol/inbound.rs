@@ -70,13 +70,14 @@ impl Protocol {
         self.inbox.start < self.inbox.end
     }
 
-    /// Whether reading can resume, or `None` if it is not waiting for the shared receive queue.
+    /// Whether reading waits for the shared receive queue.
+    pub fn is_stalled(&self) -> bool {
+        self.inbox.stalled && !self.ended
+    }
+
+    /// Whether reading can resume, or `None` if it is not stalled.
     pub fn stall(&self) -> Option<bool> {
-        self.queues
-            .shared
-            .as_ref()
-            .filter(|_| self.inbox.stalled && !self.ended)
-            .map(|shared| !shared.is_empty())
+        self.queues.shared.as_ref().filter(|_| self.is_stalled()).map(|shared| !shared.is_empty())
     }
 
     /// Handles what has arrived.
