@@ -125,10 +125,7 @@ pub fn a_queue_pair_that_ends_within_a_message_strands_no_buffer(provider: Provi
     send(&other, b"next");
     let next = server.end.next();
     assert_eq!((next.queue_pair(), next.status()), (Some(lasting.id()), Status::Success));
-    // Soft-RoCE never completes a receive that it has filled in part, so that one comes back only below.
-    if provider != Provider::Verbs {
-        assert_eq!(next.id(), u64::from(taken.is_some()));
-    }
+    assert_eq!(next.id(), u64::from(taken.is_some()));
     drop((taken, next));
     server.shared.flush().unwrap();
     while server.end.cq.poll().unwrap().is_some() {}
