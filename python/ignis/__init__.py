@@ -4,18 +4,24 @@ with ignis.Communicator.from_env() as comm:
     comm.all_reduce(gradients, "avg")
 """
 
-from . import cuda, rdma
+from . import cuda, rdma, transfer
 from ._communicator import Communicator, DeviceCommunicator, Settings, Shrunk, unique_id
 from ._errors import (
     AbortedError,
+    AccessDeniedError,
+    CancelledError,
     Error,
     InUseError,
     InvalidArgumentError,
+    InvalidTicketError,
     MismatchError,
     NoMajorityError,
+    OutOfBoundsError,
+    PeerLostError,
     RankLostError,
     RdmaError,
     ResourceError,
+    RevokedError,
     TimedOutError,
     UnreachableError,
     UsageError,
@@ -26,19 +32,25 @@ from ._registration import register
 
 __all__ = [
     "AbortedError",
+    "AccessDeniedError",
+    "CancelledError",
     "Communicator",
     "DeviceCommunicator",
     "Error",
     "InUseError",
     "InvalidArgumentError",
+    "InvalidTicketError",
     "MismatchError",
     "NoMajorityError",
+    "OutOfBoundsError",
+    "PeerLostError",
     "Pending",
     "PinnedMemory",
     "RankLostError",
     "RdmaError",
     "Registration",
     "ResourceError",
+    "RevokedError",
     "Settings",
     "SharedMemory",
     "Shrunk",
@@ -49,5 +61,6 @@ __all__ = [
     "cuda",
     "rdma",
     "register",
+    "transfer",
     "unique_id",
 ]

@@ -33,7 +33,7 @@ class UsageError(Error):
 
 
 class InUseError(UsageError):
-    """The memory is still viewed, registered or posted."""
+    """The memory is still viewed, registered or posted, or a transfer met bytes that are taken back."""
 
 
 class MismatchError(Error):
@@ -66,3 +66,27 @@ class ResourceError(Error):
 
 class RdmaError(Error):
     """An RDMA request or connection failed. `code` has the provider's status, if it gave one."""
+
+
+class PeerLostError(Error):
+    """The agent at the other end of a transfer has closed, died or fallen silent."""
+
+
+class InvalidTicketError(InvalidArgumentError):
+    """The bytes are not a ticket, or not one that its agent has given out."""
+
+
+class OutOfBoundsError(InvalidArgumentError):
+    """A piece or a range does not lie inside its region."""
+
+
+class RevokedError(Error):
+    """The region has been revoked."""
+
+
+class AccessDeniedError(Error):
+    """The ticket lacks the right for this transfer, or the memory is read-only."""
+
+
+class CancelledError(Error):
+    """The transfer was cancelled."""

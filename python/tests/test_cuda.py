@@ -199,3 +199,35 @@ def test_a_call_on_a_gpu_that_fails_is_no_success() -> None:
         host.barrier()
 
     on_processes(2, body)
+
+
+class ForeignGpuArray:
+    """GPU memory that Ignis sees only through DLPack, as it does another library's."""
+
+    def __init__(self, memory: DeviceMemory) -> None:
+        self.__dlpack__, self.__dlpack_device__ = memory.__dlpack__, memory.__dlpack_device__
+
+
+def test_transfers_share_device_memory_and_stage_other_gpu_memory() -> None:
+    owner_end, reader_end = multiprocessing.Pipe()
+    sent = bytes(range(256)) * 1024
+
+    def body(rank: int) -> list[str]:
+        agent, memory, paths = ignis.transfer.Agent(), DeviceMemory(len(sent)), []
+        for registered in memory, ForeignGpuArray(memory):
+            with agent.register(registered) as region:
+                with pytest.raises(ignis.InUseError):
+                    memory.free()
+                with region.take_back():
+                    memory.write(sent if rank == 0 else bytes(len(sent)))
+                if rank == 0:
+                    owner_end.send(region.ticket())
+                    agent.next_notification(TIME_LIMIT)
+                else:
+                    paths.append(agent.read(region, agent.open(reader_end.recv()), notify=b"").wait())
+                    assert memory.read() == sent
+        memory.free()
+        agent.close()
+        return paths
+
+    assert on_processes(2, body)[1] == ["vmm", "shm"]

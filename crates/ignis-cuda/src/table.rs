@@ -79,6 +79,7 @@ entry_points! {
     cuCtxPopCurrent "_v2"(context: *mut CUcontext);
     cuCtxGetCurrent(context: *mut CUcontext);
     cuCtxGetDevice(device: *mut CUdevice);
+    cuCtxSynchronize();
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
 
     cuMemAlloc "_v2"(address: *mut CUdeviceptr, bytes: usize);

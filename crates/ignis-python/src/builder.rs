@@ -14,7 +14,7 @@ use crate::natural;
 use crate::waiting::{duration, interruptibly};
 
 #[pyclass(frozen, module = "ignis._native")]
-pub struct Builder(ignis::dynamic::Options);
+pub struct Builder(pub ignis::dynamic::Options);
 
 fn parse<T: FromStr<Err: Display>>(name: &str, text: &str) -> PyResult<T> {
     text.trim().parse().map_err(|error| invalid(format!("the {name} is {text:?}; {error}")))

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ignis::DataType;
@@ -110,6 +111,16 @@ impl DeviceMemory {
     fn inner(&self) -> PyResult<Arc<Mutex<Inner>>> {
         let inner = lock(&self.inner).clone();
         inner.ok_or_else(|| Error::Freed.raise())
+    }
+
+    /// Describes the buffer, which stays where it is and cannot be freed while the second result lives.
+    pub fn lend<T: Send>(
+        &self,
+        py: Python<'_>,
+        describe: impl FnOnce(&DeviceBuffer) -> T + Send,
+    ) -> PyResult<(T, Box<dyn Any + Send + Sync>)> {
+        let owner = self.inner()?;
+        Ok((py.detach(|| describe(&lock(&owner).buffer)), Box::new(owner)))
     }
 
     fn with<T: Send>(

@@ -45,6 +45,13 @@ impl Raise for ignis::Error {
             ErrorKind::Aborted => "AbortedError",
             ErrorKind::Connection => "UnreachableError",
             ErrorKind::NoMajority => "NoMajorityError",
+            ErrorKind::PeerLost => "PeerLostError",
+            ErrorKind::InvalidTicket => "InvalidTicketError",
+            ErrorKind::Revoked => "RevokedError",
+            ErrorKind::OutOfBounds => "OutOfBoundsError",
+            ErrorKind::AccessDenied => "AccessDeniedError",
+            ErrorKind::InUse => "InUseError",
+            ErrorKind::Cancelled => "CancelledError",
             _ => "ResourceError",
         };
         with_global_ranks(class, self.to_string(), self.ranks(), self.global_ranks())

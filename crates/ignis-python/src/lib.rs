@@ -14,6 +14,7 @@ mod memory;
 mod pending;
 mod rdma;
 mod registration;
+mod transfer;
 mod view;
 mod waiting;
 
@@ -60,6 +61,11 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const DRIVER_LIBRARY: &str = ignis::cuda::DRIVER_LIBRARY;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::transfer::export(module)
+    }
 
     /// Ends this process's communicators as a normal exit does, for one that is about to call `os._exit`.
     #[pyfunction]

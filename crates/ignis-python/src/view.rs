@@ -54,12 +54,39 @@ impl Raw {
 }
 
 /// A buffer-protocol view. It is boxed, since its exporter may point into it.
-struct Exported(Box<ffi::Py_buffer>);
+pub struct Exported(Box<ffi::Py_buffer>);
 
 // SAFETY: the view is tied to no thread, and is released with the GIL held.
 unsafe impl Send for Exported {}
 // SAFETY: a shared reference only reads the view's fields, which never change.
 unsafe impl Sync for Exported {}
+
+impl Exported {
+    pub fn is_offered(object: &Bound<'_, PyAny>) -> bool {
+        // SAFETY: the object is live.
+        unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
+    }
+
+    /// Views an object, whatever its strides.
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut buffer = Box::new(ffi::Py_buffer::new());
+        // SAFETY: the object is live, and the buffer is writable.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_RECORDS_RO) } {
+            0 => Ok(Self(buffer)),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+
+    pub fn fields(&self) -> &ffi::Py_buffer {
+        &self.0
+    }
+
+    /// The element type, in the syntax of the `struct` module.
+    pub fn format(&self) -> &CStr {
+        // SAFETY: a filled buffer's format is null or a C string, which lives until the buffer is released.
+        if self.0.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(self.0.format) } }
+    }
+}
 
 impl Drop for Exported {
     fn drop(&mut self) {
@@ -76,8 +103,7 @@ impl View {
             let _owner = Box::new(raw.clone().unbind());
             return Ok(Self { address, bytes, element, on_gpu, writable: true, _owner });
         }
-        // SAFETY: the object is live.
-        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+        let has_buffer = Exported::is_offered(object);
         if !has_buffer && object.hasattr(intern!(object.py(), "__dlpack__"))? {
             return dlpack::import(object, stream);
         }
@@ -95,27 +121,20 @@ impl View {
         if let Ok(pinned) = object.cast::<PinnedMemory>() {
             return pinned.get().view();
         }
-        let mut buffer = Box::new(ffi::Py_buffer::new());
-        // SAFETY: the object is live, and a filled buffer's format is null or a C string.
-        unsafe {
-            if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_RECORDS_RO) != 0 {
-                return Err(PyErr::fetch(object.py()));
-            }
-            let exported = Exported(buffer);
-            let buffer = &*exported.0;
-            if ffi::PyBuffer_IsContiguous(buffer, b'C' as _) == 0 {
-                return Err(invalid(NOT_CONTIGUOUS));
-            }
-            let format = if buffer.format.is_null() { c"B" } else { CStr::from_ptr(buffer.format) };
-            Ok(Self {
-                address: buffer.buf as usize,
-                bytes: buffer.len as usize,
-                element: format::element(&format.to_string_lossy(), buffer.itemsize as usize)?,
-                writable: buffer.readonly == 0,
-                on_gpu: false,
-                _owner: Box::new(exported),
-            })
+        let exported = Exported::of(object)?;
+        let buffer = exported.fields();
+        // SAFETY: the buffer has been filled.
+        if unsafe { ffi::PyBuffer_IsContiguous(buffer, b'C' as _) } == 0 {
+            return Err(invalid(NOT_CONTIGUOUS));
         }
+        Ok(Self {
+            address: buffer.buf as usize,
+            bytes: buffer.len as usize,
+            element: format::element(&exported.format().to_string_lossy(), buffer.itemsize as usize)?,
+            writable: buffer.readonly == 0,
+            on_gpu: false,
+            _owner: Box::new(exported),
+        })
     }
 
     pub fn for_writing(self) -> PyResult<Self> {

@@ -142,7 +142,7 @@ impl Builder {
 
     /// As [`Agent::new`], with these settings. Errors call the agent by `name`, which may be empty.
     pub fn agent(&self, name: &str) -> Result<Agent> {
-        Agent::start(name, self.options.settings()?)
+        self.options.agent(name)
     }
 
     #[doc(hidden)]

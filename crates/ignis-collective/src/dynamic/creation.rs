@@ -11,6 +11,7 @@ use crate::base::naming::Naming;
 use crate::base::settings::{self, Choices, Settings, unreadable};
 use crate::gpu::{DeviceExecutor, DevicePath};
 use crate::runtime::{HostCommunicator, Joining, Survivors};
+use crate::transfer::Agent;
 use crate::{Error, ErrorKind, Result, ShrinkOptions, UniqueId};
 
 /// A communicator's id, this rank, and the number of ranks.
@@ -90,6 +91,11 @@ impl Options {
     /// Starts to listen for the ranks of one communicator.
     pub fn unique_id(&self) -> Result<UniqueId> {
         UniqueId::open(&self.settings()?, true)
+    }
+
+    /// Starts an agent for transfers.
+    pub fn agent(&self, name: &str) -> Result<Agent> {
+        Agent::start(name, self.settings()?)
     }
 
     /// Joins at `place`, or else as the launcher says.

@@ -190,6 +190,14 @@ impl Device {
         Ok(Entered { driver: self.0.driver, this_thread: PhantomData })
     }
 
+    /// Blocks until everything that this process has queued on the GPU has run.
+    #[doc(hidden)]
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the call takes no arguments, and the context is current.
+        unsafe { self.enter()?.cuCtxSynchronize()? };
+        Ok(())
+    }
+
     /// As `enter`, for a call that makes something, for which the driver may open descriptors.
     pub(crate) fn enter_to_create(self) -> Result<Entered> {
         reserve_standard();
