@@ -256,6 +256,11 @@ impl AgentState {
     pub fn open(self: &Arc<Self>, ticket: &[u8]) -> Result<(Arc<RemoteState>, Arc<Completion>)> {
         self.check_process()?;
         let ticket = Ticket::from_bytes(ticket)?;
+        if ticket.contact.address.id == self.address.id {
+            return Err(invalid(
+                "the ticket is this agent's own; open it with another, which may be in this process",
+            ));
+        }
         let attachment = self.attach(&ticket.contact)?;
         let remote = RemoteState::new(Arc::downgrade(self), ticket, self.next_number(), attachment);
         let session = remote.session()?;
