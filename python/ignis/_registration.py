@@ -10,8 +10,8 @@ from ._native import Registration
 def register(buffer: Buffer) -> Registration:
     """Lets an RDMA card move the large messages of an array or a CPU tensor with no copy.
 
-    Keep the result, or use it in a `with` block. A tensor's storage can never be resized afterwards, and must not be
-    moved with `share_memory_` meanwhile.
+    Keep the result, or use it in a `with` block. A tensor's storage can never be resized afterwards,
+    and must not be moved with `share_memory_` meanwhile.
     """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(buffer, torch.Tensor):

@@ -27,6 +27,7 @@ pub(crate) enum Lane {
 /// Whether the peer may read a payload straight from the sender's memory. The send then lasts until it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ZeroCopy {
+    /// The send must not wait for the peer to use the payload. A link may still let it [read ahead](Link::read_ahead).
     Never,
     /// Only from memory that the peer can map, or that a card can read.
     Mapped,
@@ -111,6 +112,12 @@ pub(crate) trait Link: Send {
     /// memory must stay the link's until the whole payload is counted, or the link is revoked or dropped.
     fn receive(&mut self, into: &mut [MaybeUninit<u8>], streamed: bool) -> io::Result<usize> {
         receive_by_peeking(self, into, streamed)
+    }
+
+    /// Takes in more of a payload that the caller has no room for yet, if its sender waits for that. Returns whether
+    /// the link should be armed for receiving.
+    fn read_ahead(&mut self) -> io::Result<bool> {
+        Ok(false)
     }
 
     /// Offers the memory that `peek` has just shown, all `bytes` of it, as the place to write a reply of the same
@@ -226,6 +233,11 @@ impl LinkSlot {
     #[inline]
     pub fn receive(&mut self, into: &mut [MaybeUninit<u8>], streamed: bool) -> usize {
         if_open!(self, 0, |link| link.receive(into, streamed))
+    }
+
+    #[inline]
+    pub fn read_ahead(&mut self) -> bool {
+        if_open!(self, false, |link| link.read_ahead())
     }
 
     #[inline]

@@ -17,7 +17,6 @@ fn a_provider_that_is_missing_on_one_rank_fails_all() {
         ("IGNIS_RDMA_PROVIDER", absent, "only on"),
         ("IGNIS_RDMA_PROVIDER", "pigeon", "IGNIS_RDMA_PROVIDER"),
         ("IGNIS_RDMA_ADDR", "here", "IGNIS_RDMA_ADDR"),
-        ("IGNIS_RDMA_TRAFFIC_CLASS", "256", "from 0 to 255"),
     ] {
         let job = over_rdma();
         let ranks = [job.start(0), job.with(name, value).start(1)];
@@ -79,12 +78,13 @@ fn the_ranks_of_a_host_take_a_card_each() {
     as_rank(|_| {
         let mut comm = Communicator::from_env()?;
         check_sum(&mut comm, 1000)?;
-        say(format!("{:?}", Vec::from_iter(ignis::raw::rdma_traffic().iter().map(|card| card.address))));
+        // A spare may follow it, where the two cards cannot reach each other.
+        say(ignis::raw::rdma_traffic()[0].address);
         comm.close()
     });
     let (addresses, job) = with_two_cards(2);
     let ranks = job.with("IGNIS_RDMA_TRAFFIC_CLASS", " 0x68 ").start_all();
-    assert_eq!([0, 1].map(|rank| ranks[rank].line()), [0, 1].map(|rank| format!("[{}]", addresses[rank])));
+    assert_eq!(addresses, [ranks[0].line(), ranks[1].line()]);
     all_say(&ranks, &["ok"]);
 }
 
@@ -115,11 +115,25 @@ fn large_messages_in_registered_memory_are_not_copied() {
         }
         assert!(copied() < BYTES / 32, "{} bytes were copied", copied());
 
+        // This cannot land where it belongs until those bytes have been sent.
+        shared.iter_mut().enumerate().for_each(|(index, value)| *value = (index * size + rank) as u32);
+        comm.all_to_all(&mut shared)?;
+        let (block, before) = (COUNT / size, copied());
+        let expected = |index: usize| ((rank * block + index % block) * size + index / block) as u32;
+        assert!(shared.iter().enumerate().all(|(index, &value)| value == expected(index)));
+
         comm.broadcast(&mut own.into_vec(), 0)?;
-        assert!(copied() >= BYTES);
+        assert!(copied() >= before + BYTES);
         comm.close()
     });
-    all_say(&Job::new(3).with("IGNIS_TRANSPORT", "rdma").start_all(), &["ok"]);
+    // The last two receive into the bytes that they are sending.
+    for (size, algorithm) in [(3, "auto"), (2, "auto"), (3, "direct"), (4, "recursive-doubling")] {
+        let job = Job::new(size).with("IGNIS_TRANSPORT", "rdma").with("IGNIS_ALGORITHM", algorithm);
+        all_say(&job.start_all(), &["ok"]);
+        if std::env::var_os("IGNIS_TEST_FEW_RANKS").is_some() {
+            break;
+        }
+    }
 }
 
 #[test]

@@ -176,6 +176,21 @@ fn the_8_bit_floats_do_not_match_each_other() {
 }
 
 #[test]
+fn a_buffer_is_listed_for_cards_until_it_is_deregistered_or_its_communicator_ends() {
+    let (comms, buffer, mut receipt) = (init_all::<1>(), vec![0u8; 1 << 20], null_mut());
+    let is_listed = || ignis_os::registrable::Extent::containing(buffer.as_ptr(), buffer.len()).is_some();
+    let register =
+        |receipt| ok(unsafe { ncclCommRegister(comms[0], buffer.as_ptr(), buffer.len(), receipt) });
+    register(&raw mut receipt);
+    assert!(is_listed());
+    ok(unsafe { ncclCommDeregister(comms[0], receipt) });
+    assert!(!is_listed());
+    register(&raw mut receipt);
+    destroy(&comms);
+    assert!(!is_listed());
+}
+
+#[test]
 fn allocated_memory_is_reduced_registered_and_freed_once() {
     let comms = init_all::<2>();
     on_threads(&comms, |rank, comm| unsafe {

@@ -267,6 +267,9 @@ impl ScheduleRunner {
                     room if receive.reduces => self.reduce(&receive, done, room, links),
                     room => self.copy(&receive, done, room, links),
                 };
+                if taken == 0 && limit < total {
+                    self.read_ahead(&receive, links);
+                }
                 self.received[index] = Some(done + taken);
                 moved |= self.received[index] != before;
             }
@@ -285,6 +288,18 @@ impl ScheduleRunner {
         }
         self.round += 1;
         if self.round < self.schedule.rounds.len() { Ok(Progress::Moved) } else { self.next_fragment(links) }
+    }
+
+    /// A receive waits for this rank's sends, and the peers' receives may wait for theirs in the same way.
+    #[inline(never)]
+    fn read_ahead(&self, receive: &Receive, links: &mut Links) {
+        for operand in &self.schedule.operands[receive.operands.clone()] {
+            if let Operand::Peer { rank, .. } = *operand
+                && links.get(LANE, rank).read_ahead()
+            {
+                links.note_blocked(LANE, rank, Direction::Receive);
+            }
+        }
     }
 
     /// Runs one piece of the round's conversions.

@@ -13,14 +13,16 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 struct Script {
     peer: Channel,
     outcome: mpsc::Receiver<Connected>,
+    rdma: Arc<Rdma>,
     _pair: Pair,
 }
 
 impl Script {
     fn start(is_required: bool) -> Self {
         let ([accepted, dialled], pair) = (tcp_sockets(), Pair::default());
-        let outcome = pair.begin(0, Arc::new(one_adapter(is_required)), accepted);
-        Self { peer: Channel::new(dialled), outcome, _pair: pair }
+        let rdma = Arc::new(one_adapter(is_required));
+        let outcome = pair.begin(0, rdma.clone(), accepted);
+        Self { peer: Channel::new(dialled), outcome, rdma, _pair: pair }
     }
 
     fn exchange<T: Serialize + DeserializeOwned>(&mut self, ours: T) -> T {
@@ -65,13 +67,16 @@ fn an_aborted_set_up_is_repeated_with_a_new_queue_pair() {
 }
 
 #[test]
-fn a_set_up_that_is_always_aborted_ends_in_tcp() {
+fn a_set_up_that_is_always_aborted_ends_in_tcp_and_is_not_tried_again() {
     let mut script = Script::start(false);
     assert_eq!(
         [(); 3].map(|()| script.abort()),
         [Verdict::TryAgain, Verdict::TryAgain, Verdict::Indifferent]
     );
     assert_eq!(script.outcome.recv_timeout(TIMEOUT).unwrap().unwrap().transport(), "tcp");
+
+    let next = Pair::connect([script.rdma, Arc::new(one_adapter(false))], tcp_sockets()).unwrap();
+    assert!(next.ends.iter().all(|end| end.transport() == "tcp"));
 }
 
 #[test]

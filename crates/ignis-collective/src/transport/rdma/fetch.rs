@@ -93,10 +93,15 @@ impl Fetch {
         self.pieces.iter().any(|(_, read)| read.outcome.get().is_none())
     }
 
+    /// How many of the first bytes have been read.
+    pub fn landed(&self) -> usize {
+        let missing = self.pieces.iter().find(|(_, read)| read.outcome.get() != Some(&true));
+        missing.map_or(self.requested, |(place, _)| place.start)
+    }
+
     /// How many bytes have been read in all, once no more will be.
     pub fn end(&self) -> Option<usize> {
-        let has_all = self.pieces.iter().all(|(_, read)| read.outcome.get() == Some(&true));
-        (has_all && (self.is_declined || self.requested == self.len)).then_some(self.requested)
+        Some(self.landed()).filter(|&end| end == self.requested && (self.is_declined || end == self.len))
     }
 
     /// The read that has the next bytes, with their place in it. The last piece shows only if `is_confirmed`.

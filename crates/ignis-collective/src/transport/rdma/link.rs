@@ -3,7 +3,7 @@
 //! ```text
 //! sender                          receiver
 //! OFFER: header, tokens      ->
-//!                            <-   PROGRESS: bytes used so far, now and then
+//!                            <-   PROGRESS: bytes read so far
 //!                            <-   END: bytes read in all
 //! REST: the bytes not read   ->
 //! ```
@@ -30,9 +30,11 @@ use crate::transport::{
     ZeroCopy,
 };
 
-/// No call has this header, since no message is that long.
-const OFFER: Header = [u64::MAX; 3];
-const REST: Header = [u64::MAX, u64::MAX, 0];
+/// No call has these headers, since no message is that long.
+const OFFER: Header = [u64::MAX, u64::MAX, 0];
+/// The sender receives into its payload as that is read, so it needs to hear of each piece at once.
+const URGENT_OFFER: Header = [u64::MAX, u64::MAX, 1];
+const REST: Header = [u64::MAX, u64::MAX, 2];
 const PROGRESS: u64 = 0;
 const END: u64 = 1;
 /// This lets the sender's timeouts see that a long message moves.
@@ -69,13 +71,14 @@ struct Receiving {
     /// The reply that is being written, and when the last began.
     reply: Option<(Header, Cursor)>,
     replied: (Instant, usize),
+    report_every: Duration,
 }
 
 pub struct RdmaLink {
     /// This comes first, so that no read goes on while the stream's links wait to close.
     receiving: Option<Receiving>,
-    /// Whether an offer's header has come, and its tokens have not.
-    expects_offer: bool,
+    /// The header of an offer whose tokens have yet to come.
+    announced: Option<Header>,
     sending: Sending,
     data: Box<dyn Link>,
     /// Replies have a link of their own, so that they never wait behind a message in the other direction.
@@ -94,7 +97,7 @@ impl RdmaLink {
         replies: Box<dyn Link>,
     ) -> Self {
         let (id, waker, sending) = (spec.id, spec.waker.clone(), Sending::Nothing);
-        Self { receiving: None, expects_offer: false, sending, data, replies, connection, id, waker }
+        Self { receiving: None, announced: None, sending, data, replies, connection, id, waker }
     }
 
     fn offer(&self, header: &Header, payload: &[u8]) -> Option<Sending> {
@@ -108,10 +111,15 @@ impl RdmaLink {
     }
 
     /// Advances a send that was offered. Returns how much of the payload is no longer needed, if the offer is written.
-    fn send_offered(&mut self, payload: &[u8], mut needless: usize) -> io::Result<Option<usize>> {
+    fn send_offered(
+        &mut self,
+        kind: &Header,
+        payload: &[u8],
+        mut needless: usize,
+    ) -> io::Result<Option<usize>> {
         if let Sending::Offered { offer, sent, .. } = &mut self.sending {
             if !sent.is_done(offer.len()) {
-                self.data.send(&OFFER, offer, ZeroCopy::Never, sent)?;
+                self.data.send(kind, offer, ZeroCopy::Never, sent)?;
                 return Ok(sent.is_done(offer.len()).then_some(0));
             }
             while let Some([kind, bytes, _]) = self.replies.header()? {
@@ -153,15 +161,17 @@ impl RdmaLink {
         self.data.consume(bytes)?;
         let len = sources[0].size() as usize;
         let fetch = Fetch::new(Arc::clone(reads), sources, len);
-        self.receiving =
-            Some(Receiving { fetch, stage: Stage::Reading, reply: None, replied: (Instant::now(), 0) });
-        self.expects_offer = false;
+        let report_every = if self.announced.take() == Some(OFFER) { REPORT_EVERY } else { Duration::ZERO };
+        let replied = (Instant::now(), 0);
+        self.receiving = Some(Receiving { fetch, stage: Stage::Reading, reply: None, replied, report_every });
         Ok(Some(header))
     }
 
     /// Advances the payload that is being read, of which the caller expects at least `left` more bytes.
     fn advance(&mut self, left: usize, destination: Option<Destination>) -> io::Result<()> {
-        let Some(Receiving { fetch, stage, reply, replied }) = &mut self.receiving else { return Ok(()) };
+        let Some(Receiving { fetch, stage, reply, replied, report_every }) = &mut self.receiving else {
+            return Ok(());
+        };
         if left > fetch.len - fetch.used {
             return Err(garbled("an offer that is shorter than its message"));
         }
@@ -171,9 +181,9 @@ impl RdmaLink {
             if reply.is_none() {
                 if let Some(end) = fetch.end() {
                     (*reply, *stage) = (Some(([END, end as u64, 0], Cursor::default())), Stage::Ending);
-                } else if fetch.used > replied.1 && replied.0.elapsed() >= REPORT_EVERY {
-                    *reply = Some(([PROGRESS, fetch.used as u64, 0], Cursor::default()));
-                    *replied = (Instant::now(), fetch.used);
+                } else if fetch.landed() > replied.1 && replied.0.elapsed() >= *report_every {
+                    *replied = (Instant::now(), fetch.landed());
+                    *reply = Some(([PROGRESS, replied.1 as u64, 0], Cursor::default()));
                 }
             }
         }
@@ -215,13 +225,14 @@ impl Link for RdmaLink {
         cursor: &mut Cursor,
     ) -> io::Result<()> {
         if matches!(self.sending, Sending::Nothing) {
-            let may_offer = payload.len() >= LEAST_BYTES && zero_copy != ZeroCopy::Never;
+            let may_offer = payload.len() >= LEAST_BYTES;
             self.sending =
                 may_offer.then(|| self.offer(header, payload)).flatten().unwrap_or(Sending::Copying);
         }
+        let kind = if zero_copy == ZeroCopy::Never { &URGENT_OFFER } else { &OFFER };
         if matches!(self.sending, Sending::Copying) {
             self.data.send(header, payload, zero_copy, cursor)?;
-        } else if let Some(needless) = self.send_offered(payload, cursor.bytes)? {
+        } else if let Some(needless) = self.send_offered(kind, payload, cursor.bytes)? {
             *cursor = Cursor::at(needless);
         }
         if cursor.is_done(payload.len()) {
@@ -233,9 +244,9 @@ impl Link for RdmaLink {
     fn header(&mut self) -> io::Result<Option<Header>> {
         if self.receiving.is_some() {
             return Err(garbled("an offer that is longer than its message"));
-        } else if !self.expects_offer {
+        } else if self.announced.is_none() {
             match self.data.header()? {
-                Some(OFFER) => self.expects_offer = true,
+                kind @ Some(OFFER | URGENT_OFFER) => self.announced = kind,
                 other => return Ok(other),
             }
         }
@@ -278,6 +289,11 @@ impl Link for RdmaLink {
         }
         self.consume_fetched(bytes);
         Ok(bytes)
+    }
+
+    fn read_ahead(&mut self) -> io::Result<bool> {
+        self.advance(0, None)?;
+        Ok(self.receiving.as_ref().is_some_and(|it| it.stage != Stage::Confirmed))
     }
 
     fn arm(&mut self, direction: Direction, sleeper: &Sleeper, wait: &mut WaitSet) {

@@ -69,3 +69,18 @@ impl Options {
         QueuePairOptions::default().outlasting(self.peer_timeout).traffic_class(self.traffic_class)
     }
 }
+
+#[test]
+fn settings_are_read_as_people_type_them() {
+    let read = |name, value: &str| {
+        let choices =
+            crate::base::settings::Choices { named: [(name, value.into())].into(), ..Default::default() };
+        Options::read(&choices.resolve().0, false)
+    };
+    let class = |text| read("IGNIS_RDMA_TRAFFIC_CLASS", text).map(|options| options.traffic_class);
+    assert_eq!([" 106 ", "0x68", "Auto"].map(|text| class(text).unwrap()), [Some(106), Some(104), None]);
+    assert!(
+        ["256", "-1", "high"].iter().all(|text| class(text).unwrap_err().to_string().contains("0 to 255"))
+    );
+    assert_eq!(read("IGNIS_RDMA_ADDR", "192.0.2.1, [::1]").unwrap().addresses.len(), 2);
+}

@@ -4,13 +4,14 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use ignis_memory::RegisteredMemory;
+use ignis_os::registrable::{Extent, Registration};
 
 use super::tests::{Ends, cards, random_bytes};
 use crate::transport::stream::copy_to_uninit;
 use crate::transport::testing::soon;
 use crate::transport::{Cursor, LinkSlot, ZeroCopy};
 
-const BYTES: usize = (5 << 20) + 24;
+const BYTES: usize = (3 << 20) + 24;
 /// More than the headers and replies of one message.
 const HEADERS: u64 = 32 << 10;
 
@@ -55,14 +56,24 @@ impl<'a> Message<'a> {
         self.received == into.len()
     }
 
-    fn finish(
+    /// Returns whether both ends are done.
+    fn step(
         &mut self,
         [sender, receiver]: &mut [LinkSlot; 2],
         payload: &[u8],
         into: &mut [u8],
         peeks: bool,
-    ) {
-        soon(|| (self.send(sender, payload) & self.receive(receiver, into, peeks)).then_some(()));
+    ) -> bool {
+        self.send(sender, payload) & self.receive(receiver, into, peeks)
+    }
+
+    /// Goes on until the first bytes have been received.
+    fn begin(&mut self, links: &mut [LinkSlot; 2], payload: &[u8], into: &mut [u8], peeks: bool) {
+        soon(|| (!self.step(links, payload, into, peeks) && self.received > 0).then_some(()));
+    }
+
+    fn finish(&mut self, links: &mut [LinkSlot; 2], payload: &[u8], into: &mut [u8], peeks: bool) {
+        soon(|| self.step(links, payload, into, peeks).then_some(()));
         assert!(payload == into);
     }
 }
@@ -121,13 +132,10 @@ fn a_payload_whose_sender_has_failed_never_arrives_whole() {
 #[test]
 fn nothing_lands_once_a_receive_is_revoked_and_other_links_go_on() {
     let ends = Ends::connect([cards(2, true), cards(2, true)]).unwrap();
-    let ([mut sender, mut receiver], mut message) = (ends.pair.open(1, 2), Message::new(&ends));
+    let (mut links, mut message) = (ends.pair.open(1, 2), Message::new(&ends));
     let (payload, mut into) = (registered(1), registered(2));
-    soon(|| {
-        assert!(!(message.send(&mut sender, &payload) | message.receive(&mut receiver, &mut into, false)));
-        (message.received > 0).then_some(())
-    });
-    receiver.link().unwrap().revoke();
+    message.begin(&mut links, &payload, &mut into, false);
+    links[1].link().unwrap().revoke();
     into.fill(0);
     // Each queue pair completes its reads in order, so any that had been left would land before these.
     Message::new(&ends).finish(&mut ends.pair.open(2, 2), &payload, &mut registered(3), false);
@@ -141,14 +149,9 @@ fn a_read_that_fails_in_mid_message_leaves_the_rest_to_the_stream_and_reads_resu
         ends.may_decline = true;
         let (mut links, mut message) = (ends.pair.open(1, 2), Message::new(&ends));
         let (payload, mut into) = (registered(1), registered(2));
-        soon(|| {
-            _ = message.send(&mut links[0], &payload) | message.receive(&mut links[1], &mut into, peeks);
-            (message.received > 0).then_some(())
-        });
-        // The token of one card stops working, which ends the queue pair that uses it.
-        let card = ends.card(0, 1);
-        let extent = ignis_os::registrable::Extent::containing(payload.as_ptr(), BYTES).unwrap();
-        ignis_os::registrable::Registration::close(&*card.register(&extent));
+        soon(|| (message.send(&mut links[0], &payload), message.cursor.begun).1.then_some(()));
+        // The second card's token stops working, so its queue pair fails while the first's pieces land.
+        ends.card(0, 1).register(&Extent::containing(payload.as_ptr(), BYTES).unwrap()).close();
         message.finish(&mut links, &payload, &mut into, peeks);
         assert!(ends.traffic(0).iter().map(|it| it.copied_in).sum::<u64>() > HEADERS);
 
@@ -162,9 +165,24 @@ fn a_read_that_fails_in_mid_message_leaves_the_rest_to_the_stream_and_reads_resu
 }
 
 #[test]
-fn freed_memory_is_deregistered_and_registrations_do_not_keep_a_card_open() {
-    use ignis_os::registrable::{Extent, Registration};
+fn a_card_that_fails_in_mid_read_leaves_the_rest_to_tcp() {
+    for broken in 0..2 {
+        let ends = Ends::connect([cards(1, false), cards(1, false)]).unwrap();
+        let (mut links, mut message) = (ends.pair.open(1, 2), Message::new(&ends));
+        let (payload, mut into) = (registered(1), registered(2));
+        message.begin(&mut links, &payload, &mut into, false);
+        ends.card(broken, 0).adapter.close().unwrap();
+        soon(|| {
+            assert!(!message.step(&mut links, &payload, &mut into, false));
+            ends.pair.ends.iter().all(|end| end.demand().unwrap().paths.is_empty()).then_some(())
+        });
+        ends.fall_back_to_tcp();
+        message.finish(&mut links, &payload, &mut into, false);
+    }
+}
 
+#[test]
+fn freed_memory_is_deregistered_and_registrations_do_not_keep_a_card_open() {
     let rdma = cards(1, true);
     let card = rdma.adapters.at(rdma.adapters.listed[0].address.unwrap()).unwrap();
     let register = |memory: &[u8]| card.register(&Extent::containing(memory.as_ptr(), memory.len()).unwrap());

@@ -127,6 +127,8 @@ impl Reads {
         let read = Arc::new(Read { buffer, card, outcome: OnceLock::new() });
         if reader.posted.is_empty() {
             reader.changed = Some(Instant::now());
+            // A link that was armed while this queue was idle would not hear of the completion.
+            self.wake();
         }
         reader.posted.push_back(Arc::clone(&read));
         if let Err(refused) = posted {

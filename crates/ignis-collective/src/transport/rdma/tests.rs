@@ -75,6 +75,16 @@ impl Ends {
         card(&self.ranks[end], index)
     }
 
+    /// Does what the endpoints would for a connection that has lost its path.
+    pub fn fall_back_to_tcp(&self) {
+        for (end, socket) in self.pair.ends.iter().zip(tcp_sockets()) {
+            let mut channel = Channel::new(socket);
+            channel.id = 1;
+            assert!(end.add_path(channel).is_some_and(|cause| !cause.is_empty()));
+            assert_eq!(end.transport(), "tcp");
+        }
+    }
+
     /// That of each of an end's own cards.
     pub fn traffic(&self, end: usize) -> Vec<CardTraffic> {
         let own = self.ranks[end].adapters.listed.iter().filter(|card| card.is_own).count();
@@ -127,9 +137,12 @@ fn a_late_connection_has_a_small_ring_until_it_carries_large_messages() {
     let mut all: Vec<_> = (0..5).map(|_| Ends::connect(ranks.clone()).unwrap()).collect();
     let payload = random_bytes(3 << 20, 7);
     // How far a sender gets while its receiver does not read. Credits that are owed may keep it from half its ring.
-    let window = |ends: &Ends, id| {
+    let window = |ends: &Ends, id, least| {
         let ([mut sender, mut receiver], mut cursor) = (ends.pair.open(id, 2), Cursor::default());
         (0..50).for_each(|_| assert!(!ends.pair.try_send(&mut sender, &payload, &mut cursor)));
+        soon(|| {
+            (ends.pair.try_send(&mut sender, &payload, &mut cursor), cursor.bytes > least).1.then_some(())
+        });
         let window = cursor.bytes;
         std::thread::scope(|scope| {
             scope.spawn(|| soon(|| ends.pair.try_send(&mut sender, &payload, &mut cursor).then_some(())));
@@ -138,9 +151,9 @@ fn a_late_connection_has_a_small_ring_until_it_carries_large_messages() {
         window
     };
     let late = all.pop().unwrap();
-    assert!(window(&all[3], 1) > LARGE_RING / 2);
-    assert!(window(&late, 1) <= SMALL_RING);
-    assert!(window(&late, 2) > 2 * SMALL_RING);
+    assert!(window(&all[3], 1, LARGE_RING / 2) <= LARGE_RING);
+    assert!(window(&late, 1, SMALL_RING / 2) <= SMALL_RING);
+    assert!(window(&late, 2, 2 * SMALL_RING) <= LARGE_RING);
 }
 
 #[test]
@@ -157,12 +170,7 @@ fn a_queue_pair_that_fails_in_mid_message_is_replaced_by_tcp() {
             assert!(!pair.try_send(&mut sender, &payload, &mut cursor));
             pair.ends.iter().all(|end| end.demand().unwrap().paths.is_empty()).then_some(())
         });
-        for (end, socket) in pair.ends.iter().zip(tcp_sockets()) {
-            let mut channel = Channel::new(socket);
-            channel.id = 1;
-            assert!(end.add_path(channel).is_some_and(|cause| !cause.is_empty()));
-            assert_eq!(end.transport(), "tcp");
-        }
+        ends.fall_back_to_tcp();
         std::thread::scope(|scope| {
             scope.spawn(|| soon(|| pair.try_send(&mut sender, &payload, &mut cursor).then_some(())));
             assert!(receive(&mut reader) == payload);
