@@ -59,6 +59,8 @@ impl Direct {
 
 impl Initiator {
     pub(super) fn recall(&mut self, handle: u64, epoch: u64, range: Range<usize>, is_exclusive: bool) {
+        // An owner closes the queue pair of a peer that answers late, which says nothing against the network.
+        self.card.breaks = 0;
         let Some(lease) = self.tickets.find(handle).and_then(|ticket| ticket.lease.as_mut()) else { return };
         lease.barred.add(range, is_exclusive);
         lease.epoch = epoch;
@@ -86,6 +88,7 @@ impl Initiator {
     }
 
     pub(super) fn hear_revocation(&mut self, handle: u64) {
+        self.card.breaks = 0;
         self.tickets.revoke(handle);
         match self.direct.as_mut().filter(|direct| direct.transfer.remote.handle == handle) {
             Some(direct) => direct.stop(Refusal::Revoked.into_error(&self.mailbox.peer)),
@@ -108,6 +111,10 @@ impl Initiator {
             true => self.pull(&mut direct, stream),
             false => self.post(&mut direct).unwrap_or_else(|why| {
                 self.reconnect(why);
+                // An owner that has not waited for the answer to its recall may have exposed the range long ago.
+                if direct.failure.take_if(|(cause, _)| cause.kind() == ErrorKind::InUse).is_some() {
+                    direct.transfer.has_asked = false;
+                }
                 Step::Again
             }),
         };
