@@ -83,7 +83,8 @@ pub fn closing_fails_what_is_under_way_at_both_ends(setup: Setup) -> Result<()> 
         let (kind, words) =
             if direction == Read { (InvalidUsage, "closed") } else { (PeerLost, "agent \"owner\"") };
         fails(endless.wait(), kind, words);
-        fails(agent.open(&pair.theirs.ticket()), InvalidUsage, "closed");
+        let other = if direction == Read { &pair.theirs } else { &pair.mine };
+        fails(agent.open(&other.ticket()), InvalidUsage, "closed");
         fails(Buffer::new(agent, setup.owner, &[0], Access::Read), InvalidUsage, "closed");
         fails(agent.next_notification(None), InvalidUsage, "closed");
         assert!(region.bytes() == vec![7; size]);
