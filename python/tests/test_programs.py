@@ -19,6 +19,11 @@ def test_the_command_starts_copies_of_itself() -> None:
     assert "2 ranks over shm" in table and "# 0 wrong elements" in table
 
 
+def test_the_command_starts_an_owner_for_transfers() -> None:
+    table = run(sys.executable, "-m", "ignis", *"bench transfer --max-bytes 1K --rounds 1".split()).stdout
+    assert 'with agent "owner"' in table and "# 0 wrong bytes" in table
+
+
 def test_the_package_needs_neither_numpy_nor_pytorch_and_leaves_nccl_alone() -> None:
     run(sys.executable, "-c", "import sys, ignis; assert not {'numpy', 'torch'} & set(sys.modules)")
     symbols = run("nm", "--dynamic", "--defined-only", ignis._native.__file__).stdout

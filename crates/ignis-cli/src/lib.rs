@@ -27,7 +27,7 @@ enum Command {
     Info(info::Options),
     /// Start a command as the ranks of a job on this machine.
     Run(run::Options),
-    /// Time a collective, and check every result.
+    /// Time a collective or transfers, and check every result.
     Bench(bench::Options),
     /// List RDMA adapters, or test one's latency and bandwidth.
     Rdma(rdma::Options),
@@ -46,10 +46,17 @@ struct Invocation {
 }
 
 impl Invocation {
+    /// The same command line.
+    fn line(&self) -> io::Result<Vec<OsString>> {
+        let program = if self.program.is_empty() { &vec![current_exe()?.into()] } else { &self.program };
+        Ok([&program[..], &self.arguments].concat())
+    }
+
     /// The same command line, with one more option for the subcommand.
     fn with_option(&self, option: &str) -> io::Result<Vec<OsString>> {
-        let program = if self.program.is_empty() { &vec![current_exe()?.into()] } else { &self.program };
-        Ok([program, &self.arguments[..1], &[option.into()], &self.arguments[1..]].concat())
+        let mut line = self.line()?;
+        line.insert(line.len() - self.arguments.len() + 1, option.into());
+        Ok(line)
     }
 }
 
@@ -118,4 +125,8 @@ impl Write for Stdout {
 /// Writes one line to standard error, whole, so that ranks' lines do not mix.
 fn complain(message: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("ignis: {message}\n").as_bytes());
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

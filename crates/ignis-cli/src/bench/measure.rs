@@ -55,7 +55,7 @@ impl Case {
 
 impl<'a> Bench<'a> {
     pub fn new(mut comm: Communicator, options: &'a Options) -> Result<Self> {
-        let side = options.last_size().max(BATCH_BYTES).max(8 * comm.size()).next_multiple_of(CACHE_LINE);
+        let side = options.sizes.last().max(BATCH_BYTES).max(8 * comm.size()).next_multiple_of(CACHE_LINE);
         let memory = allocate(options.memory, 2 * side)?;
         let gpu = if options.device == Processor::Cuda { Some(Gpu::new(&mut comm, 2 * side)?) } else { None };
         Ok(Self { memory, gpu, comm, options, calls_made: 0 })

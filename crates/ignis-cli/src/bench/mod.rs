@@ -1,4 +1,4 @@
-//! `ignis bench`: times collectives between real processes, and checks every result.
+//! `ignis bench`: times collectives or transfers between real processes, and checks every result.
 
 mod gpu;
 mod measure;
@@ -7,6 +7,8 @@ mod operation;
 mod options;
 mod pattern;
 mod report;
+mod sizes;
+mod transfer;
 
 use ignis::raw::Launch;
 use ignis::{Communicator, DataType, LinkKind, Op};
@@ -14,11 +16,15 @@ use ignis::{Communicator, DataType, LinkKind, Op};
 use self::gpu::{Gpu, Processor};
 use self::measure::{Bench, Case};
 pub use self::options::Options;
+use self::options::Other;
 use self::pattern::Pattern;
 use self::report::Report;
 use crate::{Invocation, Result, run};
 
 pub fn main(options: &Options, invocation: &Invocation) -> Result<i32> {
+    if let Some(Other::Transfer(options)) = &options.other {
+        return transfer::main(options, invocation);
+    }
     options.check()?;
     if !options.as_rank {
         options.warn_of_unused();
@@ -88,7 +94,7 @@ fn counts(options: &Options, blocks: usize, data_type: DataType) -> Vec<usize> {
     let count = |bytes: usize| {
         bytes.checked_div(blocks * data_type.size()).map_or(0, |count| count.max(bytes.min(1)))
     };
-    let mut counts: Vec<usize> = options.sizes().map(count).collect();
+    let mut counts: Vec<usize> = options.sizes.all().map(count).collect();
     counts.dedup();
     counts
 }

@@ -9,14 +9,29 @@ use ignis::{Compression, DataType, Op, Transport};
 use super::gpu::Processor;
 use super::memory::Kind;
 use super::operation::Operation;
-use crate::{Result, complain, run, size};
+use super::sizes::Sizes;
+use super::transfer;
+use crate::{Result, complain, run};
 
 /// The things that one word of a list names: one of them, or all.
 #[derive(Clone)]
 struct Named<T>(Vec<T>);
 
+#[derive(clap::Subcommand)]
+pub enum Other {
+    /// Time one-sided reads and writes between two processes, and check every byte.
+    Transfer(transfer::Options),
+}
+
 #[derive(clap::Args)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    disable_help_subcommand = true
+)]
 pub struct Options {
+    #[command(subcommand)]
+    pub other: Option<Other>,
     /// all-reduce, reduce, broadcast, all-gather, reduce-scatter, gather, scatter, all-to-all, barrier,
     /// send-receive, a list with commas, or all.
     #[arg(required = true, value_name = "COLLECTIVE", value_delimiter = ',', value_parser = parse_operation)]
@@ -24,15 +39,8 @@ pub struct Options {
     /// Start this many ranks here [default: be one rank of the launcher's job, or start 2].
     #[arg(short = 'n', long, value_parser = run::parse_ranks)]
     pub ranks: Option<usize>,
-    /// The first size: the larger of a rank's two buffers [default: 8].
-    #[arg(short = 'b', long, value_name = "SIZE", value_parser = size::parse)]
-    min_bytes: Option<usize>,
-    /// The last size [default: 64M].
-    #[arg(short = 'e', long, value_name = "SIZE", value_parser = size::parse)]
-    max_bytes: Option<usize>,
-    /// Each size is this many times the one before.
-    #[arg(short, long, default_value = "2", value_parser = parse_factor)]
-    factor: f64,
+    #[command(flatten)]
+    pub sizes: Sizes,
     /// i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, a list, or all.
     #[arg(short = 'd', long = "type", value_name = "TYPE", default_value = "f32", value_delimiter = ',', value_parser = parse_type)]
     types: Vec<Named<DataType>>,
@@ -76,10 +84,7 @@ pub struct Options {
 
 impl Options {
     pub fn check(&self) -> Result<()> {
-        let (first, last) = (self.first_size(), self.last_size());
-        if first > last {
-            return Err(format!("--min-bytes is {first}, which is above --max-bytes, {last}").into());
-        }
+        self.sizes.check()?;
         if self.device == Processor::Cuda && self.memory != Kind::Heap {
             return Err("--memory chooses among kinds of host memory; leave it out with --device cuda".into());
         }
@@ -138,23 +143,6 @@ impl Options {
             .map(|(data_type, op)| (data_type, Some(op)))
             .collect()
     }
-
-    fn first_size(&self) -> usize {
-        self.min_bytes.unwrap_or(self.max_bytes.unwrap_or(8).min(8))
-    }
-
-    pub fn last_size(&self) -> usize {
-        self.max_bytes.unwrap_or(self.min_bytes.unwrap_or(0).max(64 << 20))
-    }
-
-    /// From the first size to the last, both included.
-    pub fn sizes(&self) -> impl Iterator<Item = usize> {
-        let last = self.last_size();
-        let next = move |&size: &usize| {
-            (size < last).then(|| ((size as f64 * self.factor) as usize).clamp(size + 1, last))
-        };
-        std::iter::successors(Some(self.first_size()), next)
-    }
 }
 
 fn flatten<T: Copy>(list: &[Named<T>]) -> impl Iterator<Item = T> {
@@ -178,6 +166,9 @@ fn parse_name<T: Copy + Display>(
 }
 
 fn parse_operation(text: &str) -> Result<Named<Operation>, String> {
+    if text.trim().to_ascii_lowercase().starts_with("transfer") {
+        return Err("transfers have options of their own; begin with `ignis bench transfer`".into());
+    }
     parse_name(text, &Operation::all(), &[("recv", "receive"), ("bcast", "broadcast")])
 }
 
@@ -193,12 +184,4 @@ fn parse_op(text: &str) -> Result<Named<Op>, String> {
         &Op::ALL,
         &[("product", "prod"), ("prod", "product"), ("average", "avg"), ("mean", "avg")],
     )
-}
-
-fn parse_factor(text: &str) -> Result<f64, String> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|&factor| factor >= 1.01)
-        .ok_or_else(|| "give a number of at least 1.01".into())
 }
