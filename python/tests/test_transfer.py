@@ -5,15 +5,19 @@ import asyncio
 import contextlib
 import ctypes
 import gc
+import io
 import mmap
 import multiprocessing
 import os
 import pickle
+import re
+import runpy
 import signal
 import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -492,3 +496,17 @@ def test_the_interpreter_exits_cleanly_with_everything_open() -> None:
         kept = [reader.read(mine, remote) for _ in range(1000)][::2]
     """
     assert run(sys.executable, "-W", "error", "-c", program).stderr == ""
+
+
+def test_the_example_gives_workers_that_come_and_go_the_trainers_tokens() -> None:
+    def trainer(_):
+        sys.argv = [str(Path(__file__).parents[1] / "examples/weight_updates.py"), "--steps", "12"]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        return output.getvalue()
+
+    (output,) = on_processes(1, trainer)
+    rollouts = re.findall(r"worker-(.) with version (\d+): (.*)", output)
+    versions = {name: [int(it[1]) for it in rollouts if it[0] == name] for name in "abc"}
+    assert versions["a"][-1] <= 6 <= versions["c"][0] and versions["b"][-1] == versions["c"][-1] == 12
+    assert rollouts[0][2] != rollouts[-1][2] == "'The trainer publ'"
