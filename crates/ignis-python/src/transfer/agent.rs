@@ -125,6 +125,7 @@ impl Agent {
     /// The remote region may be used once the transfer has succeeded.
     #[pyo3(name = "_start_open")]
     fn start_open(this: &Bound<'_, Self>, ticket: &Bound<'_, PyAny>) -> PyResult<(RemoteRegion, Transfer)> {
+        this.get().sweep();
         let (agent, ticket) = (&this.get().agent, View::of_buffer(ticket)?.as_slice().to_vec());
         let (remote, opening) = this.py().detach(|| agent.start_open(&ticket)).map_err(Raise::raise)?;
         Ok((
@@ -186,6 +187,7 @@ impl Agent {
         wakeups: &Wakeups,
         token: u64,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.sweep();
         let poll = match self.is_inherited() {
             true => Poll::Ready(self.agent.next_notification(Duration::ZERO)),
             false => {
