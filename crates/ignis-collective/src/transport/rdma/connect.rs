@@ -30,13 +30,14 @@ use crate::transport::stream::Multiplexer;
 use crate::transport::{Connected, Connection, Setup, TransportFactory};
 
 /// How often a wait asks whether the connection is still wanted.
-const TICK: Duration = Duration::from_millis(50);
+pub const TICK: Duration = Duration::from_millis(50);
 /// The set-up begins again on a new socket if the peer's host has not acknowledged a message for this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// How often a failure that may pass is tried.
 const ATTEMPTS: u32 = 3;
-/// How long a connect may take if other cards can serve instead.
+/// How long a connect may take if something else can serve instead, and if nothing can.
 const BRIEF_CONNECT: Duration = Duration::from_secs(5);
+pub const LONG_CONNECT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
@@ -210,13 +211,14 @@ impl Rdma {
         };
         prepared.stream.set_peer_ring(RemoteRegion::from_bytes(&offer.ring).map_err(io::Error::other)?);
 
+        let limit = if route.is_last_hope { LONG_CONNECT } else { BRIEF_CONNECT };
         let mut theirs: Option<Result<(), String>> = None;
         // The listener is closed before this end waits for the other, which may be waiting at it.
         let ours = match (prepared.listener.take(), offer.address) {
             (Some(listener), None) => loop {
                 match listener.next_request(TICK) {
                     Ok(request) if request.private_data().starts_with(&prepared.secret) => {
-                        break request.accept(&prepared.stream.qp, &[]);
+                        break request.timeout(limit).accept(&prepared.stream.qp, &[]);
                     }
                     Err(error) if error.kind() != ErrorKind::TimedOut || error.exhaustion().is_some() => {
                         break Err(error);
@@ -230,8 +232,7 @@ impl Rdma {
                 }
             },
             (None, Some(address)) => prepared.stream.card.adapter.create_connector().and_then(|connector| {
-                let connector = if route.is_last_hope { connector } else { connector.timeout(BRIEF_CONNECT) };
-                connector.connect(&prepared.stream.qp, address, &offer.secret)?;
+                connector.timeout(limit).connect(&prepared.stream.qp, address, &offer.secret)?;
                 // On iWARP, the end that connected must send first.
                 prepared.stream.post(Kind::Plain, 0, &[])
             }),

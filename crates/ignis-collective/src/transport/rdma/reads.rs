@@ -17,6 +17,7 @@ use ignis_os::fork::Generation;
 use ignis_rdma::{Buffers, CompletionQueue, ErrorKind, QueuePair, RemoteRegion, Span};
 
 use super::card::{Card, ReadBuffer};
+use super::connect::{LONG_CONNECT, TICK};
 use super::connection::Message;
 use crate::base::log::{log, log_later};
 use crate::base::{lock, random};
@@ -26,10 +27,9 @@ use crate::transport::{Control, WaitSet};
 
 /// The reads that one queue pair has under way, for all links.
 const DEPTH: usize = 16;
-/// How long a queue pair may take to connect, and to complete a read if TCP could take over. This is more than a card
+/// How long a queue pair may take to complete a read if TCP could take over. This is more than a card
 /// waits before it resends a lost packet, with the usual peer timeout.
 const PATIENCE: Duration = Duration::from_secs(5);
-const TICK: Duration = Duration::from_millis(50);
 /// How long a failed call waits for its reads, before it ends their queue pairs to stop them.
 const SETTLE_WITHIN: Duration = Duration::from_millis(250);
 /// The pause before a queue pair that has failed is made again. It doubles until a read succeeds.
@@ -92,6 +92,10 @@ impl Reads {
         let served = Mutex::new(cards.iter().map(|_| None).collect());
         let (generation, armed) = (Generation::current(), Arc::default());
         Arc::new(Self { cards, control, is_patient, generation, readers, served, armed })
+    }
+
+    fn connect_within(&self) -> Duration {
+        if self.is_patient { LONG_CONNECT } else { PATIENCE }
     }
 
     /// The card with the fewest reads under way. This also begins to connect those that lack a queue pair.
@@ -228,12 +232,13 @@ impl Reads {
         let is_refused = Arc::clone(reader.connecting.insert(Arc::default()));
         let (this, card, control) =
             (Arc::downgrade(self), Arc::clone(&self.cards[index]), self.control.clone());
+        let limit = self.connect_within();
         let connect = move || {
             let is_wanted =
                 || !is_refused.load(Relaxed) && this.strong_count().min(control.peer.strong_count()) > 0;
             let ask =
                 |address, secret| (control.send)(encode(&Message::Connect { card: index, address, secret }));
-            let outcome = listen(&card, ask, is_wanted);
+            let outcome = listen(&card, limit, ask, is_wanted);
             if let Some(this) = this.upgrade() {
                 this.finish_connecting(&mut lock(&this.readers).0[index], outcome);
             }
@@ -257,8 +262,8 @@ impl Reads {
     pub fn serve(self: &Arc<Self>, index: usize, address: SocketAddr, secret: [u8; 16]) {
         let Some(card) = self.cards.get(index).cloned() else { return };
         let (this, send) = (Arc::downgrade(self), Arc::clone(&self.control.send));
-        let refusal = move || encode(&Message::Refuse { card: index });
-        let serve = move || match (connect(&card, address, secret), this.upgrade()) {
+        let (refusal, limit) = (move || encode(&Message::Refuse { card: index }), self.connect_within());
+        let serve = move || match (connect(&card, limit, address, secret), this.upgrade()) {
             (Ok(queues), Some(this)) => {
                 let _earlier = lock(&this.served)[index].replace(queues);
             }
@@ -291,6 +296,7 @@ impl Queues {
 
 fn listen(
     card: &Card,
+    limit: Duration,
     ask: impl Fn(SocketAddr, [u8; 16]),
     is_wanted: impl Fn() -> bool,
 ) -> Result<Queues, Failure> {
@@ -298,12 +304,12 @@ fn listen(
         (Queues::new(card)?, card.adapter.listen(0)?, random(), Instant::now());
     queues.qp.receive(Buffers::new(), 0).map_err(ignis_rdma::Error::from)?;
     ask(listener.local_addr(), secret);
-    while start.elapsed() < PATIENCE && is_wanted() {
+    while start.elapsed() < limit && is_wanted() {
         match listener.next_request(TICK) {
             Ok(request) if request.private_data().starts_with(&secret) => {
-                request.timeout(PATIENCE).accept(&queues.qp, &[])?;
+                request.timeout(limit).accept(&queues.qp, &[])?;
                 // On iWARP, the end that connected must send first.
-                queues.cq.wait(PATIENCE)?.result()?;
+                queues.cq.wait(limit)?.result()?;
                 return Ok(queues);
             }
             Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error.into()),
@@ -313,9 +319,14 @@ fn listen(
     Err("the peer did not connect".into())
 }
 
-fn connect(card: &Card, address: SocketAddr, secret: [u8; 16]) -> ignis_rdma::Result<Queues> {
+fn connect(
+    card: &Card,
+    limit: Duration,
+    address: SocketAddr,
+    secret: [u8; 16],
+) -> ignis_rdma::Result<Queues> {
     let queues = Queues::new(card)?;
-    card.adapter.create_connector()?.timeout(PATIENCE).connect(&queues.qp, address, &secret)?;
+    card.adapter.create_connector()?.timeout(limit).connect(&queues.qp, address, &secret)?;
     queues.qp.send(Buffers::new(), 0)?;
     Ok(queues)
 }
