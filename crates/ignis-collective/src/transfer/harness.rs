@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::agent::{Catalog, RemoteState, closed};
+use super::agent::closed;
+use super::catalog::Catalog;
 use super::completion::Completion;
 use super::initiator::{Initiator, TransferState};
 use super::owner::Owner;
 use super::pieces::{Piece, Pieces};
 use super::place::Place;
 use super::region::{Access, RegionState};
+use super::remote::RemoteState;
 use super::session::Session;
 use super::ticket::{Contact, Ticket, proof_key};
 use super::wire::{Envelope, Message, Opened, Profile, Refusal, Request, Route, Verb};

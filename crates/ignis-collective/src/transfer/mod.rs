@@ -27,6 +27,7 @@
 
 mod agent;
 mod api;
+mod catalog;
 mod claims;
 mod completion;
 mod gate;
@@ -38,10 +39,12 @@ mod mailbox;
 mod meeting;
 mod notes;
 mod owner;
+mod peers;
 mod pieces;
 mod place;
 mod rdma;
 mod region;
+mod remote;
 mod session;
 mod streaming;
 mod ticket;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::agent::Catalog;
+use super::catalog::Catalog;
 use super::import::{Exporter, Import, Importer};
 use super::mailbox::{Mail, Mailbox};
 use super::notes::Notification;

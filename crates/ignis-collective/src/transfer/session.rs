@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -17,6 +18,11 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long after a caller's last use the worker keeps looking at a session by itself.
 const EXPECT_CALLERS_FOR: Duration = Duration::from_millis(50);
+
+thread_local! {
+    /// A caller learns over several waits that its processor is busy, and that it had better not yield.
+    static BACKOFF: Cell<Backoff> = Cell::default();
+}
 
 /// What an owner or an initiator does. No method blocks.
 pub trait End: Send + 'static {
@@ -150,7 +156,8 @@ impl<E: End> Session<E> {
     /// Moves the session on this thread until it is `done`. It hands over to the worker at `deadline`, or once nothing moves.
     pub fn drive(&self, done: impl Fn() -> bool, deadline: Instant) {
         self.drivers.fetch_add(1, SeqCst);
-        let mut backoff = Backoff::default();
+        let mut backoff = BACKOFF.try_with(Cell::take).unwrap_or_default();
+        backoff.reset();
         loop {
             let has_moved = self.try_pass() == Some(Progress::Moved);
             if done() {
@@ -163,6 +170,7 @@ impl<E: End> Session<E> {
                 break;
             }
         }
+        let _ = BACKOFF.try_with(|kept| kept.set(backoff));
         self.was_used.store(true, Relaxed);
         self.drivers.fetch_sub(1, SeqCst);
         if !done() {

@@ -16,6 +16,8 @@ use crate::transport::{Sleeper, WaitSet};
 
 /// A peer that has a processor of its own answers within this.
 const SPIN_FOR: Duration = Duration::from_micros(20);
+/// The peer may be waiting for this very processor, so a thread that may yield does so sooner.
+const YIELD_AFTER: Duration = Duration::from_micros(2);
 /// Sleeping costs tens of microseconds, which is little beside a wait this long.
 const YIELD_FOR: Duration = Duration::from_millis(1);
 /// How often the worker looks at a session that callers have been using. They then need not wake it for each transfer.
@@ -58,11 +60,8 @@ impl Backoff {
     }
 
     pub fn pause(&mut self, now: Instant) -> bool {
-        match now - *self.idle_since.get_or_insert(now) {
-            waited if waited < SPIN_FOR => std::hint::spin_loop(),
-            waited => return waited < YIELD_FOR && self.yields.give_way(),
-        }
-        true
+        let waited = now - *self.idle_since.get_or_insert(now);
+        (YIELD_AFTER..YIELD_FOR).contains(&waited) && self.yields.give_way() || waited < SPIN_FOR
     }
 }
 

@@ -199,3 +199,11 @@ pub fn threads_share_two_agents_in_both_directions(setup: Setup) -> Result<()> {
     });
     Ok(())
 }
+
+/// Programs in which every process opens every ticket need no special case.
+pub fn an_agent_opens_its_own_ticket(setup: Setup) -> Result<()> {
+    let agent = setup.agent("both")?;
+    let theirs = Buffer::new(&agent, setup.owner, &pattern(1, BULK), Access::ReadWrite)?;
+    let mine = Buffer::new(&agent, setup.user, &pattern(2, BULK), Access::Local)?;
+    setup.round_trip(&mine, &agent.open(&theirs.ticket())?)
+}

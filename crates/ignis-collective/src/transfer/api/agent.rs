@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::{Memory, Region, Transfer};
 use crate::base::settings::{LONGEST_WAIT, Settings};
-use crate::transfer::agent::{AgentState, Operation, RemoteState, closed};
+use crate::transfer::agent::{AgentState, Operation, closed};
 use crate::transfer::completion::Completion;
+use crate::transfer::remote::RemoteState;
 use crate::transfer::{Access, Notification, Path, Piece};
 use crate::{Error, ErrorKind, Failed, Result};
 

@@ -9,9 +9,9 @@ use std::task::Poll;
 use ignis_rdma::RemoteRegion;
 
 use crate::Result;
-use crate::transfer::agent::RemoteState;
 use crate::transfer::import::Import;
 use crate::transfer::mailbox::Mailbox;
+use crate::transfer::remote::RemoteState;
 use crate::transfer::ticket::proof_key;
 use crate::transfer::wire::{Lease, Message, Opened, Refusal};
 
