@@ -6,7 +6,7 @@ use ignis::transfer::{Access, Agent, MOST_PEERS, MOST_REGIONS};
 use ignis_cuda_stand_in::harness::eventually;
 
 use crate::buffer::Buffer;
-use crate::job::{TIME_LIMIT, as_rank};
+use crate::job::{Job, TIME_LIMIT, as_rank};
 use crate::peer::{Peer, from_text, obey, to_text};
 use crate::process::resources;
 use crate::setup::{Setup, fails};
@@ -14,10 +14,11 @@ use crate::setup::{Setup, fails};
 /// So many agents need no more descriptors than a process usually may have.
 const PER_PROCESS: usize = 64;
 
-/// Runs `test` in a process of its own, which may have as many descriptors as the system allows.
-fn with_room(setup: Setup, test: fn(Setup) -> Result<()>) {
-    as_rank(|_| obey(setup));
-    setup.alone(|setup| {
+/// Runs `test` in a process of its own, which may have as many descriptors as the system allows. The processes of
+/// its peers take turns with `paths`.
+fn with_room(paths: &[Setup], test: fn(Setup) -> Result<()>) {
+    as_rank(|index| obey(paths[index % paths.len()]));
+    crate::kernel::SETUP.alone(|setup| {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: `limit` is a live local.
         unsafe {
@@ -31,14 +32,19 @@ fn with_room(setup: Setup, test: fn(Setup) -> Result<()>) {
 
 /// Starts `count` agents that open `ticket`. Returns their processes, and a ticket of each agent's own.
 fn gather(count: usize, ticket: &[u8]) -> (Vec<Peer>, Vec<Vec<u8>>) {
-    let start = |first| {
-        let mut peer = Peer::start();
-        peer.0.tell(format!("crowd {} {}", PER_PROCESS.min(count - first), to_text(ticket)));
+    let start = |index: usize| {
+        let mut peer = Peer(Job::new(1).start(index));
+        peer.0.tell(format!("crowd {} {}", PER_PROCESS.min(count - index * PER_PROCESS), to_text(ticket)));
         peer
     };
-    let mut peers: Vec<_> = (0..count).step_by(PER_PROCESS).map(start).collect();
-    let tickets = |peer: &mut Peer| Vec::from_iter(peer.0.line_or_fate().split(' ').map(from_text));
-    let tickets = peers.iter_mut().flat_map(tickets).collect();
+    let (mut peers, mut tickets) = (Vec::new(), Vec::new());
+    // If all started at once, each would take as long to answer as all together.
+    for wave in Vec::from_iter(0..count.div_ceil(PER_PROCESS)).chunks(4) {
+        for peer in Vec::from_iter(wave.iter().copied().map(start)) {
+            tickets.extend(peer.0.line().split(' ').map(from_text));
+            peers.push(peer);
+        }
+    }
     (peers, tickets)
 }
 
@@ -46,7 +52,7 @@ fn serve_a_thousand(setup: Setup) -> Result<()> {
     let (owner, count) = (setup.agent("owner")?, setup.scaled(1000));
     let board = Buffer::new(&owner, setup.owner, &vec![0; count * 8], Access::Write)?;
     let (mut peers, _) = gather(count, &board.ticket());
-    // The owner lets quiet peers rest, which in the second round all have been while the bytes were checked.
+    // With so many peers, the owner stops watching those that are quiet, as they are before each round.
     for _ in 0..2 {
         board.set(&vec![0xff; count * 8]);
         peers
@@ -66,13 +72,8 @@ fn serve_a_thousand(setup: Setup) -> Result<()> {
 }
 
 #[test]
-fn one_agent_serves_a_thousand_peers_on_its_host_with_two_threads() {
-    with_room(crate::kernel::SETUP, serve_a_thousand);
-}
-
-#[test]
-fn one_agent_serves_a_thousand_peers_over_tcp_with_two_threads() {
-    with_room(crate::tcp::SETUP, serve_a_thousand);
+fn one_agent_serves_a_thousand_peers_on_its_host_and_over_tcp_with_two_threads() {
+    with_room(&[crate::kernel::SETUP, crate::tcp::SETUP], serve_a_thousand);
 }
 
 /// Takes the place of a peer that has left, as soon as the agent has noticed that.
@@ -83,7 +84,7 @@ fn opens_in_the_end(agent: &Agent, ticket: &[u8]) {
 #[test]
 #[ignore = "starts thousands of threads; .ci/suites/hosts runs it"]
 fn one_peer_too_many_is_refused_until_another_leaves() {
-    with_room(crate::kernel::SETUP, |setup| {
+    with_room(&[crate::kernel::SETUP], |setup| {
         let (pair, full) = (setup.pair(8)?, setup.agent("full")?);
         let region = full.register(vec![0u8; 8], Access::Read)?;
         let (mut peers, tickets) = gather(MOST_PEERS, &region.ticket());

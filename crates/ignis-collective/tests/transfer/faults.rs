@@ -157,3 +157,36 @@ pub fn a_remote_region_outlives_a_long_freeze(setup: Setup) -> Result<()> {
     peer.thaw();
     patiently(|| setup.round_trip(&mine, &remote))
 }
+
+#[test]
+fn a_frozen_owner_ends_in_a_timeout_if_that_is_the_shorter_limit() {
+    crate::tcp::SETUP.run(|setup| {
+        let (mut peer, user) =
+            (Peer::start(), setup.builder().timeout(Duration::from_millis(100)).agent("user")?);
+        let ticket = peer.serve(8);
+        peer.freeze();
+        fails(user.open(&ticket), ErrorKind::Timeout, NAME);
+        Ok(())
+    });
+}
+
+/// Each claim waits half a second for the frozen peer, and then closes its queue pairs.
+#[test]
+#[cfg_attr(windows, ignore = "slow under Wine")]
+fn rdma_goes_on_however_often_a_late_peer_is_cut_off() {
+    crate::soft::SETUP.run(|setup| {
+        let (mut peer, owner) = (Peer::start(), setup.agent("owner")?);
+        let region = Buffer::new(&owner, setup.owner, &pattern(THEIRS, setup.large()), Access::ReadWrite)?;
+        peer.read_and_write(&region)?;
+        for _ in 0..5 {
+            peer.freeze();
+            drop(region.take_back(0..0)?);
+            region.poke(&[0; 8]);
+            peer.thaw();
+            eventually("the writer's bytes", || region.peek(0..8) != [0; 8]);
+        }
+        let _taken = region.take_back(0..8)?;
+        peer.both_fail("InUse");
+        Ok(())
+    });
+}
