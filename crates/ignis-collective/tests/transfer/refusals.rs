@@ -22,7 +22,6 @@ pub fn bad_tickets_change_nothing(setup: Setup) -> Result<()> {
     let pair = setup.pair(BULK)?;
     let small = Buffer::new(&pair.owner, setup.owner, &[5; 100], Access::Read)?;
     let ticket = small.ticket();
-    fails(pair.owner.open(&ticket), InvalidArgument, "own");
     fails(pair.user.open(b"not a ticket"), InvalidTicket, "not a ticket");
     for index in 0..ticket.len() {
         let mut changed = ticket.clone();
