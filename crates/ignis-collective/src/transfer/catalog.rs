@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::MOST_REGIONS;
+use super::copier::Copier;
 use super::gate::Gates;
 use super::notes::Notes;
 use super::place::Place;
@@ -25,6 +26,7 @@ pub(super) struct Catalog {
     regions: Mutex<BTreeMap<u64, Arc<RegionState>>>,
     pub notes: Notes,
     pub gates: Arc<Gates>,
+    pub copier: Arc<Copier>,
     pub rdma: Option<Arc<Rdma>>,
 }
 
@@ -35,6 +37,7 @@ impl Catalog {
             key: Key::new(&random::<32>()),
             regions: Mutex::default(),
             notes: Notes::default(),
+            copier: Arc::default(),
             gates,
             rdma,
         })

@@ -92,8 +92,9 @@ fn converse(catalog: &Arc<Catalog>, regions: &[Arc<RegionState>; 3], bytes: &[u8
     let (name, gate) = (String::new, catalog.gates.take().unwrap());
     let new = |mailbox| Owner::new(Arc::clone(catalog), mailbox, (0, "".into()), Route::Tcp);
     let owner = Session::new(&WORKER, PortWaker::detached(), name(), new);
-    let initiator =
-        Session::new(&WORKER, PortWaker::detached(), name(), |it| Initiator::new(it, 0, gate, None));
+    let initiator = Session::new(&WORKER, PortWaker::detached(), name(), |it| {
+        Initiator::new(it, 0, gate, Arc::default(), None)
+    });
     let (mailboxes, links) = ([&owner.mailbox, &initiator.mailbox], <[Messages; 2]>::default());
     for (mailbox, link) in mailboxes.iter().zip(&links) {
         mailbox.deliver(|mail| {

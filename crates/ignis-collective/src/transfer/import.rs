@@ -1,17 +1,20 @@
 //! Reading a region of another process on this host, with no help from that process.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use ignis_memory::cuda::{Device, DeviceMemory, MemoryHandle, Stream};
 use ignis_os::Handle;
-use ignis_os::process::{MOST_PARTS, Part};
+use ignis_os::process::{Fingerprint, MOST_PARTS, Part, Process};
 use ignis_os::segment::Mapping;
 use smallvec::SmallVec;
 
 use super::STEP;
 use super::completion::Path;
+use super::copier::Copier;
 use super::gate::GateView;
-use super::pieces::{Piece, Position};
+use super::pieces::{Piece, Pieces, Position};
 use super::place::{Source, packed};
 use super::region::{RegionState, Use};
 use super::streaming::LEAST_STREAMED;
@@ -21,6 +24,15 @@ use crate::transport::ShmLink;
 
 /// A GPU copies this much in about the time that the host takes for a step.
 const GPU_STEP: usize = 64 * STEP;
+/// A step between host memory consists of chunks, which two threads take in turn once they are worth waking one for.
+const CHUNK_BYTES: usize = 256 << 10;
+const CHUNK_PIECES: usize = 128;
+const LEAST_SHARED_CHUNKS: usize = 6;
+const MOST_CHUNKS: usize = 32;
+/// No system reuses a process id this soon. Checking it costs a fifth of a short read.
+const SAME_PROCESS_FOR: Duration = Duration::from_millis(1);
+
+type Step = SmallVec<[Piece; 2]>;
 
 /// Describes this agent's regions to the peer of one session.
 #[derive(Default)]
@@ -65,6 +77,8 @@ pub struct Importer {
     pub gates: Option<GateView>,
     /// Whether the kernel copies from the peer, once that has been tried.
     is_readable: Option<bool>,
+    /// When the peer was last known to have its process id.
+    known_at: Option<Instant>,
     /// For bytes on their way from the peer's host memory to a GPU.
     staging: Vec<u8>,
 }
@@ -151,66 +165,58 @@ impl Importer {
     /// The pieces' remote ranges lie within the size that `from` was offered with.
     pub unsafe fn pull(
         &mut self,
-        (from, link): (&mut Import, &ShmLink),
+        (from, link, copier): (&mut Import, &ShmLink, &Copier),
         into: &Use,
         position: &mut Position,
     ) -> Result<(), Refusal> {
         let (pieces, place, _guard) = (into.pieces(), &into.region.place, into.enter()?);
-        let (source, step) = match from {
-            Import::Mapped(mapping, offset) => (Source::Host(mapping.start().wrapping_add(*offset)), STEP),
-            Import::Vmm(handle, mappings) => {
+        let (peer, is_streamed) = (link.process(), pieces.bytes >= LEAST_STREAMED);
+        // SAFETY: the caller vouches for the source, and the guard lets the use write its pieces.
+        let fill = |source, step: &[Piece]| unsafe { place.fill(source, step.iter().copied(), is_streamed) };
+        let mut next = |bytes| Step::from_iter(pieces.take(position, bytes).take(MOST_PARTS));
+        match (from, place.host()) {
+            (Import::Vmm(handle, mappings), host) => {
                 let device = place.stream().unwrap_or(&mappings[0].1).device();
                 let index = mappings.iter().position(|(memory, _)| memory.device() == device);
                 if index.is_none() {
                     mappings.push(map_for(device, handle).map_err(declined)?);
                 }
                 let (memory, stream) = &mappings[index.unwrap_or(mappings.len() - 1)];
-                (Source::Gpu(memory.address(), stream), if place.host().is_some() { STEP } else { GPU_STEP })
+                let step = next(if host.is_some() { STEP } else { GPU_STEP });
+                fill(Source::Gpu(memory.address(), stream), &step).map_err(declined)
             }
-            &mut Import::Kernel(address) => {
-                let step: SmallVec<[Piece; 2]> = pieces.take(position, STEP).take(MOST_PARTS).collect();
-                // SAFETY: the use's pieces lie in its region, and the guard lets it write them.
-                return unsafe { self.read(address, link, &step, into) };
+            (Import::Mapped(mapping, offset), None) => {
+                fill(Source::Host(mapping.start().wrapping_add(*offset)), &next(STEP)).map_err(declined)
             }
-        };
-        // SAFETY: the caller vouches for the source, and the guard lets the use write its pieces.
-        let filled = unsafe {
-            place.fill(source, pieces.take(position, step).take(MOST_PARTS), pieces.bytes >= LEAST_STREAMED)
-        };
-        filled.map_err(declined)
-    }
-
-    /// # Safety
-    /// The pieces are the use's, have at most a step's bytes, and may be written.
-    unsafe fn read(
-        &mut self,
-        address: u64,
-        link: &ShmLink,
-        pieces: &[Piece],
-        into: &Use,
-    ) -> Result<(), Refusal> {
-        let (place, (process, fingerprint)) = (&into.region.place, link.process());
-        let staged = || packed(pieces.iter().copied());
-        let part =
-            |piece: &Piece, to| Part { from: address.wrapping_add(piece.remote as u64), to, len: piece.len };
-        let parts: SmallVec<[Part; 2]> = match place.host() {
-            Some(start) => pieces.iter().map(|piece| part(piece, start.wrapping_add(piece.local))).collect(),
-            None => {
+            (&mut Import::Kernel(address), None) => {
+                let step = next(STEP);
+                let unpacked = Step::from_iter(packed(step.iter().copied()));
+                let staged = step.iter().zip(&unpacked).map(|(it, to)| Piece { local: to.remote, ..*it });
                 self.staging.resize(STEP, 0);
-                let start = self.staging.as_mut_ptr();
-                pieces
-                    .iter()
-                    .zip(staged())
-                    .map(|(piece, it)| part(piece, start.wrapping_add(it.remote)))
-                    .collect()
+                // SAFETY: the packed pieces lie in the staging buffer, which holds a whole step.
+                unsafe { read(peer, address, self.staging.as_mut_ptr(), &Step::from_iter(staged), true) }?;
+                fill(Source::Host(self.staging.as_ptr()), &unpacked).map_err(declined)
             }
-        };
-        // SAFETY: each destination is one of the pieces, or lies in the staging buffer, which holds a whole step.
-        unsafe {
-            process.read_parts(&parts, fingerprint).map_err(declined)?;
-            match place.host() {
-                Some(_) => Ok(()),
-                None => place.fill(Source::Host(self.staging.as_ptr()), staged(), false).map_err(declined),
+            (Import::Mapped(mapping, offset), Some(_)) => {
+                let source = || Source::Host(mapping.start().wrapping_add(*offset));
+                in_parallel(pieces, position, copier, &|step| fill(source(), step).map_err(declined))
+            }
+            (&mut Import::Kernel(address), Some(_)) => {
+                let begun = Instant::now();
+                let is_recent =
+                    |known: Option<Instant>, now| known.is_some_and(|it| now < it + SAME_PROCESS_FOR);
+                let checks = pieces.bytes > CHUNK_BYTES || !is_recent(self.known_at, begun);
+                // SAFETY: the use's pieces lie in its region, and the guard lets it write them.
+                let copy = |step: &[Piece], checks| unsafe {
+                    read(peer, address, place.host().expect("it is on the host"), step, checks)
+                };
+                in_parallel(pieces, position, copier, &|step| copy(step, checks))?;
+                if checks {
+                    self.known_at = Some(begun);
+                } else if !is_recent(self.known_at, Instant::now()) {
+                    copy(&[], true)?;
+                }
+                Ok(())
             }
         }
     }
@@ -218,4 +224,55 @@ impl Importer {
     pub fn shrink(&mut self) {
         self.staging = Vec::new();
     }
+}
+
+/// Has the kernel copy pieces from `address` in the peer to `start`. It `checks` that the peer still has its process id.
+///
+/// # Safety
+/// The pieces' local ranges may be written.
+unsafe fn read(
+    (process, fingerprint): (&Process, Fingerprint),
+    address: u64,
+    start: *mut u8,
+    pieces: &[Piece],
+    checks: bool,
+) -> Result<(), Refusal> {
+    let part = |&Piece { local, remote, len }| Part {
+        from: address.wrapping_add(remote as u64),
+        to: start.wrapping_add(local),
+        len,
+    };
+    let parts: SmallVec<[Part; 2]> = pieces.iter().map(part).collect();
+    // SAFETY: the caller vouches for the destinations.
+    unsafe { process.read_parts(&parts, checks.then_some(fingerprint)) }.map_err(declined)
+}
+
+/// Copies the next chunks of a transfer, on two threads if they are many.
+fn in_parallel(
+    pieces: &Pieces,
+    position: &mut Position,
+    copier: &Copier,
+    copy: &(dyn Fn(&[Piece]) -> Result<(), Refusal> + Sync),
+) -> Result<(), Refusal> {
+    let next = || {
+        Some(Step::from_iter(pieces.take(position, CHUNK_BYTES).take(CHUNK_PIECES)))
+            .filter(|it| !it.is_empty())
+    };
+    let chunks: SmallVec<[Step; 1]> = std::iter::from_fn(next).take(MOST_CHUNKS).collect();
+    // Where pieces overlap, the later one must win.
+    let overlap = || {
+        let mut ranges = Vec::from_iter(chunks.iter().flatten().map(Piece::local_range));
+        ranges.sort_unstable_by_key(|range| range.start);
+        ranges.windows(2).any(|pair| pair[0].end > pair[1].start)
+    };
+    if chunks.len() < LEAST_SHARED_CHUNKS || overlap() {
+        return chunks.iter().try_for_each(|chunk| copy(chunk));
+    }
+    let (begun, copied) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    copier.share(&|| {
+        while chunks.get(begun.fetch_add(1, Relaxed)).is_some_and(|chunk| copy(chunk).is_ok()) {
+            copied.fetch_add(1, Relaxed);
+        }
+    });
+    if copied.into_inner() == chunks.len() { Ok(()) } else { Err(Refusal::Declined) }
 }

@@ -27,9 +27,11 @@
 
 mod agent;
 mod api;
+mod backoff;
 mod catalog;
 mod claims;
 mod completion;
+mod copier;
 mod gate;
 #[cfg(any(test, fuzzing))]
 pub mod harness;

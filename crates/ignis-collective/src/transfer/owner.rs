@@ -260,7 +260,9 @@ impl Owner {
                 let is_there = |it: &Importer| it.gates.as_ref().map(|gates| gates.read(slot) == epoch);
                 let pulled = match (is_there(&self.importer), import.zip(stream.local())) {
                     // SAFETY: the pieces were checked against the size that this import was offered with.
-                    (Some(true), Some(from)) => unsafe { self.importer.pull(from, usage, &mut job.position) },
+                    (Some(true), Some((import, link))) => unsafe {
+                        self.importer.pull((import, link, &self.catalog.copier), usage, &mut job.position)
+                    },
                     _ => Err(Refusal::Declined),
                 };
                 if before / REPORT_EVERY != job.position.bytes / REPORT_EVERY {
@@ -345,8 +347,12 @@ impl Owner {
         let mut steps = 0;
         while steps < STEPS_PER_PASS && self.step(stream)? {
             steps += 1;
-            // Looking for a request costs a system call, and the answer should not wait for it.
-            if self.job.is_none() {
+            // Looking for a request costs a system call, which the answer should not wait for. A pull's steps are long.
+            if self
+                .job
+                .as_ref()
+                .is_none_or(|job| matches!(job.verb, Verb::Pull { .. }) && job.position.bytes > 0)
+            {
                 break;
             }
         }

@@ -104,7 +104,8 @@ impl AgentState {
                 address: Arc::new(owner.address.clone()),
                 port: owner.port,
             };
-            let new = |mailbox| Initiator::new(mailbox, address.id, gate, rdma);
+            let new =
+                |mailbox| Initiator::new(mailbox, address.id, gate, Arc::clone(&self.catalog.copier), rdma);
             let session = begun.insert(Session::new(&self.worker, port, peer, new));
             Meeting::open(&session.mailbox, Some(Arc::downgrade(self)), [own, other], route, &self.settings)
         });
@@ -136,6 +137,7 @@ impl AgentState {
         served.iter().for_each(|session| session.close(&cause, sender.clone()));
         self.catalog.notes.close();
         self.worker.stop();
+        self.catalog.copier.stop();
         drop(sender);
         log::flush();
         if port.as_ref().is_some_and(|port| !port.lease().endpoint.is_this_thread()) {

@@ -9,8 +9,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak, mpsc};
 use std::time::{Duration, Instant};
 
+use super::backoff::Backoff;
 use super::mailbox::Mailbox;
-use super::worker::{Backoff, Progress, Task, Worker};
+use super::worker::{Progress, Task, Worker};
 use crate::base::{lock, log};
 use crate::endpoint::PortWaker;
 use crate::transport::{Sleeper, WaitSet};

@@ -10,16 +10,10 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
+use super::backoff::Backoff;
 use crate::base::lock;
-use crate::runtime::YieldPolicy;
 use crate::transport::{Sleeper, WaitSet};
 
-/// A peer that has a processor of its own answers within this.
-const SPIN_FOR: Duration = Duration::from_micros(20);
-/// The peer may be waiting for this very processor, so a thread that may yield does so sooner.
-const YIELD_AFTER: Duration = Duration::from_micros(2);
-/// Sleeping costs tens of microseconds, which is little beside a wait this long.
-const YIELD_FOR: Duration = Duration::from_millis(1);
 /// How often the worker looks at a session that callers have been using. They then need not wake it for each transfer.
 const TICK: Duration = Duration::from_millis(1);
 /// With more sessions than this to look at, those that have been quiet are told to rest.
@@ -45,24 +39,6 @@ pub trait Task: Send + Sync {
     fn arm(&self, sleeper: &Sleeper, wait: &mut WaitSet);
 
     fn disarm(&self);
-}
-
-/// Spins, then yields, and then says that it is time to sleep.
-#[derive(Default)]
-pub struct Backoff {
-    idle_since: Option<Instant>,
-    yields: YieldPolicy,
-}
-
-impl Backoff {
-    pub fn reset(&mut self) {
-        self.idle_since = None;
-    }
-
-    pub fn pause(&mut self, now: Instant) -> bool {
-        let waited = now - *self.idle_since.get_or_insert(now);
-        (YIELD_AFTER..YIELD_FOR).contains(&waited) && self.yields.give_way() || waited < SPIN_FOR
-    }
 }
 
 pub struct Worker {
@@ -146,7 +122,10 @@ impl Worker {
                 progress != Progress::Idle
             });
             match wait.take() {
-                _ if has_moved => backoff.reset(),
+                _ if has_moved => {
+                    backoff.reset();
+                    backoff.spread_out();
+                }
                 Some(mut wait) => {
                     if is_attended {
                         wait.at_most(TICK);

@@ -16,24 +16,20 @@ impl Process {
 
     /// # Safety
     /// Each part's destination may be written.
-    pub unsafe fn read(&self, parts: &[Part], fingerprint: Fingerprint) -> io::Result<()> {
-        let mut seen = !fingerprint.value;
-        let last = Part { from: fingerprint.address, to: (&raw mut seen).cast(), len: 8 };
+    pub unsafe fn read(&self, parts: &[Part], fingerprint: Option<Fingerprint>) -> io::Result<()> {
+        let mut seen = 0u64;
+        let last = fingerprint.map(|it| Part { from: it.address, to: (&raw mut seen).cast(), len: 8 });
         let ranges = |start: fn(&Part) -> u64| -> SmallVec<[_; 4]> {
             let range = |part| libc::iovec { iov_base: start(part) as _, iov_len: part.len };
-            parts.iter().chain([&last]).map(range).collect()
+            parts.iter().chain(&last).map(range).collect()
         };
         let (local, remote) = (ranges(|part| part.to as u64), ranges(|part| part.from));
-        let count = local.len() as _;
+        let (count, bytes) = (local.len() as _, local.iter().map(|range| range.iov_len).sum::<usize>());
         // SAFETY: the kernel writes only to the destinations and `seen`, and checks the remote ranges itself.
-        if unsafe { libc::process_vm_readv(self.0, local.as_ptr(), count, remote.as_ptr(), count, 0) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // A short read stops before the fingerprint, so this covers it too.
-        if seen == fingerprint.value {
-            Ok(())
-        } else {
-            Err(io::Error::other("the memory is no longer there"))
+        match unsafe { libc::process_vm_readv(self.0, local.as_ptr(), count, remote.as_ptr(), count, 0) } {
+            ..0 => Err(io::Error::last_os_error()),
+            read if read as usize == bytes && fingerprint.is_none_or(|it| it.value == seen) => Ok(()),
+            _ => Err(io::Error::other("the memory is no longer there")),
         }
     }
 }

@@ -49,14 +49,15 @@ impl Process {
     ) -> io::Result<()> {
         let part = Part { from: address, to: into.as_mut_ptr().cast(), len: into.len() };
         // SAFETY: the part is `into`, which is borrowed exclusively.
-        unsafe { self.0.read(&[part], fingerprint) }
+        unsafe { self.0.read(&[part], Some(fingerprint)) }
     }
 
-    /// As [`read`](Self::read), for up to [`MOST_PARTS`] ranges at once.
+    /// As [`read`](Self::read), for up to [`MOST_PARTS`] ranges at once. With no fingerprint, the caller must know
+    /// in another way that the process has not ended.
     ///
     /// # Safety
     /// Each part's destination may be written.
-    pub unsafe fn read_parts(&self, parts: &[Part], fingerprint: Fingerprint) -> io::Result<()> {
+    pub unsafe fn read_parts(&self, parts: &[Part], fingerprint: Option<Fingerprint>) -> io::Result<()> {
         // SAFETY: the caller vouches for the destinations.
         unsafe { self.0.read(parts, fingerprint) }
     }

@@ -31,7 +31,7 @@ impl Process {
     ///
     /// # Safety
     /// Each part's destination may be written.
-    pub unsafe fn read(&self, parts: &[Part], _: Fingerprint) -> io::Result<()> {
+    pub unsafe fn read(&self, parts: &[Part], _: Option<Fingerprint>) -> io::Result<()> {
         let process = self.0.as_raw_handle();
         parts.iter().try_for_each(|&Part { from, to, len }| {
             // SAFETY: the system writes only to the destination, and checks the remote range itself.

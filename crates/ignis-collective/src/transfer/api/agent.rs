@@ -14,7 +14,7 @@ use crate::transfer::remote::RemoteState;
 use crate::transfer::{Access, Notification, Path, Piece};
 use crate::{Error, ErrorKind, Failed, Result};
 
-/// A process's end of one-sided transfers. It has one thread and one TCP port, however many peers it has.
+/// A process's end of one-sided transfers. It has one TCP port and at most two threads, however many peers it has.
 ///
 /// Clones are the same agent, and any thread may use it. It stays open until [`close`](Self::close), or until the
 /// last clone, region, remote region and transfer of it has been dropped.

@@ -158,7 +158,9 @@ impl Initiator {
                 break;
             }
             // SAFETY: the pieces were checked against the ticket's size, which is the offer's.
-            if unsafe { self.importer.pull((import, link), usage, &mut direct.position) }.is_err() {
+            if unsafe { self.importer.pull((import, link, &self.copier), usage, &mut direct.position) }
+                .is_err()
+            {
                 ticket.import = None;
                 return Step::Again;
             }

@@ -17,6 +17,7 @@ use self::direct::Direct;
 use self::served::{Sent, Sources};
 use self::tickets::Tickets;
 use super::completion::{Completion, Path};
+use super::copier::Copier;
 use super::gate::Gate;
 use super::import::Importer;
 use super::mailbox::{Mail, Mailbox};
@@ -73,6 +74,7 @@ pub struct Initiator {
     stream: Option<Stream>,
     tickets: Tickets,
     importer: Importer,
+    copier: Arc<Copier>,
     sources: Sources,
     card: Card,
     /// The tickets that callers are waiting to have opened.
@@ -93,7 +95,13 @@ pub struct Initiator {
 
 impl Initiator {
     /// `id` is this agent's.
-    pub fn new(mailbox: Arc<Mailbox>, id: u128, gate: Gate, rdma: Option<(Arc<Rdma>, Duration)>) -> Self {
+    pub fn new(
+        mailbox: Arc<Mailbox>,
+        id: u128,
+        gate: Gate,
+        copier: Arc<Copier>,
+        rdma: Option<(Arc<Rdma>, Duration)>,
+    ) -> Self {
         let (mail, importer, opening, queue, sent, goodbye) = Default::default();
         Self {
             tickets: Tickets::new(Arc::clone(&mailbox), id),
@@ -103,6 +111,7 @@ impl Initiator {
             mail,
             stream: None,
             importer,
+            copier,
             opening,
             queue,
             direct: None,

@@ -19,7 +19,7 @@ use crate::transfer::wire::{Envelope, Mappable, Message, Refusal, Request, Verb,
 use crate::transport::ShmLink;
 
 /// Two copies through the ring cost less than a pull for a shorter write, and less than the kernel's for shorter pieces.
-const LEAST_PULLED: usize = 32 << 10;
+const LEAST_PULLED: usize = 16 << 10;
 const LEAST_PULLED_PIECE: usize = 8 << 10;
 /// How many messages one pass sends, and how many it receives.
 const MESSAGES_PER_PASS: usize = 2;
