@@ -207,3 +207,20 @@ pub fn an_agent_opens_its_own_ticket(setup: Setup) -> Result<()> {
     let mine = Buffer::new(&agent, setup.user, &pattern(2, BULK), Access::Local)?;
     setup.round_trip(&mine, &agent.open(&theirs.ticket())?)
 }
+
+/// The list is long enough for two threads to share, were its destinations apart.
+pub fn the_last_of_overlapping_pieces_wins(setup: Setup) -> Result<()> {
+    let (count, len) = (setup.scaled(if setup.has_gpu() { 100 } else { 2000 }), 8 << 10);
+    let (pair, mut model) = (setup.pair(BULK)?, Model::new(BULK));
+    for direction in BOTH {
+        let piece = |index| match (direction, index * 101, index % 61 * 4000) {
+            (Read, source, destination) => Piece::new(destination, source, len),
+            (Write, source, destination) => Piece::new(source, destination, len),
+        };
+        let pieces: Vec<_> = (0..count).map(piece).collect();
+        assert_eq!(pair.run(direction, &pieces)?, setup.path(direction));
+        model.apply(direction, &pieces);
+        assert!(model.matches(&pair), "{direction:?}");
+    }
+    Ok(())
+}

@@ -58,6 +58,7 @@ macro_rules! on_every_path {
                 lists::thousands_of_transfers_take_effect_in_order,
                 lists::threads_share_two_agents_in_both_directions,
                 lists::an_agent_opens_its_own_ticket,
+                lists::the_last_of_overlapping_pieces_wins,
                 handles::a_transfer_is_waited_for_polled_awaited_or_dropped,
                 handles::cancelling_ends_one_transfer_and_no_other,
                 handles::closing_fails_what_is_under_way_at_both_ends,
