@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, LazyLock, Mutex, Weak, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
+use ignis_os::fork::ForkSafe;
 use serde::Deserialize;
 
 use super::agent::closed;
@@ -67,8 +68,10 @@ impl Link for Scripted {
 }
 
 /// Its thread has ended, so only the harness makes passes.
-static WORKER: LazyLock<Arc<Worker>> =
-    LazyLock::new(|| Worker::start().inspect(|worker| worker.stop()).unwrap());
+fn stopped_worker() -> &'static Arc<Worker> {
+    static WORKER: ForkSafe<OnceLock<Arc<Worker>>> = ForkSafe::new(OnceLock::new());
+    WORKER.get_or_init(|| Worker::start().inspect(|worker| worker.stop()).unwrap())
+}
 
 /// No message may make an end panic, or change a byte that no ticket lets it write.
 pub fn transfers(bytes: &[u8]) -> usize {
@@ -91,8 +94,8 @@ pub fn transfers(bytes: &[u8]) -> usize {
 fn converse(catalog: &Arc<Catalog>, regions: &[Arc<RegionState>; 3], bytes: &[u8]) -> usize {
     let (name, gate) = (String::new, catalog.gates.take().unwrap());
     let new = |mailbox| Owner::new(Arc::clone(catalog), mailbox, (0, "".into()), Route::Tcp);
-    let owner = Session::new(&WORKER, PortWaker::detached(), name(), new);
-    let initiator = Session::new(&WORKER, PortWaker::detached(), name(), |it| {
+    let owner = Session::new(stopped_worker(), PortWaker::detached(), name(), new);
+    let initiator = Session::new(stopped_worker(), PortWaker::detached(), name(), |it| {
         Initiator::new(it, 0, gate, Arc::default(), None)
     });
     let (mailboxes, links) = ([&owner.mailbox, &initiator.mailbox], <[Messages; 2]>::default());
