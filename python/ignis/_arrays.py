@@ -4,7 +4,7 @@ import contextlib
 import sys
 from typing import Any
 
-from ._errors import InvalidArgumentError
+from ._errors import InUseError, InvalidArgumentError
 from ._native import Raw
 
 
@@ -17,9 +17,47 @@ def as_bytes(array: Any) -> Any:
     if _is(array, "torch", "Tensor"):
         return _tensor_bytes(array)
     # NumPy does not export times, nor types that other packages add, such as bfloat16.
-    if _is(array, "numpy", "ndarray") and array.flags.c_contiguous and not array.dtype.hasobject:
+    if _is(array, "numpy", "ndarray"):
+        if array.dtype.hasobject:
+            raise InvalidArgumentError(
+                "the array holds Python objects, which mean nothing in another process"
+            )
+        if not array.flags.c_contiguous:
+            raise InvalidArgumentError(
+                "the array is not contiguous in C order; register its base, and give pieces"
+            )
         return sys.modules["numpy"].asarray(array).reshape(-1).view("u1")
     return array
+
+
+class HeldStorage:
+    """Keeps a tensor's bytes where they are while they are registered.
+
+    PyTorch frees them when it resizes a storage, or moves it to shared memory as its queues do. It looks
+    those methods up on the one Python object that a storage has, so that is where they are refused.
+    """
+
+    _SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")
+
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+        moves = ("resize_",) if storage.is_cuda else () if storage.is_shared() else self._SHARING
+        vars(storage).setdefault("_ignis_holders", set()).add(id(self))
+        vars(storage).update(dict.fromkeys(moves, self._refuse))
+
+    @staticmethod
+    def _refuse(*_arguments: object, **_keywords: object) -> None:
+        raise InUseError(
+            "the tensor is registered with Ignis, so its storage cannot be moved or resized; "
+            "call share_memory_() before you register it, or pass on a clone"
+        )
+
+    def __del__(self) -> None:
+        attributes = vars(self._storage)
+        attributes["_ignis_holders"].discard(id(self))
+        if not attributes["_ignis_holders"]:
+            for name in (*self._SHARING, "resize_"):
+                attributes.pop(name, None)
 
 
 def _tensor_bytes(tensor: Any) -> Raw:
@@ -30,7 +68,7 @@ def _tensor_bytes(tensor: Any) -> Raw:
     elif tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         problem = f"is {tensor.layout} on {tensor.device}; pass a dense one on the CPU or a CUDA GPU"
     elif not tensor.is_contiguous():
-        problem = "is not contiguous in C order; pass a contiguous copy"
+        problem = "is not contiguous in C order; register the tensor that it is a view of, and give pieces"
     elif tensor.is_conj() or tensor.is_neg():
         problem = "is a lazily conjugated or negated view, whose bytes are not its values; pass its base"
     else:
@@ -41,7 +79,7 @@ def _tensor_bytes(tensor: Any) -> Raw:
             with contextlib.suppress(RuntimeError):  # NumPy is missing.
                 if tensor.is_cpu:
                     torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-            return Raw(storage, tensor.data_ptr(), size, ("byte", 1), tensor.is_cuda)
+            return Raw(HeldStorage(storage), tensor.data_ptr(), size, ("byte", 1), tensor.is_cuda)
         problem = "is larger than its storage, which may have been freed"
     raise InvalidArgumentError(f"the tensor {problem}")
 

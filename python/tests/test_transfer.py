@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import resource
 import runpy
 import signal
 import sys
@@ -265,7 +266,6 @@ def test_each_refusal_has_its_own_exception(pair) -> None:
     refused(ignis.OutOfBoundsError, lambda: region.view(4, 9))
     refused(ignis.InvalidArgumentError, lambda: region.take_back(-1))
     refused(ignis.InvalidArgumentError, lambda: owner.read(mine, remote))
-    refused(ignis.InvalidArgumentError, lambda: owner.open(region.ticket()))
     long_note = bytes(transfer.LONGEST_NOTE + 1)
     refused(ignis.InvalidArgumentError, lambda: reader.read(mine, remote, notify=long_note))
     refused(ignis.TimedOutError, lambda: owner.next_notification(0))
@@ -495,7 +495,9 @@ def test_the_interpreter_exits_cleanly_with_everything_open() -> None:
         threading.Thread(target=reader.next_notification, daemon=True).start()
         kept = [reader.read(mine, remote) for _ in range(1000)][::2]
     """
-    assert run(sys.executable, "-W", "error", "-c", program).stderr == ""
+    lines = run(sys.executable, "-W", "error", "-c", program).stderr.splitlines()
+    # The exit may cut off transfers, and nothing else is worth a word.
+    assert len(lines) <= 1 and all("a transfer that nobody waited for has failed" in line for line in lines)
 
 
 def test_the_example_gives_workers_that_come_and_go_the_trainers_tokens() -> None:
@@ -510,3 +512,67 @@ def test_the_example_gives_workers_that_come_and_go_the_trainers_tokens() -> Non
     versions = {name: [int(it[1]) for it in rollouts if it[0] == name] for name in "abc"}
     assert versions["a"][-1] <= 6 <= versions["c"][0] and versions["b"][-1] == versions["c"][-1] == 12
     assert rollouts[0][2] != rollouts[-1][2] == "'The trainer publ'"
+
+
+def test_a_registered_tensor_cannot_be_moved_to_shared_memory(pair) -> None:
+    owner, tensor = pair[0], torch.full((1024,), 3.0)
+    address, regions = tensor.data_ptr(), [owner.register(tensor), owner.register(tensor[8:])]
+    for region in regions:
+        # A queue pickles its items so.
+        for move in tensor.share_memory_, lambda: multiprocessing.reduction.ForkingPickler.dumps(tensor):
+            with pytest.raises(ignis.InUseError, match="before you register"):
+                move()
+        assert tensor.data_ptr() == address
+        region.revoke()
+    with owner.register(tensor.share_memory_()):
+        assert multiprocessing.reduction.ForkingPickler.dumps(tensor)
+
+
+def test_a_failure_that_nobody_waits_for_is_printed_once(pair, capfd) -> None:
+    owner, user = pair
+    region, mine = owner.register(pattern(0), "write"), user.register(pattern(1), "local")
+    remote = user.open(region.ticket())
+    with region.view():
+        with pytest.raises(ignis.InUseError):
+            user.write(mine, remote).wait()
+        assert "warning" not in capfd.readouterr().err
+        user.write(mine, remote)
+        user.write(mine, remote)
+        user.write(mine, remote, []).wait()
+    assert capfd.readouterr().err.count("that nobody waited for has failed") == 1
+
+
+def test_many_short_pieces_are_read_through_the_ring(pair) -> None:
+    owner, user = pair
+    memory = np.zeros(SIZE, "u1")
+    region, mine = owner.register(pattern(0)), user.register(memory, "local")
+    pieces = [(start, start, 64) for start in range(0, SIZE, 128)]
+    assert user.read(mine, user.open(region.ticket()), pieces).wait() == "shm"
+    assert (memory.reshape(-1, 128)[:, :64] == pattern(0).reshape(-1, 128)[:, :64]).all()
+
+
+@pytest.mark.parametrize("spare", [1, 2])
+def test_an_owner_that_is_out_of_descriptors_is_not_called_dead(spare, capfd) -> None:
+    ours, theirs = multiprocessing.Pipe()
+
+    def serve():
+        region = transfer.Agent("owner").register(pattern(0))
+        held = [os.open(os.devnull, os.O_RDONLY)]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (held[0] + 256,) * 2)
+        with contextlib.suppress(OSError):
+            while True:
+                held.append(os.dup(held[0]))
+        for descriptor in held[:spare]:
+            os.close(descriptor)
+        theirs.send(region.ticket())
+        theirs.recv()
+
+    process = multiprocessing.get_context("fork").Process(target=serve)
+    process.start()
+    try:
+        with pytest.raises(ignis.UnreachableError, match='"owner".* cannot take another peer.*ulimit -n'):
+            transfer.Agent().open(ours.recv())
+    finally:
+        process.kill()
+        process.join()
+    assert "is turning peers away" in capfd.readouterr().err

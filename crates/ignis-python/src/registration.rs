@@ -6,7 +6,7 @@ use ignis_os::registrable::Registrable;
 use pyo3::prelude::*;
 
 use crate::lock;
-use crate::view::View;
+use crate::view::{Raw, View};
 
 /// What `ignis.register` returns. The buffer stays registered until this is closed or collected.
 #[pyclass(frozen, module = "ignis")]
@@ -16,7 +16,8 @@ pub struct Registration(Mutex<Option<(Registrable, View)>>);
 impl Registration {
     #[new]
     fn new(buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let view = View::of_buffer(buffer)?;
+        let view =
+            if buffer.is_instance_of::<Raw>() { View::of(buffer, 0) } else { View::of_buffer(buffer) }?;
         // SAFETY: the view keeps the bytes, and is dropped after the listing.
         let registrable = unsafe { Registrable::new(view.address as *const u8, view.bytes) };
         Ok(Self(Mutex::new(Some((registrable, view)))))

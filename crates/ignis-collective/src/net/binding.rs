@@ -95,7 +95,8 @@ impl Binding {
             true => ports.start().to_string(),
             false => format!("{}-{}", ports.start(), ports.end()),
         };
-        let remedy = "every port is taken; give a range with a free port for each rank on this host";
+        let remedy =
+            "every port is taken; give a range with a free port for each rank on this host, and each agent";
         Err(unreadable(PORTS, &range, remedy))
     }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use atomic_waker::AtomicWaker;
 use event_listener::{Event, Listener};
+use ignis_os::descriptors::StandardError;
 use strum::Display;
 
 use super::initiator::Initiator;
@@ -44,6 +45,8 @@ pub(crate) struct Completion {
     /// Its place among the session's transfers.
     pub(super) order: u64,
     pub(super) is_cancelled: AtomicBool,
+    /// Whether its handle was dropped with the outcome unseen.
+    is_abandoned: AtomicBool,
     has_sleepers: AtomicBool,
     ended: Event,
     waker: AtomicWaker,
@@ -51,8 +54,8 @@ pub(crate) struct Completion {
 
 impl Completion {
     pub(super) fn new(session: Arc<Session<Initiator>>, order: u64) -> Arc<Self> {
-        let (outcome, is_cancelled, has_sleepers, ended, waker) = Default::default();
-        Arc::new(Self { session, order, outcome, is_cancelled, has_sleepers, ended, waker })
+        let (outcome, is_cancelled, is_abandoned, has_sleepers, ended, waker) = Default::default();
+        Arc::new(Self { session, order, outcome, is_cancelled, is_abandoned, has_sleepers, ended, waker })
     }
 
     /// Records the outcome, unless there is one. The caller flushes the log once it holds no lock.
@@ -64,6 +67,27 @@ impl Completion {
         std::sync::atomic::fence(SeqCst);
         if self.has_sleepers.load(SeqCst) {
             self.ended.notify(usize::MAX);
+        }
+        if self.is_abandoned.load(SeqCst) {
+            self.warn_of_failure();
+        }
+    }
+
+    /// Takes note that nobody will look at the outcome.
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, SeqCst);
+        std::sync::atomic::fence(SeqCst);
+        self.warn_of_failure();
+    }
+
+    /// Bytes are missing and nobody would know, so this is printed whether or not logging is on.
+    fn warn_of_failure(&self) {
+        if let Some(Err(error)) = self.outcome().filter(|_| !self.is_cancelled.load(SeqCst))
+            && !self.session.mailbox.has_warned.swap(true, SeqCst)
+        {
+            StandardError::print_line(&format!(
+                "ignis: warning: a transfer that nobody waited for has failed: {error}"
+            ));
         }
     }
 

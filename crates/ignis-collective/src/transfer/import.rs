@@ -101,6 +101,12 @@ impl Import {
         }
     }
 
+    /// The kernel pins a page for each piece, so the owner packs many short ones faster.
+    pub fn suits(&self, pieces: &Pieces) -> bool {
+        let count = pieces.list().len();
+        !matches!(self, Self::Kernel(_)) || count < 64 || pieces.bytes / count >= 512
+    }
+
     fn map(handle: Handle, mappable: Mappable, bytes: usize) -> Result<Self, String> {
         match mappable {
             Mappable::Segment { size, offset }

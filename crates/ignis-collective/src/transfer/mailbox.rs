@@ -36,6 +36,8 @@ pub struct Mailbox {
     /// Whether an initiator waits for anything, and a number that changes whenever anything moves.
     pub is_busy: AtomicBool,
     pub moves: AtomicU64,
+    /// Whether the user has been told of a transfer that failed unseen.
+    pub has_warned: AtomicBool,
 }
 
 #[derive(Default)]
@@ -48,8 +50,23 @@ pub struct Mail {
 
 impl Mailbox {
     pub fn new(port: PortWaker, peer: String, waker: Waker) -> Self {
-        let (has_mail, inbox, outbox, end, queue_pair, answered, landed, is_busy, moves) = Default::default();
-        Self { port, peer, waker, has_mail, inbox, outbox, end, queue_pair, answered, landed, is_busy, moves }
+        let (has_mail, inbox, outbox, end, queue_pair, answered, landed, is_busy, moves, has_warned) =
+            Default::default();
+        Self {
+            port,
+            peer,
+            waker,
+            has_mail,
+            inbox,
+            outbox,
+            end,
+            queue_pair,
+            answered,
+            landed,
+            is_busy,
+            moves,
+            has_warned,
+        }
     }
 
     pub fn deliver(&self, add: impl FnOnce(&mut Mail)) {

@@ -2,13 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use ignis_os::descriptors::StandardError;
 use ignis_os::limits::is_exhaustion;
 
-use super::MOST_PEERS;
 use super::agent::AgentState;
 use super::mailbox::Mailbox;
 use super::wire::{Message, Profile, Route};
@@ -39,6 +40,14 @@ pub fn describe(profile: &Profile, address: &InterfaceAddress) -> String {
     }
 }
 
+/// No call of an owner's fails when it turns a peer away, so this is printed whether or not logging is on.
+fn warn_once(cause: &Error) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if !HAS_WARNED.swap(true, Relaxed) {
+        StandardError::print_line(&format!("ignis: warning: an agent is turning peers away: {cause}"));
+    }
+}
+
 pub struct Meeting {
     mailbox: Arc<Mailbox>,
     /// The initiator's agent, and the id of the owner's. An owner has none.
@@ -47,6 +56,9 @@ pub struct Meeting {
     limits: SilenceLimits,
     timeout: Option<Duration>,
     has_link: bool,
+    /// Whether the peer is on this host, and whether it is not although it has only loopback addresses.
+    is_local: bool,
+    is_out_of_sight: bool,
     /// When the peer was last heard, and its host.
     heard: Option<[Duration; 2]>,
     /// The session's count of moves, and since when it has had that.
@@ -84,6 +96,8 @@ impl Meeting {
             limits,
             timeout: settings.timeout,
             has_link: false,
+            is_local: host == 0,
+            is_out_of_sight: host != 0 && other.address.tcp.iter().all(|address| address.ip().is_loopback()),
             heard: None,
             moves: (0, Duration::MAX),
         };
@@ -102,6 +116,15 @@ impl Meeting {
         (Arc::new(roster), Box::new(service), mailbox.waker.clone())
     }
 
+    /// This process has run out of something. An owner says so to its peer.
+    fn exhausted(&self, cause: Error) -> Error {
+        if self.initiator.is_none() {
+            warn_once(&cause);
+            self.mailbox.send(&Message::Full(cause.to_string()));
+        }
+        cause
+    }
+
     fn hear(&mut self, event: PeerEvent) -> Result<(), Error> {
         let (mailbox, peer) = (&self.mailbox, &self.mailbox.peer);
         match event {
@@ -109,9 +132,9 @@ impl Meeting {
                 self.heard = self.heard.map(|[before, its_host]| [before.max(process), its_host.max(host)])
             }
             PeerEvent::Message(bytes) => match postcard::from_bytes(&bytes) {
-                Ok(Message::Full) => {
+                Ok(Message::Full(why)) => {
                     let message =
-                        format!("{peer} serves {MOST_PEERS} peers already; try again once some have left");
+                        format!("{peer} cannot take another peer: {why}; try again once some have left");
                     return Err(Error::new(ErrorKind::Connection, message));
                 }
                 Ok(message) => mailbox.deliver(|mail| mail.messages.push_back(message)),
@@ -124,19 +147,32 @@ impl Meeting {
                 mailbox.deliver(|mail| mail.link = Some(link));
             }
             PeerEvent::Link(_, _, Err(error)) if is_exhaustion(&error) => {
-                return Err(Error::system(format_args!("set up a link to {peer}"), error));
+                return Err(self.exhausted(Error::system(format_args!("set up a link to {peer}"), error)));
             }
             PeerEvent::Link(_, _, Err(error)) => {
                 return Err(mailbox.lost(format_args!("gave no link: {error}")));
             }
             PeerEvent::Fallback(_) => {}
             PeerEvent::Closed => return Err(mailbox.lost("has closed or died")),
-            PeerEvent::Unreachable(Reason::Refused | Reason::Denied, tried) => {
-                return Err(mailbox
-                    .lost(format_args!("has closed or died, or a firewall refuses for it: tried {tried}")));
+            PeerEvent::Unreachable(_, tried) if self.is_out_of_sight && !self.has_link => {
+                let why = "it listens only on loopback, and is not on this host; change its IGNIS_INTERFACE";
+                return Err(Error::new(
+                    ErrorKind::Connection,
+                    format!("cannot reach {peer}: {why} (tried {tried})"),
+                ));
+            }
+            PeerEvent::Unreachable(Reason::Denied, _) => {
+                return Err(
+                    mailbox.lost("has closed or died, and another has its port; ask for a new ticket")
+                );
+            }
+            PeerEvent::Unreachable(Reason::Refused, tried) => {
+                let doubt = if self.is_local { "" } else { ", or a firewall refuses for it" };
+                return Err(mailbox.lost(format_args!("has closed or died{doubt}: tried {tried}")));
             }
             PeerEvent::Unreachable(reason, tried) if self.has_link || reason == Reason::Unresponsive => {
-                return Err(mailbox.lost(format_args!("does not answer: tried {tried}")));
+                let doubt = if self.has_link { "" } else { ", and may be stopped or out of descriptors" };
+                return Err(mailbox.lost(format_args!("does not answer{doubt}: tried {tried}")));
             }
             PeerEvent::Unreachable(_, tried) => {
                 let remedy = "check the firewall, and its IGNIS_INTERFACE or IGNIS_ADVERTISE";
@@ -195,7 +231,11 @@ impl Service for Meeting {
         for event in events {
             let outcome = match event {
                 Event::Peer(_, event) => self.hear(event),
-                Event::Exhausted(error) if !self.has_link => Err(error),
+                Event::Exhausted(error) if !self.has_link => Err(self.exhausted(error)),
+                Event::Exhausted(error) if self.initiator.is_none() => {
+                    warn_once(&error);
+                    Ok(())
+                }
                 Event::Exhausted(_) | Event::Paused(..) => Ok(()),
                 Event::Close => {
                     closes = true;
@@ -205,7 +245,11 @@ impl Service for Meeting {
             outcome.unwrap_or_else(|cause| self.mailbox.end(cause));
         }
         // An action for a peer that has gone would connect to it again.
-        if self.mailbox.cause().is_none_or(|cause| cause.kind() == ErrorKind::InvalidUsage) {
+        if self
+            .mailbox
+            .cause()
+            .is_none_or(|cause| matches!(cause.kind(), ErrorKind::InvalidUsage | ErrorKind::System))
+        {
             let (answered, landed) = (self.mailbox.answered.load(SeqCst), self.mailbox.landed.load(SeqCst));
             let goodbye =
                 (closes && answered.max(landed) > 0).then(|| encode(&Message::Goodbye { answered, landed }));

@@ -163,7 +163,7 @@ impl Admission for Weak<AgentState> {
         let new = |mailbox| Owner::new(Arc::clone(&agent.catalog), mailbox, peer, route);
         let session = Session::new(&agent.worker, port, describe(&profile, &address), new);
         if peers.served.len() >= MOST_PEERS {
-            session.mailbox.send(&Message::Full);
+            session.mailbox.send(&Message::Full(format!("it serves {MOST_PEERS} peers already")));
             session.mailbox.end(closed());
         }
         let other = Member { profile: &profile, address, port: far };

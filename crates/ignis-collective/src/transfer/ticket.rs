@@ -38,8 +38,9 @@ pub fn proof_key(secret: &[u8; 32], initiator: u128) -> Key {
     Key::new(secret).derive(&initiator)
 }
 
+/// It never ends in a zero, so tickets can be padded to one length.
 fn checksum(bytes: &[u8]) -> [u8; CHECKSUM_BYTES] {
-    blake3::hash(bytes).as_bytes().as_chunks().0[0]
+    (u64::from_be_bytes(blake3::hash(bytes).as_bytes().as_chunks().0[0]) | 1).to_be_bytes()
 }
 
 impl Ticket {
@@ -58,6 +59,8 @@ impl Ticket {
                 format!("these {} bytes {why}; pass what `ticket` returned, unchanged", bytes.len());
             Error::new(ErrorKind::InvalidTicket, message)
         };
+        let padding = bytes.iter().rev().take(LONGEST).take_while(|&&byte| byte == 0).count();
+        let bytes = &bytes[..bytes.len() - padding];
         let rest = bytes.strip_prefix(MAGIC).filter(|_| bytes.len() <= LONGEST);
         let rest = rest.ok_or_else(|| invalid("are not a ticket"))?;
         let damaged = || invalid("are a ticket that has been cut short or changed");

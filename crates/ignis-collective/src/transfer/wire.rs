@@ -153,8 +153,8 @@ pub enum Message {
         answered: u64,
         landed: u64,
     },
-    /// The owner serves as many peers as it can.
-    Full,
+    /// Why the owner cannot serve one more peer.
+    Full(String),
 }
 
 /// Why an owner has not carried out a request.
@@ -180,7 +180,9 @@ impl Refusal {
             Self::InvalidTicket => {
                 (ErrorKind::InvalidTicket, "did not give out this ticket; ask it for a new one")
             }
-            Self::Revoked => (ErrorKind::Revoked, "has revoked the region; ask it for a new ticket"),
+            Self::Revoked => {
+                (ErrorKind::Revoked, "has revoked or dropped the region; ask it for a new ticket")
+            }
             Self::OutOfBounds => (ErrorKind::OutOfBounds, "has no such bytes in the region"),
             Self::AccessDenied => (ErrorKind::AccessDenied, "has not given the ticket that right"),
             Self::InUse => {

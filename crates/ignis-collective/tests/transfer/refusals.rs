@@ -15,7 +15,9 @@ fn resealed(ticket: &[u8], before_checksum: usize, change: u8) -> Vec<u8> {
     let mut body = ticket[..ticket.len() - 8].to_vec();
     let index = body.len() - before_checksum;
     body[index] ^= change;
-    [&body[..], &blake3::hash(&body).as_bytes()[..8]].concat()
+    let mut checksum = blake3::hash(&body).as_bytes()[..8].to_vec();
+    checksum[7] |= 1;
+    [body, checksum].concat()
 }
 
 pub fn bad_tickets_change_nothing(setup: Setup) -> Result<()> {
@@ -34,6 +36,7 @@ pub fn bad_tickets_change_nothing(setup: Setup) -> Result<()> {
         fails(pair.user.open(&resealed(&ticket, place, change)), InvalidTicket, "agent \"owner\"");
     }
     assert_eq!(pair.user.open(&resealed(&ticket, 1, 0))?.access(), Access::Read);
+    assert_eq!(pair.user.open(&[&ticket[..], &[0; 100]].concat())?.size(), 100);
     pair.assert_unchanged();
 
     let (ticket, before) = (pair.theirs.ticket(), pair.mine.bytes());

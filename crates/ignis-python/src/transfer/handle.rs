@@ -110,7 +110,8 @@ impl Drop for Transfer {
         if let Some(mine) = self.mine.take().filter(|_| !self.has_ended.load(Relaxed)) {
             let dropped = &self.agent.get().dropped;
             let token = dropped.count.fetch_add(1, Relaxed);
-            if self.poll((&dropped.ended, token)).is_pending() {
+            // Polling a transfer that has ended would count as having seen its outcome.
+            if !self.transfer.is_done() && self.poll((&dropped.ended, token)).is_pending() {
                 lock(&dropped.regions).insert(token, mine);
             }
         }

@@ -77,7 +77,7 @@ impl Agent {
         let (state, opened) = self.state().open(ticket)?;
         Ok((
             RemoteRegion { state, opened: Arc::clone(&opened), _agent: self.clone() },
-            Transfer::new(self, opened),
+            Transfer::new(self, opened, true),
         ))
     }
 
@@ -114,7 +114,7 @@ impl Agent {
     ) -> Result<Transfer> {
         self.state()
             .start(mine.state(), &remote.state, operation)
-            .map(|completion| Transfer::new(self, completion))
+            .map(|completion| Transfer::new(self, completion, false))
     }
 
     /// The oldest note that a peer has left. It fails with [`Timeout`](ErrorKind::Timeout) if none comes in time, and

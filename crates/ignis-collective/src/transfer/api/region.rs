@@ -118,7 +118,8 @@ impl<M> Region<M> {
             Bound::Unbounded => len as u128,
         };
         if start > end || end > len as u128 {
-            let message = format!("elements {start}..{end} are not a part of a region of {len}");
+            let unit = if width == 1 { "bytes" } else { "elements" };
+            let message = format!("{unit} {start}..{end} are not a part of a region of {len}");
             return Err(Error::new(ErrorKind::OutOfBounds, message));
         }
         let bytes = start as usize * width..end as usize * width;

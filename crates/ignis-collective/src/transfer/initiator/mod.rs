@@ -248,7 +248,8 @@ impl Initiator {
                 return Poll::Ready(Err(Error::new(ErrorKind::InvalidSetting, message)));
             }
             None if has_card => {}
-            _ if ticket.import.is_some() && !transfer.writes => {}
+            _ if !transfer.writes
+                && ticket.import.as_ref().is_some_and(|(it, _)| it.suits(usage.pieces())) => {}
             _ => return Poll::Ready(Ok(false)),
         }
         match ticket.lease.as_ref().map(|lease| direct::is_barred(lease, usage, transfer.writes)) {
