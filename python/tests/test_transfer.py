@@ -354,7 +354,10 @@ def test_a_dropped_transfer_runs_on_and_then_lets_go_of_its_array(frozen) -> Non
     assert alive() is None and np.array_equal(base, pattern(0))
 
 
-def test_waits_release_the_gil_and_end_at_ctrl_c(frozen) -> None:
+def test_waits_release_the_gil_and_end_at_ctrl_c(frozen, request) -> None:
+    # A job that a shell has put in the background starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     agent, reading = frozen.agent, frozen.read()
     for wait in reading.wait, agent.next_notification, lambda: agent.open(frozen.ticket):
         timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
