@@ -202,7 +202,7 @@ impl Meeting {
         let (still_for, timeout) = (now - self.moves.1, self.timeout.unwrap_or(LONGEST_WAIT));
         if self.mailbox.is_busy.load(Relaxed) && still_for >= timeout {
             let message = format!(
-                "transfers with {} have not moved for {timeout:?} (IGNIS_TIMEOUT); it may not be taking its notifications",
+                "transfers with {} have not moved for {timeout:?} (IGNIS_TIMEOUT); it may be stopped, or not taking its notifications",
                 self.mailbox.peer
             );
             return Err(Error::new(ErrorKind::Timeout, message));

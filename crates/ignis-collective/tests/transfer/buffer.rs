@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ignis::Result;
 use ignis::cuda::{Allocation, Device, DeviceBuffer, Pinned, Stream};
-use ignis::memory::{PinnedMemory, PinnedPool, SharedMemory};
+use ignis::memory::{PinnedMemory, PinnedPool, RegisteredMemory, SharedMemory};
 use ignis::transfer::{
     Access, Agent, Claim, HostMemoryMut, Memory, Piece, RawMemory, Region, RemoteRegion, Taken, Transfer,
     View,
@@ -27,6 +27,7 @@ pub enum Kind {
     Shared,
     Pinned,
     Pooled,
+    Registered,
     /// Host memory that the region does not own.
     Raw,
     /// Host memory that the GPU's driver has pinned.
@@ -181,6 +182,7 @@ impl Buffer {
             Kind::Shared => Self::on_host(into, SharedMemory::new(size)?),
             Kind::Pinned => Self::on_host(into, PinnedMemory::new(size)?),
             Kind::Pooled => Self::on_host(into, PinnedPool::new(0).take(size)?),
+            Kind::Registered => Self::on_host(into, RegisteredMemory::new(vec![0; size])),
             Kind::DriverPinned => Self::on_host(into, Pinned::new(vec![0; size]).unwrap()),
             Kind::Raw => {
                 let mut lent = vec![0; size];

@@ -85,7 +85,8 @@ pub fn random_lists_match_a_model(setup: Setup) -> Result<()> {
 pub fn every_kind_of_memory_is_read_and_written(setup: Setup) -> Result<()> {
     let Pair { owner, user, theirs, mine, remote } = setup.pair(BULK)?;
     let of_gpus = [Kind::DriverPinned, Kind::Gpu, Kind::ShareableGpu].into_iter().filter(|_| setup.has_gpu());
-    for kind in [Kind::Heap, Kind::Shared, Kind::Pinned, Kind::Pooled, Kind::Raw].into_iter().chain(of_gpus) {
+    let of_hosts = [Kind::Heap, Kind::Shared, Kind::Pinned, Kind::Pooled, Kind::Registered, Kind::Raw];
+    for kind in of_hosts.into_iter().chain(of_gpus) {
         let other = Buffer::new(&owner, kind, &[0; BULK], Access::ReadWrite)?;
         Setup { owner: kind, ..setup }.round_trip(&mine, &user.open(&other.ticket())?)?;
         assert!(other.bytes() == mine.bytes(), "{kind:?} at the owner");

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ignis_memory::cuda::{DeviceBuffer, DeviceMemory, Pinned, locate};
-use ignis_memory::{PinnedMemory, PooledMemory, SharedMemory};
+use ignis_memory::{PinnedMemory, PooledMemory, RegisteredMemory, SharedMemory};
 use ignis_reduce::Element;
 
 use crate::Result;
@@ -19,7 +19,8 @@ pub trait Sealed {
 /// Memory that a region can own: any [`HostMemory`], a [`DeviceBuffer`], or [`RawMemory`].
 pub trait Memory: Sealed + Send + 'static {}
 
-/// A `Vec`, a boxed or static slice, an `Arc<[T]>`, or pinned, pooled or shared memory. An `Arc` or a `&[T]` is read-only.
+/// A `Vec`, a boxed or static slice, an `Arc<[T]>`, or pinned, pooled, registered or shared memory. An `Arc` or a `&[T]`
+/// is read-only.
 pub trait HostMemory: Memory {
     /// The type of the elements.
     type Element: Element;
@@ -56,6 +57,7 @@ host_memory! {
     [T: Element] Box<[T]> => T, as_mut_ptr, HostMemoryMut;
     [T: Element] &'static mut [T] => T, as_mut_ptr, HostMemoryMut;
     [T: Element] SharedMemory<T> => T, as_mut_ptr, HostMemoryMut;
+    [T: Element] RegisteredMemory<T> => T, as_mut_ptr, HostMemoryMut;
     [T: Element] Pinned<T> => T, as_mut_ptr, HostMemoryMut;
     [] PinnedMemory => u8, as_mut_ptr, HostMemoryMut;
     [] PooledMemory => u8, as_mut_ptr, HostMemoryMut;
