@@ -3,6 +3,7 @@
 //! Each subcommand is a module with clap `Options` and a `main` that returns the exit status.
 
 mod bench;
+mod completions;
 mod info;
 mod nd;
 mod rdma;
@@ -35,6 +36,8 @@ enum Command {
     Nd(nd::Options),
     /// Show what each rank of the running jobs is doing, and whom it waits for.
     Status(status::Options),
+    /// Print the script that makes a shell complete this command.
+    Completions(completions::Options),
 }
 
 /// How to start this command again.
@@ -86,6 +89,7 @@ pub fn main_as(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>)
         Command::Bench(options) => bench::main(&options, &invocation),
         Command::Nd(options) => nd::main(&options),
         Command::Rdma(options) => rdma::main(&options),
+        Command::Completions(options) => completions::main(&options),
     };
     finish(outcome)
 }
