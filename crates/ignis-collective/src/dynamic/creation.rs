@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ignis_memory::cuda::Device;
 
-use super::{Communicator, DeviceTuning, Interrupted};
+use super::{Communicator, DeviceTuning, Interrupted, debug_build};
 use crate::base::log::{self, log};
 use crate::base::naming::Naming;
 use crate::base::settings::{self, Choices, Settings, unreadable};
@@ -111,7 +111,9 @@ impl Options {
     /// Joins at `place`, or else as the launcher says.
     pub fn join(&self, place: Option<Place<'_>>, stop: Interrupted) -> Result<Communicator> {
         let (settings, problem) = self.resolve();
-        HostCommunicator::join(place, settings, &self.1, problem, stop).map(Communicator::new)
+        let host = HostCommunicator::join(place, settings, &self.1, problem, stop)?;
+        debug_build::warn_once(host.rank());
+        Ok(Communicator::new(host))
     }
 
     /// Makes `size` ranks, in order, for threads of this process.
@@ -119,6 +121,7 @@ impl Options {
         // No peer is on another host, so none should dial a forwarded address.
         let mut here = self.check().map(|()| self.clone())?;
         here.0.named.insert("IGNIS_ADVERTISE", "auto".into());
+        debug_build::warn_once(0);
         Ok(HostCommunicator::local(size, here.settings()?)?.into_iter().map(Communicator::new).collect())
     }
 }

@@ -5,6 +5,7 @@
 
 mod communicator;
 mod creation;
+mod debug_build;
 mod group;
 mod pending;
 mod published_id;

@@ -1,0 +1,4 @@
+//! What `build.rs` found out about the cargo profile.
+
+/// Whether the kernels were compiled with optimisation.
+pub const IS_OPTIMISED: bool = !cfg!(unoptimised);
