@@ -96,6 +96,36 @@ pub mod cuda {
 }
 
 /// Queue pairs, with no `unsafe` and no need for a card.
+///
+/// An [`Adapter`](rdma::Adapter) registers memory and makes queue pairs, which send, receive, and read or write a
+/// peer's memory. A buffer moves into the queue when it is posted, and comes back in its
+/// [`Completion`](rdma::Completion). Here a client reads a server's memory, on the software provider.
+///
+/// ```
+/// use ignis::rdma::{Access, Adapter, Provider, QueuePairOptions, RemoteRegion};
+/// use std::time::Duration;
+///
+/// let timeout = Duration::from_secs(60);
+/// // The two ends would usually be on different hosts, each with an adapter of its own.
+/// let adapter = Adapter::builder().provider(Provider::Soft).address([127, 0, 0, 1].into()).open()?;
+/// let completions = adapter.create_completion_queue(16)?;
+/// let server = adapter.create_queue_pair(&completions, &completions, QueuePairOptions::default())?;
+/// let client = adapter.create_queue_pair(&completions, &completions, QueuePairOptions::default())?;
+///
+/// // The server's answer to the connection says where its region is.
+/// let weights = adapter.register_memory(vec![7u8; 4096], Access::REMOTE_READ)?;
+/// let (listener, offer) = (adapter.listen(0)?, weights.remote()?.to_bytes());
+/// let answer = std::thread::scope(|scope| {
+///     scope.spawn(|| listener.next_request(timeout)?.accept(&server, &offer));
+///     adapter.create_connector()?.connect(&client, listener.local_addr(), b"")
+/// })?;
+///
+/// let copy = adapter.register_memory(vec![0u8; 4096], Access::LOCAL)?;
+/// client.read(copy.buffer(..)?, RemoteRegion::from_bytes(&answer)?, 0)?;
+/// completions.wait(timeout)?.result()?;
+/// assert_eq!(copy.deregister()?, [7; 4096]);
+/// # Ok::<(), ignis::rdma::Error>(())
+/// ```
 pub mod rdma {
     pub use ignis_rdma::{
         Access, Adapter, AdapterBuilder, AdapterInfo, Buffer, Buffers, Capabilities, Completion,

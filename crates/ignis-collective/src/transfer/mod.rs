@@ -3,6 +3,8 @@
 //! An [`Agent`] registers memory as a [`Region`], whose ticket lets other agents read or write it. The owner's own
 //! threads need do nothing for that.
 //!
+//! # Writing pieces, with a note for the owner
+//!
 //! ```
 //! use ignis::transfer::{Access, Piece};
 //! use std::time::Duration;
@@ -20,6 +22,25 @@
 //!
 //! assert_eq!(decoder.next_notification(Duration::from_secs(60))?.data, b"layer 3");
 //! assert_eq!(*cache.take_back(100..116)?, [7.0; 16]);
+//! # Ok::<(), ignis::Error>(())
+//! ```
+//!
+//! # Reading a whole region, until its owner revokes it
+//!
+//! ```
+//! use ignis::transfer::Access;
+//!
+//! let builder = ignis::Communicator::builder().interface("127.0.0.1");
+//! let (trainer, worker) = (builder.agent("trainer")?, builder.agent("worker")?);
+//! let weights = trainer.register(vec![0.5f32; 1024], Access::Read)?;
+//!
+//! let remote = worker.open(&weights.ticket())?;
+//! let copy = worker.register(vec![0.0f32; 1024], Access::Local)?;
+//! worker.read(&copy, &remote, None, None)?.wait()?;
+//! assert_eq!(*copy.view(..)?, [0.5; 1024]);
+//!
+//! let _weights: Vec<f32> = weights.revoke()?;
+//! assert!(worker.read(&copy, &remote, None, None).and_then(|read| read.wait()).is_err());
 //! # Ok::<(), ignis::Error>(())
 //! ```
 
