@@ -103,7 +103,7 @@ pub unsafe fn message(sends: bool, buffer: Buffer, peer: c_int, comm: Handle, st
         let (communicator, data_type) = (comm.ready()?, abi::data_type(buffer.2)?.into());
         let (region, peer) = (region(buffer.0, buffer.1, 1, data_type)?, abi::natural("peer", peer)?);
         let route = if sends { Route::To(peer) } else { Route::From(Source::Rank(peer)) };
-        Ok((communicator, Message { route, tag: 0, element: data_type, region, timeout: None }))
+        Ok((communicator, Message::new(route, 0, data_type, region)))
     };
     let (communicator, message) = describe().inspect_err(group::fail)?;
     // SAFETY: the buffer and the stream stay valid as long as `submit` needs.

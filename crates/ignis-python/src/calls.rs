@@ -124,11 +124,11 @@ pub fn messages(comm: &Communicator, all: Messages, timeout: Option<f64>, stream
             (true, peer) => Route::To(peer.ok_or_else(|| invalid("a send must name its peer"))?),
             (false, peer) => Route::From(peer.map_or(Source::Any, Source::Rank)),
         };
-        let tag = tag
+        let tag: u32 = tag
             .extract()
             .map_err(|_| invalid(format!("the tag is {tag:?}; give a whole number from 0 to 2**32 - 1")))?;
         let (element, region) = (view.element, view.region());
-        Ok((Message { route, tag, element, region, timeout }, view))
+        Ok((Message { timeout, ..Message::new(route, tag, element, region) }, view))
     };
     let (messages, views) = all.into_iter().map(describe).collect::<PyResult<_>>()?;
     Ok((Work::Messages(messages), views))

@@ -137,8 +137,7 @@ impl<'a> Bench<'a> {
             let (rank, ranks) = (self.comm.rank(), self.comm.size());
             let (to, from) =
                 (Route::To((rank + 1) % ranks), Route::From(((rank + ranks - 1) % ranks).into()));
-            let message =
-                |route, region| Message { route, tag: 0, element: data_type.into(), region, timeout: None };
+            let message = |route, region| Message::new(route, 0, data_type, region);
             Work::Messages(vec![message(to, input), message(from, output)].into())
         };
         // SAFETY: the regions lie in the buffer that the call is for, and each host arm waits until it ends.

@@ -1,13 +1,13 @@
-//! The collectives: blocking, non-blocking and on a GPU.
+//! The collectives: blocking, non-blocking, in a scope and on a GPU.
 
 use ignis_reduce::Op;
 
 use super::buffer::sealed::Sides;
 use crate::cuda::{DeviceBuffers, DeviceCommunicator, Stream};
 use crate::dynamic::{Call, Collective, Counts, Work};
-use crate::{Buffers, Communicator, Compression, Failed, OwnedBuffers, Pending, Result};
+use crate::{Buffers, Communicator, Compression, Failed, OwnedBuffers, Pending, Result, Scope, Scoped};
 
-/// Each collective is described once, and gets all three forms. Its arguments are set on the [`Call`].
+/// Each collective is described once, and gets all four forms. Its arguments are set on the [`Call`].
 macro_rules! collectives {
     ($(
         $(#[$doc:meta])*
@@ -27,6 +27,15 @@ macro_rules! collectives {
                 let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
                 // SAFETY: the call's memory is that of `buffers`, whose elements stay put when it moves.
                 unsafe { self.start(Work::Collective(call), buffers, |buffers, _| buffers) }
+            }
+        )*}
+
+        impl<'scope> Scope<'scope, '_> {$(
+            #[doc = concat!("Starts [`Communicator::", stringify!($blocking), "`], and returns at once.")]
+            pub fn $blocking<B: Buffers + 'scope>(&'scope self, buffers: B, $($argument: $type),*) -> Result<Scoped<'scope, B>> {
+                let work = |buffers: &mut B| Work::Collective(Call { $($field: $value,)* ..describe(Collective::$collective, buffers) });
+                // SAFETY: the call's memory is what `buffers` borrows.
+                unsafe { self.start(buffers, work, |buffers, _| buffers) }
             }
         )*}
 

@@ -13,8 +13,8 @@ use crate::{Builder, CallRecord, Error, LinkKind, Result, ShrinkOptions, UniqueI
 /// in place, or `(&input, &mut output)`. Its `start_` form takes the buffers by value, and returns a
 /// [`Pending`](crate::Pending).
 ///
-/// A bad argument is refused before anything is sent. Any other error, except the timeout of a receive
-/// that nothing matched, fails the communicator on every rank; [`shrink`](Self::shrink) makes a new one.
+/// A bad argument is refused before anything is sent. Any other error, except that of a receive or a probe
+/// which took no message, fails the communicator on every rank; [`shrink`](Self::shrink) makes a new one.
 /// A failed call leaves its output undefined, and its input unchanged unless that is also the output.
 ///
 /// Dropping it aborts calls in flight, or else waits until what it has sent is delivered, which needs no call of a
@@ -125,7 +125,8 @@ impl Communicator {
         self.inner.grow(id, size, None).map(Self::new)
     }
 
-    /// Waits for calls in flight, and ends the communicator.
+    /// Waits for calls in flight, and ends the communicator. A send or a receive is withdrawn once its peer is
+    /// closing too, or has left, without the matching call.
     ///
     /// A rank whose last calls only sent, such as a broadcast's root, learns here whether they matched
     /// its peers'. So this waits until the peers have made those calls, but not until they close.

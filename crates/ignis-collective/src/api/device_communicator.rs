@@ -210,7 +210,7 @@ impl<'a> DeviceGroup<'a> {
 
     fn add<B: DeviceInput>(mut self, buffer: &'a B, route: Route) -> Self {
         let region = buffer.region();
-        self.messages.push(Message { route, tag: 0, element: B::DATA_TYPE.into(), region, timeout: None });
+        self.messages.push(Message::new(route, 0, B::DATA_TYPE, region));
         self.owners.extend(buffer.owner());
         self
     }

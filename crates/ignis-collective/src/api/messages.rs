@@ -2,25 +2,25 @@
 
 use std::marker::PhantomData;
 
-use crate::dynamic::{Message, Route, Work};
-use crate::{Buffer, BufferMut, Communicator, Failed, OwnedBuffer, Pending, Received, Result, Source};
+use crate::dynamic::{Fit, Message, Route, Work};
+use crate::{
+    Buffer, BufferMut, Communicator, Failed, OwnedBuffer, Pending, Received, Result, Scope, Scoped, Source,
+    Tag,
+};
 
 fn sending<B: Buffer + ?Sized>(buffer: &B, to: usize, tag: u32) -> Message {
-    Message {
-        route: Route::To(to),
-        tag,
-        element: B::DATA_TYPE.into(),
-        region: buffer.region(),
-        timeout: None,
-    }
+    Message::new(Route::To(to), tag, B::DATA_TYPE, buffer.region())
 }
 
-fn receiving<B: BufferMut + ?Sized>(buffer: &mut B, from: Source, tag: u32) -> Message {
-    let region = buffer.region_mut();
-    Message { route: Route::From(from), tag, element: B::DATA_TYPE.into(), region, timeout: None }
+fn receiving<B: BufferMut + ?Sized>(buffer: &mut B, from: Source, tag: impl Into<Tag>) -> Message {
+    Message::new(Route::From(from), tag, B::DATA_TYPE, buffer.region_mut())
 }
 
-/// Messages with one sender, receiver and tag arrive in order. A rank may send to itself.
+fn receiving_up_to<B: BufferMut + ?Sized>(buffer: &mut B, from: Source, tag: Tag) -> Message {
+    Message { fit: Fit::UpTo, ..receiving(buffer, from, tag) }
+}
+
+/// A receive takes the oldest of a sender's messages that it matches. A rank may send to itself.
 impl Communicator {
     /// Sends a buffer, and returns when it may be reused. That may be only once the peer receives it,
     /// so ranks that send to each other use a [`group`](Self::group).
@@ -39,6 +39,22 @@ impl Communicator {
     ) -> Result<Received> {
         // SAFETY: the buffer is borrowed until the call has ended.
         unsafe { self.inner.queue(Work::message(receiving(buffer, from.into(), tag))) }?.wait(None)
+    }
+
+    /// Receives a message of the buffer's type and at most its length, with one tag or with [`Tag::Any`].
+    /// The result says how many elements came, and the rest of the buffer is unchanged.
+    ///
+    /// A message that is longer or of another type is a [`Mismatch`](crate::ErrorKind::Mismatch) for this call alone.
+    /// It stays for another receive, and the communicator stays usable.
+    pub fn receive_up_to<B: BufferMut + ?Sized>(
+        &self,
+        buffer: &mut B,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Received> {
+        // SAFETY: the buffer is borrowed until the call has ended.
+        unsafe { self.inner.queue(Work::message(receiving_up_to(buffer, from.into(), tag.into()))) }?
+            .wait(None)
     }
 
     /// Starts [`send`](Self::send), and returns at once.
@@ -64,9 +80,61 @@ impl Communicator {
         unsafe { self.start(work, buffer, |buffer, received| (buffer, received)) }
     }
 
+    /// Starts [`receive_up_to`](Self::receive_up_to), and returns at once.
+    pub fn start_receive_up_to<B: OwnedBuffer + BufferMut>(
+        &self,
+        mut buffer: B,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Pending<B, (B, Received)>, Failed<B>> {
+        let work = Work::message(receiving_up_to(&mut buffer, from.into(), tag.into()));
+        // SAFETY: the message's memory is that of `buffer`, whose elements stay put when it moves.
+        unsafe { self.start(work, buffer, |buffer, received| (buffer, received)) }
+    }
+
     /// Collects sends and receives that run together, so that their order cannot deadlock.
     pub fn group(&self) -> Group<'_> {
         Group { communicator: self, messages: Vec::new(), buffers: PhantomData }
+    }
+}
+
+/// A receive in a scope, which hands back its buffer with what it took.
+type ScopedReceive<'scope, B> = Scoped<'scope, &'scope mut B, (&'scope mut B, Received)>;
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts [`Communicator::send`], and returns at once.
+    pub fn send<B: Buffer + ?Sized>(
+        &'scope self,
+        buffer: &'scope B,
+        to: usize,
+        tag: u32,
+    ) -> Result<Scoped<'scope, ()>> {
+        // SAFETY: the message's memory is borrowed for `'scope`.
+        unsafe { self.start((), |()| Work::message(sending(buffer, to, tag)), |(), _| ()) }
+    }
+
+    /// Starts [`Communicator::receive`], and returns at once.
+    pub fn receive<B: BufferMut + ?Sized>(
+        &'scope self,
+        buffer: &'scope mut B,
+        from: impl Into<Source>,
+        tag: u32,
+    ) -> Result<ScopedReceive<'scope, B>> {
+        let work = |buffer: &mut &mut B| Work::message(receiving(*buffer, from.into(), tag));
+        // SAFETY: the message's memory is what `buffer` borrows.
+        unsafe { self.start(buffer, work, |buffer, received| (buffer, received)) }
+    }
+
+    /// Starts [`Communicator::receive_up_to`], and returns at once.
+    pub fn receive_up_to<B: BufferMut + ?Sized>(
+        &'scope self,
+        buffer: &'scope mut B,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<ScopedReceive<'scope, B>> {
+        let work = |buffer: &mut &mut B| Work::message(receiving_up_to(*buffer, from.into(), tag.into()));
+        // SAFETY: the message's memory is what `buffer` borrows.
+        unsafe { self.start(buffer, work, |buffer, received| (buffer, received)) }
     }
 }
 
@@ -94,6 +162,17 @@ impl<'a> Group<'a> {
         tag: u32,
     ) -> Self {
         self.messages.push(receiving(buffer, from.into(), tag));
+        self
+    }
+
+    /// Adds a [`receive_up_to`](Communicator::receive_up_to).
+    pub fn receive_up_to<B: BufferMut + ?Sized>(
+        mut self,
+        buffer: &'a mut B,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Self {
+        self.messages.push(receiving_up_to(buffer, from.into(), tag.into()));
         self
     }
 

@@ -8,3 +8,6 @@ pub mod device_buffer;
 pub mod device_communicator;
 pub mod messages;
 pub mod pending;
+pub mod receiving;
+pub mod scope;
+pub mod waiting;

@@ -9,9 +9,13 @@ use crate::{Communicator, Failed, Received, Result};
 ///
 /// [`wait`](Self::wait) or `.await` hands back `T`: the buffers, and for a receive also what it took.
 /// Dropping it lets the call run on, and frees the buffers when it ends.
+///
+/// **A receive that is dropped still takes the next message, which is then lost.** `select!` and timeouts drop the
+/// futures that they give up on. Give them `&mut pending`, [`cancel`](Self::cancel) it first, or use
+/// [`receive_async`](Communicator::receive_async), which is safe to drop.
 #[must_use = "the result is in the buffers, which only `wait` hands back"]
 pub struct Pending<B: Send + 'static, T = B> {
-    call: dynamic::Pending,
+    pub(super) call: dynamic::Pending,
     /// This is `None` once the buffers have been handed back.
     buffers: Option<B>,
     output: fn(B, Received) -> T,
@@ -46,6 +50,14 @@ impl<B: Send + 'static, T> Pending<B, T> {
     pub fn wait(mut self) -> Result<T, Failed<B>> {
         let outcome = self.call.wait(None);
         self.hand_back(outcome)
+    }
+
+    /// Cancels a receive that has matched no message yet, and returns at once whether it is cancelled.
+    ///
+    /// If it is, `wait` hands back the untouched buffer with [`Cancelled`](crate::ErrorKind::Cancelled), and the
+    /// communicator stays usable. If not, the call runs on, as a send or a collective always does.
+    pub fn cancel(&self) -> bool {
+        self.call.cancel()
     }
 
     fn hand_back(&mut self, outcome: Result<Received>) -> Result<T, Failed<B>> {

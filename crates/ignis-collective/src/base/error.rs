@@ -46,7 +46,7 @@ pub enum ErrorKind {
     AccessDenied,
     /// Some of the bytes are taken back, viewed, or in a transfer of this process's.
     InUse,
-    /// The transfer was cancelled.
+    /// The transfer or the receive was cancelled, or the call was withdrawn when its communicator closed.
     Cancelled,
 }
 

@@ -1,6 +1,6 @@
 //! A communicator's calls, its errors and its end.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ pub struct Communicator {
     pub(super) gpu: Option<Box<DeviceExecutor>>,
     pub(super) host: HostCommunicator,
     pub(super) kept: Mutex<Vec<Kept>>,
+    /// Which of those to look at next.
+    pub(super) next_kept: AtomicUsize,
     /// The buffers of calls that a CUDA graph may replay.
     pub(super) captured: Mutex<Vec<Buffers>>,
     /// Whether the last call that had any memory was on the GPU. An empty call of a group goes the same way.
@@ -57,6 +59,7 @@ impl Communicator {
             gpu: None,
             host,
             kept: Mutex::default(),
+            next_kept: 0.into(),
             captured: Mutex::default(),
             prefers_gpu: false.into(),
             failure,
@@ -206,7 +209,7 @@ impl Communicator {
         Ok(())
     }
 
-    /// Waits for every call in flight, and then until the peers are known to have made the same calls.
+    /// Waits for every call in flight that can still match, and then until the peers are known to have made the same calls.
     pub fn finish(&self, interrupted: Interrupted<'_>) -> Result<()> {
         self.wait_or_abort(interrupted, || {
             self.drain_gpu();

@@ -13,14 +13,16 @@ mod published_id;
 pub use communicator::{Communicator, wait_or_cancel};
 pub use creation::{Options, Shrunk};
 pub use group::{GroupCall, refuse_group, run_group};
-pub use pending::{Pending, is_capturing};
+pub use pending::{Pending, is_capturing, wait_any};
 
 pub use crate::base::settings::variable;
 pub use crate::base::{Interrupted, MOST_RANKS, lock};
 pub use crate::gpu::{DeviceChoice, DeviceTuning, Work};
-pub use crate::model::call::{Call, Counts, Message, Region, Regions, Route};
+pub use crate::model::call::{Call, Counts, Region, Regions};
 pub use crate::model::element::{ElementType, Family};
+pub use crate::model::message::{Fit, Message, Route};
 pub use crate::model::signature::Collective;
+pub use crate::runtime::Payload;
 
 impl Collective {
     /// How many blocks the input and the output hold among `size` ranks, on a rank that uses both.

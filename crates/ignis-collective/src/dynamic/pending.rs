@@ -1,16 +1,17 @@
 //! Calls in flight, and the buffers of those that nobody waits for.
 
 use std::ffi::c_void;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use ignis_memory::cuda::{Event, Stream};
 use smallvec::SmallVec;
 
-use super::{Communicator, Interrupted, Work};
+use super::{Communicator, Fit, Interrupted, Message, Payload, Region, Route, Work};
 use crate::gpu::{DeviceSettings, OnFailure};
 use crate::runtime::CallHandle;
-use crate::{Received, Result, lock};
+use crate::{DataType, ErrorKind, Received, Result, Source, Tag, lock};
 
 /// Calls on host memory that were queued together. Dropping this changes nothing about them.
 #[derive(Clone, Default)]
@@ -24,11 +25,11 @@ impl Pending {
         self.calls.iter().all(CallHandle::is_done)
     }
 
-    /// Waits until every call has ended, and returns the first error. Otherwise it names the last call's
-    /// sender, which is this rank unless that call is a receive.
+    /// Waits until every call has ended, and returns the first error. Otherwise it describes the message
+    /// that the last call took. Its source is this rank if that call is no receive.
     pub fn wait(&self, interrupted: Interrupted<'_>) -> Result<Received> {
         let outcomes = self.calls.iter().map(|call| call.wait(interrupted));
-        outcomes.fold(Ok(Received { source: self.rank }), Result::and)
+        outcomes.fold(Ok(Received::nothing(self.rank)), Result::and)
     }
 
     /// As `wait`, for a future. Only the progress thread advances the calls.
@@ -45,9 +46,46 @@ impl Pending {
         self.calls.iter().all(|call| call.wait_for(limit.saturating_sub(begun.elapsed())).is_some())
     }
 
+    /// Cancels the receives that have matched no message, and never waits. Returns whether every call is cancelled.
+    /// Those have ended with `Cancelled`, and their memory is untouched.
+    pub fn cancel(&self) -> bool {
+        self.calls.iter().filter(|call| call.cancel()).count() == self.calls.len().max(1)
+    }
+
+    /// The message of a receive with [`Fit::Allocated`], once it has ended well. It can be taken once.
+    pub fn take_payload(&self) -> Option<Payload> {
+        self.calls.first().filter(|call| call.is_done())?.take_payload()
+    }
+
+    /// Gives up a receive with [`Fit::Allocated`], at any stage, and never waits. Unless its payload has been taken,
+    /// its message goes to the next receive.
+    pub fn put_back(&self) {
+        self.calls.iter().for_each(CallHandle::put_back);
+    }
+
     /// Gives sends and receives a new timeout, which runs from now.
     pub fn restart_timeout(&self, timeout: Duration) {
         self.calls.iter().for_each(|call| call.restart_timeout(timeout));
+    }
+}
+
+/// The index of the first of `all` that has ended. It is `None` if there are none, or if `limit` passes first, and
+/// the calls then run on.
+pub fn wait_any(all: &[&Pending], limit: Option<Duration>) -> Option<usize> {
+    let begun = Instant::now();
+    loop {
+        let mut awaited = Vec::new();
+        for (index, pending) in all.iter().enumerate() {
+            match pending.calls.iter().find(|call| call.is_running()) {
+                Some(call) => awaited.push(call),
+                None => return Some(index),
+            }
+        }
+        let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(begun.elapsed()));
+        if awaited.is_empty() || left.is_zero() {
+            return None;
+        }
+        CallHandle::wait_for_any(&awaited, left);
     }
 }
 
@@ -58,6 +96,9 @@ pub fn is_capturing(stream: &Stream) -> Result<bool> {
         other => Ok(other.map(|()| false)?),
     }
 }
+
+/// Up to this many kept buffers are all looked at in every call.
+const FEW_KEPT: usize = 64;
 
 /// Whatever keeps a call's memory in place.
 pub(super) type Buffers = Box<dyn Send>;
@@ -112,6 +153,24 @@ impl Communicator {
             }
         };
         Ok(Pending { calls, rank: self.host.rank() })
+    }
+
+    /// Describes the message that a receive would take, and leaves it. Unless it `waits`, there may be none.
+    pub fn probe(
+        &self,
+        (from, tag): (Source, Tag),
+        waits: bool,
+        timeout: Option<Duration>,
+        interrupted: Interrupted<'_>,
+    ) -> Result<Option<Received>> {
+        let fit = if waits { Fit::Probe } else { Fit::TryProbe };
+        let probe =
+            Message { fit, timeout, ..Message::new(Route::From(from), tag, DataType::U8, Region::EMPTY) };
+        // SAFETY: a probe has no memory.
+        match unsafe { self.executor().queue_message(probe) }?.wait(interrupted) {
+            Err(error) if !waits && error.kind() == ErrorKind::Cancelled => Ok(None),
+            found => found.map(Some),
+        }
     }
 
     /// Makes queued calls advance with nobody waiting for them.
@@ -187,8 +246,15 @@ impl Communicator {
             // Calls on a GPU end in order, and asking about one is a call to the driver.
             let count = kept.iter().take_while(|it| it.is_finished()).count();
             kept.drain(..count).collect()
-        } else {
+        } else if kept.len() <= FEW_KEPT || self.executor().is_idle() {
             kept.extract_if(.., |it| it.is_finished()).collect()
+        } else {
+            // Each call looks at a few, so that it takes constant time however many are in flight.
+            let look = |_| {
+                let index = self.next_kept.fetch_add(1, Relaxed) % kept.len();
+                kept[index].is_finished().then(|| kept.swap_remove(index))
+            };
+            (0..8).filter_map(look).collect()
         };
         // A destructor is the user's code, so the lock goes first.
         drop((kept, finished));

@@ -11,7 +11,8 @@ use super::plan::DeviceMessage;
 use super::proxy::{back_off, stuck_stream};
 use crate::Result;
 use crate::base::clock::RunningClock;
-use crate::model::call::{Message, Region, Route, invalid};
+use crate::model::call::{Region, invalid};
+use crate::model::message::{Message, Route};
 use crate::runtime::Executor;
 
 pub(super) fn check_message(message: &Message, size: usize, device: Device) -> Result<DeviceMessage> {

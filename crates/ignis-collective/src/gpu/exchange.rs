@@ -24,8 +24,9 @@ use super::host_message::HostMessage;
 use super::plan::{DeviceMessage, Sizes};
 use super::proxy::RunningTask;
 use crate::base::clock::RunningClock;
-use crate::model::call::{Region, Route};
+use crate::model::call::Region;
 use crate::model::element::ElementType;
+use crate::model::message::Route;
 use crate::{Error, ErrorKind, Result};
 
 const READY: u32 = u32::MAX;

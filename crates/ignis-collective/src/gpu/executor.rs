@@ -19,7 +19,8 @@ use super::proxy::{IN_FLIGHT, Proxy, back_off};
 use super::setup::Setup;
 use super::topology::DeviceTopology;
 use crate::base::Interrupted;
-use crate::model::call::{Call, Message, Region, invalid};
+use crate::model::call::{Call, Region, invalid};
+use crate::model::message::Message;
 use crate::runtime::{Executor, HostCommunicator};
 use crate::{Error, ErrorKind, Result};
 

@@ -7,7 +7,8 @@ use ignis_reduce::DataType;
 
 use crate::Result;
 use crate::base::Interrupted;
-use crate::model::call::{Message, Region, Route};
+use crate::model::call::Region;
+use crate::model::message::{Message, Route};
 use crate::runtime::{CallHandle, Executor};
 
 /// A message in flight on the host communicator. Dropping it before it ends aborts the communicator.
@@ -41,7 +42,7 @@ impl HostMessage {
         region: Region,
         timeout: Option<Duration>,
     ) -> Result<Self> {
-        let message = Message { route, tag, element: DataType::U8.into(), region, timeout };
+        let message = Message { timeout, ..Message::new(route, tag, DataType::U8, region) };
         // SAFETY: the caller keeps the memory until the message has ended, for which dropping it waits.
         let handle = unsafe { host.queue_message(message)? };
         host.wake_progress_thread();

@@ -43,7 +43,7 @@ impl Region {
     }
 
     #[inline]
-    fn count(self, element: ElementType, name: &str) -> Result<usize> {
+    pub(super) fn count(self, element: ElementType, name: &str) -> Result<usize> {
         let size = element.size();
         if self.bytes > isize::MAX as usize / 4
             || !self.bytes.is_multiple_of(size)
@@ -338,77 +338,6 @@ fn uneven_blocks(
             Err(invalid(format!("rank {rank} sends itself {sent} elements, but expects {expected}")))
         }
         _ => Ok(blocks),
-    }
-}
-
-/// Whom to receive from. A rank converts into it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    /// This rank only.
-    Rank(usize),
-    /// Whichever rank's message comes first.
-    Any,
-}
-
-impl From<usize> for Source {
-    fn from(rank: usize) -> Self {
-        Self::Rank(rank)
-    }
-}
-
-/// What a receive took.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Received {
-    /// The rank that sent it.
-    pub source: usize,
-}
-
-/// Which way a [`Message`] goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// A send.
-    To(usize),
-    /// A receive.
-    From(Source),
-}
-
-/// A send or a receive.
-#[derive(Clone, Copy, Debug)]
-pub struct Message {
-    /// The direction and the peer.
-    pub route: Route,
-    /// Only a send and a receive with equal tags meet.
-    pub tag: u32,
-    /// The type of its elements.
-    pub element: ElementType,
-    /// Its buffer. The two sides' lengths must be equal.
-    pub region: Region,
-    /// Replaces the communicator's timeout. `Duration::MAX` is none.
-    pub timeout: Option<Duration>,
-}
-
-impl Message {
-    pub(crate) fn peer(&self) -> Option<usize> {
-        match self.route {
-            Route::To(rank) | Route::From(Source::Rank(rank)) => Some(rank),
-            Route::From(Source::Any) => None,
-        }
-    }
-
-    pub(crate) fn signature(&self) -> Signature {
-        Signature::message(
-            matches!(self.route, Route::To(_)),
-            self.element,
-            self.peer(),
-            self.tag,
-            self.region.bytes,
-        )
-    }
-
-    pub(crate) fn check(&self, size: usize) -> Result<()> {
-        self.peer().map(|peer| check_rank("peer", peer, size)).transpose()?;
-        self.region.count(self.element, "buffer").map(drop)
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod call;
 pub mod compression;
 pub mod element;
+pub mod message;
 pub mod recorder;
 pub mod request;
 pub mod signature;

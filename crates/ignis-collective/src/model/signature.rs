@@ -8,6 +8,7 @@ use ignis_reduce::{DataType, Op};
 
 use super::compression::Compression;
 use super::element::ElementType;
+use super::message::{Fit, Tag};
 use crate::{Error, ErrorKind};
 
 /// Which call was made.
@@ -47,6 +48,12 @@ impl Collective {
 const SEND: u64 = 13;
 const RECEIVE: u64 = 14;
 const REFUSED: u64 = 15;
+/// A receive has no operator, so it uses those bits.
+const ANY_TAG: u64 = 1 << 8;
+const FIT: u64 = 3 << 9;
+const UP_TO: u64 = 1 << 9;
+const ALLOCATED: u64 = 2 << 9;
+const PROBE: u64 = 3 << 9;
 const UNEVEN: u64 = 1 << 12;
 /// A collective has no tag, so it uses those bits.
 const ON_DEVICE: u64 = 1 << 32;
@@ -101,6 +108,35 @@ impl Signature {
         }
     }
 
+    /// The same receive, with what it accepts.
+    pub fn receiving(self, tag: Tag, fit: Fit) -> Self {
+        let fit = match fit {
+            Fit::Exact => 0,
+            Fit::UpTo | Fit::UpToBytes => UP_TO,
+            Fit::Allocated { .. } => ALLOCATED,
+            Fit::Probe | Fit::TryProbe => PROBE,
+        };
+        Self { code: self.code | fit | if tag == Tag::Any { ANY_TAG } else { 0 }, ..self }
+    }
+
+    fn describe_receive(self, arguments: &mut Vec<String>) {
+        match self.code & FIT {
+            UP_TO => arguments[0] = format!("count up to {}", self.elements()),
+            ALLOCATED => arguments[0] = "any count".into(),
+            PROBE => arguments.clear(),
+            _ => {}
+        }
+        arguments.push(match self.rank() {
+            ANY_RANK => "from any rank".into(),
+            peer => format!("from rank {peer}"),
+        });
+        arguments.push(if self.code & ANY_TAG == 0 {
+            format!("tag {}", self.code >> 32)
+        } else {
+            "any tag".into()
+        });
+    }
+
     /// The same collective on GPU memory, perhaps in a CUDA graph.
     pub fn on_device(self, is_replayed: bool) -> Self {
         Self { code: self.code | ON_DEVICE | if is_replayed { REPLAYED } else { 0 }, ..self }
@@ -139,6 +175,7 @@ impl Signature {
             (Some(collective), _) if self.is_uneven() => format!("{collective}_uneven"),
             (Some(collective), _) => collective.to_string(),
             (None, SEND) => "send".into(),
+            (None, RECEIVE) if self.code & FIT == PROBE => "probe".into(),
             (None, RECEIVE) => "receive".into(),
             (None, _) => "a call that was refused for its arguments".into(),
         }
@@ -208,9 +245,8 @@ impl fmt::Display for Signature {
                 arguments.extend(self.is_on_device().then(|| "in GPU memory".into()));
                 arguments.extend(self.is_replayed().then(|| "from a graph".into()));
             }
-            (None, _, ANY_RANK) => arguments.push(format!("from any rank, tag {}", self.code >> 32)),
             (None, SEND, peer) => arguments.push(format!("to rank {peer}, tag {}", self.code >> 32)),
-            (None, _, peer) => arguments.push(format!("from rank {peer}, tag {}", self.code >> 32)),
+            (None, ..) => self.describe_receive(&mut arguments),
         }
         write!(formatter, "{}({})", self.name(), arguments.join(", "))
     }

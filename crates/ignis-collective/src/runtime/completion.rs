@@ -3,21 +3,37 @@
 #![forbid(unsafe_code)]
 
 use std::any::Any;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
 use atomic_waker::AtomicWaker;
-use event_listener::{Event, Listener};
+use event_listener::{Event, EventListener, Listener};
 
+use super::payload::Payload;
 use crate::base::{lock, run_user_code};
-use crate::{Received, Result};
+use crate::{Error, ErrorKind, Received, Result};
 
 /// How a call ended. A receive names its sender; anything else names this rank.
 pub(crate) type Outcome = Result<Received>;
 
+/// Who may end a call. A receive starts `OPEN`, and goes to the engine or to a caller that cancels it, whichever
+/// comes first.
+const COMMITTED: u8 = 0;
+const OPEN: u8 = 1;
+const CANCELLED: u8 = 2;
+
+pub(super) fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the receive was cancelled")
+}
+
 #[derive(Default)]
 pub(crate) struct Completion {
+    claim: AtomicU8,
+    /// The engine's number for a send or a receive.
+    number: AtomicU64,
     outcome: OnceLock<Outcome>,
     /// For threads that sleep. A user's waker is kept apart, because an `Event` wakes under its own lock.
     ended: Event,
@@ -31,6 +47,7 @@ struct Kept {
     has_sleepers: bool,
     /// A timeout that the engine has yet to take up.
     new_timeout: Option<Duration>,
+    payload: Option<Box<Payload>>,
 }
 
 /// The user's code that is due because calls have ended. It runs once the engine has been unlocked.
@@ -56,6 +73,45 @@ impl Callbacks {
 }
 
 impl Completion {
+    /// Lets a receive be cancelled until the engine commits to it.
+    pub fn allow_cancelling(&self) {
+        self.claim.store(OPEN, Relaxed);
+    }
+
+    /// Claims the call for the engine. If this is false, the call was cancelled and its memory may be gone.
+    #[inline]
+    pub fn commit(&self) -> bool {
+        match self.claim.load(Acquire) {
+            OPEN => self.claim.compare_exchange(OPEN, COMMITTED, AcqRel, Acquire).is_ok(),
+            claim => claim == COMMITTED,
+        }
+    }
+
+    /// Claims the call for its caller, who must then finish it.
+    pub fn claim_to_cancel(&self) -> bool {
+        self.claim.compare_exchange(OPEN, CANCELLED, AcqRel, Acquire).is_ok()
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.claim.load(Acquire) == CANCELLED
+    }
+
+    pub fn number(&self) -> u64 {
+        self.number.load(Relaxed)
+    }
+
+    pub fn set_number(&self, number: u64) {
+        self.number.store(number, Relaxed);
+    }
+
+    pub fn set_payload(&self, payload: Payload) {
+        lock(&self.kept).payload = Some(Box::new(payload));
+    }
+
+    pub fn take_payload(&self) -> Option<Payload> {
+        lock(&self.kept).payload.take().map(|payload| *payload)
+    }
+
     /// Records that the engine has finished with the call's memory. This runs none of the user's code.
     pub fn finish(&self, outcome: Outcome, callbacks: &mut Callbacks) {
         let mut kept = lock(&self.kept);
@@ -82,11 +138,16 @@ impl Completion {
         self.outcome().inspect(|_| drop(self.waker.take()))
     }
 
-    /// Sleeps until the call ends or `limit` passes.
-    pub fn sleep(&self, limit: Duration) {
+    /// What tells of the call's end, unless it has ended.
+    pub fn listen(&self) -> Option<EventListener> {
         let listener = self.ended.listen();
         lock(&self.kept).has_sleepers = true;
-        if self.outcome().is_none() {
+        self.outcome().is_none().then_some(listener)
+    }
+
+    /// Sleeps until the call ends or `limit` passes.
+    pub fn sleep(&self, limit: Duration) {
+        if let Some(listener) = self.listen() {
             listener.wait_timeout(limit);
         }
     }

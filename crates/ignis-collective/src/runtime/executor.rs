@@ -5,22 +5,23 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
-use std::task::{Context, Poll};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::completion::Completion;
 use super::delivery::{Receipts, deliver_at_exit, warn};
-use super::engine::{Begun, Blocking, Engine, INTERRUPT_EVERY, Submission};
+use super::engine::{Begun, Blocking, Engine, Submission};
 use super::external::ExternalCalls;
+use super::handle::CallHandle;
 use super::progress::ProgressThread;
 use super::state::{State, closed};
-use crate::base::{Interrupted, is_interrupted, log};
+use crate::base::{Interrupted, log};
 use crate::endpoint::Port;
 use crate::membership::Input;
-use crate::model::call::{Call, Checked, Message, Route};
+use crate::model::call::{Call, Checked};
+use crate::model::message::{Message, Route};
 use crate::model::signature::Signature;
-use crate::{Error, ErrorKind, Received, Result, lock};
+use crate::{Error, ErrorKind, Result, lock};
 
 /// A communicator's calls, on untyped memory and from any thread.
 pub struct Executor {
@@ -44,13 +45,6 @@ struct Resources {
     /// The port of the communicator that this was shrunk from. It still tells slower survivors what was agreed.
     _predecessor: Option<Arc<Port>>,
     progress: Option<Arc<ProgressThread>>,
-}
-
-/// A call in flight. Dropping it changes nothing about the call.
-#[derive(Clone)]
-pub struct CallHandle {
-    executor: Arc<Executor>,
-    completion: Arc<Completion>,
 }
 
 /// The locked engine. Dropping it unlocks the engine, and only then runs the user's code that has become due.
@@ -264,7 +258,12 @@ impl Executor {
             self.state.check_receiver(receiver);
         }
         message.timeout = message.timeout.or_else(|| self.timeout());
-        Ok(self.submit(|completion| Submission::Message(message, completion)))
+        Ok(self.submit(|completion| {
+            if !message.is_send() {
+                completion.allow_cancelling();
+            }
+            Submission::Message(message, completion)
+        }))
     }
 
     fn submit(self: &Arc<Self>, submission: impl FnOnce(Arc<Completion>) -> Submission) -> CallHandle {
@@ -307,11 +306,13 @@ impl Executor {
         while !self.guard(lock(&self.engine)).drive(Engine::is_idle, false) {}
     }
 
-    /// Waits for every call in flight, then until its data has been delivered and the peers are known to have
-    /// made the same calls. The peers need not call it.
+    /// Waits for every call in flight that can still match, then until its data has been delivered and the peers
+    /// are known to have made the same calls. The peers need not call it.
     pub fn finish(&self) -> Result<()> {
         self.state.check_process()?;
+        self.state.deliver(|inbox| inbox.submissions.push(Submission::Closing(true)));
         self.drain();
+        self.state.deliver(|inbox| inbox.submissions.push(Submission::Closing(false)));
         while self.releasing.load(SeqCst) > 0 {
             thread::yield_now();
         }
@@ -322,6 +323,11 @@ impl Executor {
     /// Whether a call that was queued has ended with the communicator's error.
     pub(crate) fn has_failed_a_call(&self) -> bool {
         self.try_engine().is_some_and(|engine| engine.has_failed_a_call)
+    }
+
+    /// Whether no call is in flight.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.state.outstanding() == 0
     }
 
     /// Whether no thread is at work on a call.
@@ -368,71 +374,5 @@ impl Executor {
         drop(resources);
         // Links may have arrived until the port closed.
         self.guard(lock(&self.engine)).close();
-    }
-}
-
-impl CallHandle {
-    /// Whether the call has ended.
-    pub fn is_done(&self) -> bool {
-        self.completion.outcome().is_some()
-    }
-
-    /// Waits until the call has ended, running the engine unless another thread is.
-    pub fn wait(&self, interrupted: Interrupted<'_>) -> Result<Received> {
-        /// Waking from sleep takes about as long as this.
-        const YIELD_FOR: Duration = Duration::from_micros(50);
-        let (executor, mut begun) = (&self.executor, None);
-        executor.state.check_process()?;
-        loop {
-            if let Some(outcome) = self.completion.outcome() {
-                return outcome.clone();
-            }
-            if let Some(mut engine) = executor.try_engine() {
-                engine.drive(|_| self.is_done(), interrupted.is_some());
-            } else if begun.get_or_insert_with(Instant::now).elapsed() < YIELD_FOR {
-                thread::yield_now();
-            } else {
-                // Whoever runs the engine now may stop before this call ends.
-                executor.wake_progress_thread();
-                self.completion.sleep(if interrupted.is_some() {
-                    INTERRUPT_EVERY
-                } else {
-                    Duration::from_secs(1)
-                });
-            }
-            if !self.is_done() && is_interrupted(interrupted) {
-                executor.state.fail(executor.state.aborted("was interrupted"));
-            }
-        }
-    }
-
-    /// Waits for at most `limit`, and leaves the call running if it has not ended. Needs the progress thread.
-    pub fn wait_for(&self, limit: Duration) -> Option<Result<Received>> {
-        if let Err(error) = self.executor.state.check_process() {
-            return Some(Err(error));
-        }
-        self.completion.sleep(limit);
-        self.completion.outcome().cloned()
-    }
-
-    /// Gives a send or a receive a new timeout, which runs from now.
-    pub fn restart_timeout(&self, timeout: Duration) {
-        if !self.is_done() && self.executor.state.check_process().is_ok() {
-            self.completion.set_new_timeout(timeout);
-            self.executor.state.notify_engine();
-        }
-    }
-
-    /// For futures. Needs the progress thread.
-    pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<Received>> {
-        self.executor.state.check_process()?;
-        self.completion.poll(context.waker()).cloned().map_or(Poll::Pending, Poll::Ready)
-    }
-
-    /// Holds `memory` until the call ends, and drops it then, on whichever thread ran the engine.
-    pub fn keep(&self, memory: impl Send + 'static) {
-        if self.executor.state.check_process().is_ok() {
-            self.completion.keep(Box::new(memory));
-        }
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use atomic_waker::AtomicWaker;
 use ignis_os::fork::Generation;
 
-use super::completion::{Callbacks, Completion, Outcome};
+use super::completion::{Callbacks, Completion, Outcome, cancelled};
 use super::engine::Submission;
 use super::monitor::Command;
 use crate::algorithm::Planner;
@@ -226,9 +226,20 @@ impl State {
         Arc::default()
     }
 
+    /// Ends a call for the engine, unless its caller has cancelled it.
     pub(super) fn complete(&self, completion: &Completion, outcome: Outcome, callbacks: &mut Callbacks) {
-        self.outstanding.fetch_sub(1, SeqCst);
-        completion.finish(outcome.map_err(|error| self.explain(error)), callbacks);
+        if completion.commit() {
+            self.outstanding.fetch_sub(1, SeqCst);
+            completion.finish(outcome.map_err(|error| self.explain(error)), callbacks);
+        }
+    }
+
+    /// Ends a receive for its caller, unless the engine has committed to it.
+    pub(super) fn cancel(&self, completion: &Completion, callbacks: &mut Callbacks) {
+        if completion.claim_to_cancel() {
+            self.outstanding.fetch_sub(1, SeqCst);
+            completion.finish(Err(cancelled()), callbacks);
+        }
     }
 
     #[inline]

@@ -161,15 +161,7 @@ impl<'a> Runner<'a> {
             |comm, buffers| {
                 let (data_type, region) = (DataType::U8, buffers[0].region());
                 // SAFETY: `make` keeps the buffer untouched until the call has ended, or leaks it.
-                unsafe {
-                    comm.raw().queue_message(raw::Message {
-                        route,
-                        tag,
-                        element: data_type.into(),
-                        region,
-                        timeout: None,
-                    })
-                }
+                unsafe { comm.raw().queue_message(raw::Message::new(route, tag, data_type, region)) }
             },
         )
     }

@@ -23,7 +23,7 @@ use crate::gpu::host_message::HostMessage;
 use crate::gpu::pinned::Scratch;
 use crate::gpu::proxy::back_off;
 use crate::gpu::setup::Setup;
-use crate::model::call::Route;
+use crate::model::message::Route;
 use crate::runtime::HostCommunicator;
 use crate::transport::{MOST_CARDS, ReadableGpuMemory};
 

@@ -20,7 +20,7 @@ use super::{ANSWER, Chunk, Exchange, REST};
 use crate::base::clock::RunningClock;
 use crate::gpu::direct::Offer;
 use crate::gpu::plan::{DeviceMessage, Sizes};
-use crate::model::call::Route;
+use crate::model::message::Route;
 use crate::transport::RemoteRead;
 use crate::{Error, ErrorKind, Result};
 

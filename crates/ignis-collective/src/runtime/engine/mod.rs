@@ -26,7 +26,7 @@ use self::collective::{Progress, ScheduleRunner};
 use self::fast_path::{CacheKey, PlanCache};
 use self::links::Links;
 use self::messages::Matcher;
-use self::timeouts::Timer;
+use self::timeouts::{MessageReview, Timer};
 use self::waiting::Backoff;
 pub(super) use self::waiting::{Advice, INTERRUPT_EVERY};
 pub use self::yielding::YieldPolicy;
@@ -35,7 +35,8 @@ use super::delivery::Receipts;
 use super::state::{State, closed};
 use crate::base::clock::RunningClock;
 use crate::membership::{Input, Stall};
-use crate::model::call::{Call, Checked, Message};
+use crate::model::call::{Call, Checked};
+use crate::model::message::Message;
 use crate::model::recorder::Entry;
 use crate::model::signature::Signature;
 use crate::transport::Lane;
@@ -46,6 +47,10 @@ pub(crate) enum Submission {
     /// `None` is a refused call, which still uses up its number.
     Collective(Option<Checked>, Arc<Completion>),
     Message(Message, Arc<Completion>),
+    /// A receive that its caller has cancelled or abandoned.
+    Withdrawal(Arc<Completion>),
+    /// Whether the rank is waiting to close, and so will make no more calls.
+    Closing(bool),
 }
 
 /// A call that the fast path began: its entry in the recorder, and how many of its sends were made.
@@ -84,7 +89,9 @@ pub(crate) struct Engine {
     running: Option<Running>,
     queue: VecDeque<(Option<Checked>, Arc<Completion>)>,
     matcher: Matcher,
-    finished: Finished,
+    message_review: MessageReview,
+    /// Rises whenever a call that has a completion ends.
+    pub ended: u64,
     /// What the failure detector was last told.
     stall: Option<Stall>,
     /// Its answer: the error to fail with if these ranks are still being waited for.
@@ -112,7 +119,8 @@ impl Engine {
             running: None,
             queue: VecDeque::new(),
             matcher: Matcher::default(),
-            finished: Vec::new(),
+            message_review: MessageReview::default(),
+            ended: 0,
             stall: None,
             diagnosis: None,
             failure: None,
@@ -282,9 +290,10 @@ impl Engine {
     #[inline]
     fn report(&mut self, completion: Option<Arc<Completion>>) {
         if let Some(completion) = completion {
-            self.has_failed_a_call |= self.failure.is_some();
+            self.has_failed_a_call |= self.failure.is_some() && completion.commit();
+            self.ended += 1;
             let state = &self.links.state;
-            let outcome = self.failure.clone().map_or(Ok(Received { source: state.rank }), Err);
+            let outcome = self.failure.clone().map_or(Ok(Received::nothing(state.rank)), Err);
             state.complete(&completion, outcome, &mut self.callbacks);
         }
     }
@@ -299,6 +308,11 @@ impl Engine {
         wanted
     }
 
+    /// As `attend`, for a thread that makes no pass.
+    pub(super) fn take_news(&mut self) {
+        self.catching_panics(Self::attend);
+    }
+
     fn take_inbox(&mut self) {
         self.backoff.reset();
         let state = Arc::clone(&self.links.state);
@@ -309,7 +323,7 @@ impl Engine {
         for (peer, lane, link) in inbox.links {
             self.links.install(lane, peer, link);
             if lane == Lane::Messages {
-                self.matcher.introduce(peer);
+                self.matcher.introduce(peer, &self.links);
             }
         }
         self.diagnosis = inbox.diagnosis.or(self.diagnosis.take());
@@ -326,13 +340,19 @@ impl Engine {
                 Submission::Message(message, completion) => {
                     let id = state.recorder.messages.enter(message.signature()).sequence;
                     state.recorder.messages.mark_begun(id, ticks());
-                    let timer = Timer::new(message.timeout);
                     // SAFETY: a submission's memory stays valid until its completion is finished.
-                    let posted = unsafe {
-                        self.matcher.post(id, message, completion, timer, &self.links, &mut self.finished)
-                    };
+                    let posted = unsafe { self.matcher.post(id, message, completion, &mut self.links) };
                     posted.unwrap_or_else(|error| self.fail(error));
                 }
+                Submission::Withdrawal(completion) => {
+                    self.ended += 1;
+                    if self.failure.is_none() {
+                        self.matcher
+                            .withdraw(&completion, &mut self.links)
+                            .unwrap_or_else(|error| self.fail(error));
+                    }
+                }
+                Submission::Closing(is_closing) => self.matcher.set_closing(is_closing, &self.links),
             }
         }
         self.report_messages();
@@ -349,7 +369,7 @@ impl Engine {
             unsafe { self.begin(call.as_ref(), Some(completion)) };
             moved = true;
         }
-        if !self.matcher.posted.is_empty() {
+        if self.matcher.has_work() {
             moved |= self.advance_messages();
         }
         moved
@@ -393,7 +413,7 @@ impl Engine {
     }
 
     fn advance_messages(&mut self) -> bool {
-        let moved = self.matcher.advance(&mut self.links, &mut self.finished).unwrap_or_else(|error| {
+        let moved = self.matcher.advance(&mut self.links).unwrap_or_else(|error| {
             self.fail(error);
             true
         });
@@ -402,11 +422,13 @@ impl Engine {
     }
 
     fn report_messages(&mut self) {
-        if !self.finished.is_empty() {
-            self.resume();
+        if self.matcher.finished.is_empty() {
+            return;
         }
-        for (id, completion, outcome) in self.finished.drain(..) {
-            if outcome.is_ok() {
+        self.resume();
+        self.ended += 1;
+        for (id, completion, outcome) in self.matcher.finished.drain(..) {
+            if outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Cancelled) {
                 self.links.state.recorder.messages.mark_ended(id, ticks());
             }
             self.links.state.complete(&completion, outcome, &mut self.callbacks);
@@ -432,6 +454,7 @@ impl Engine {
         let running = self.running.take().and_then(|running| running.completion);
         let queued = std::mem::take(&mut self.queue).into_iter().map(|(_, completion)| completion);
         let messages = std::mem::take(&mut self.matcher).posted.into_values().map(|posted| posted.completion);
+        self.message_review = MessageReview::default();
         running
             .into_iter()
             .chain(queued)

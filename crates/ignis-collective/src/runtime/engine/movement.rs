@@ -37,6 +37,15 @@ impl Movement {
         self.collective.is_none() && self.messages.is_empty() && self.queues.is_empty()
     }
 
+    /// Adds what has moved later.
+    pub fn extend(&mut self, later: Self) {
+        self.collective = self.collective.or(later.collective);
+        for (peer, oldest) in later.messages {
+            self.messages.entry(peer).and_modify(|known| *known = oldest.min(*known)).or_insert(oldest);
+        }
+        self.queues.extend(later.queues);
+    }
+
     pub fn helps_collective(&self) -> bool {
         self.queues.iter().any(|(lane, ..)| *lane == Lane::Collectives)
     }

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::Engine;
-use super::movement::Horizon;
+use super::movement::{Horizon, Movement};
 use crate::base::error::name_ranks;
 use crate::membership::{Input, Stall};
 use crate::transport::Lane;
@@ -22,6 +22,20 @@ const LAST_CALL: Duration = Duration::from_millis(400);
 const STEPS: u32 = 8;
 const LONGEST_STEP: Duration = Duration::from_secs(1);
 const SLACK: Duration = Duration::from_millis(100);
+
+/// Up to this many sends and receives are looked at in every review. With more, each of them adds `PAUSE_PER_MESSAGE`
+/// to the time between looks, so that the engine can sleep and wake in constant time.
+const FEW_MESSAGES: usize = 64;
+const PAUSE_PER_MESSAGE: Duration = Duration::from_micros(2);
+
+/// What the last look at the sends and receives found, and what has moved since.
+#[derive(Default)]
+pub struct MessageReview {
+    made: Duration,
+    stall: Stall,
+    shortest_limit: Option<Duration>,
+    movement: Movement,
+}
 
 /// How long a call has gone without progress. The clock is read only once the engine has nothing to do.
 pub struct Timer {
@@ -47,20 +61,33 @@ impl Timer {
     fn waited(&mut self, now: Duration) -> Duration {
         now - *self.since.get_or_insert(now)
     }
+
+    /// Whether the call has stalled. It lowers `next` to the time after which that or its timeout is due.
+    fn is_stalled(&mut self, now: Duration, next: &mut Duration) -> bool {
+        let waited = self.waited(now);
+        let due = [STALLED_AFTER, self.limit].into_iter().filter(|&due| due > waited);
+        *next = due.map(|due| due - waited).fold(*next, Duration::min);
+        waited >= STALLED_AFTER.min(self.limit)
+    }
 }
 
 impl Engine {
-    /// Reads the clock, and restarts the timers of calls that are queued behind moving data. Returns the step.
-    fn update_timers(&mut self) -> Duration {
-        self.clock.advance(self.review_within + SLACK);
-        let mut shortest = self.running.as_ref().map_or(Duration::MAX, |running| running.timer.limit);
-        for posted in self.matcher.posted.values_mut() {
-            if let Some(limit) = posted.completion.take_new_timeout() {
-                (posted.timer, posted.horizon) = (Timer::new(Some(limit)), Horizon::default());
-            }
-            shortest = shortest.min(posted.timer.limit);
+    /// Restarts the timers of calls that are queued behind moving data. Returns the step.
+    fn update_timers(&mut self, reviews_messages: bool) -> Duration {
+        if reviews_messages {
+            self.matcher.shrink();
+            let limits = self.matcher.posted.values_mut().map(|posted| {
+                if let Some(limit) = posted.completion.take_new_timeout() {
+                    (posted.timer, posted.horizon) = (Timer::new(Some(limit)), Horizon::default());
+                }
+                posted.timer.limit
+            });
+            self.message_review.shortest_limit = limits.min();
         }
-        self.review_within = (shortest / STEPS).clamp(Duration::from_millis(1), LONGEST_STEP);
+        let collective = self.running.as_ref().map(|running| running.timer.limit);
+        let shortest = collective.into_iter().chain(self.message_review.shortest_limit).min();
+        self.review_within =
+            (shortest.unwrap_or(Duration::MAX) / STEPS).clamp(Duration::from_millis(1), LONGEST_STEP);
         let movement = self.take_movement(self.review_within);
         if !movement.is_empty() {
             self.links.state.recorder.mark_moved();
@@ -68,8 +95,22 @@ impl Engine {
         if let Some(running) = self.running.as_mut().filter(|_| movement.helps_collective()) {
             running.timer.restart();
         }
-        self.credit_messages(&movement);
+        self.message_review.movement.extend(movement);
+        if reviews_messages {
+            let movement = std::mem::take(&mut self.message_review.movement);
+            self.credit_messages(&movement);
+        }
         self.review_within
+    }
+
+    /// How long the sends and receives need not be looked at. A diagnosis is only ever held against a fresh stall.
+    fn message_pause(&self) -> Duration {
+        match self.matcher.posted.len() {
+            count if count <= FEW_MESSAGES || self.diagnosis.is_some() => Duration::ZERO,
+            count => {
+                (self.message_review.made + PAUSE_PER_MESSAGE * count as u32).saturating_sub(self.clock.now())
+            }
+        }
     }
 
     /// Reports stalls and ends calls that are out of time. Returns when to look again, unless a call ended.
@@ -78,13 +119,10 @@ impl Engine {
             self.fail(error);
             return None;
         }
-        let step = self.update_timers();
+        self.clock.advance(self.review_within + SLACK);
+        let pause = self.message_pause();
+        let step = self.update_timers(pause.is_zero());
         let (now, mut stall, mut next) = (self.clock.now(), Stall::default(), step);
-        let mut is_stalled = |waited: Duration, limit: Duration| {
-            let due = [STALLED_AFTER, limit].into_iter().filter(|&due| due > waited);
-            next = due.map(|due| due - waited).fold(next, Duration::min);
-            waited >= STALLED_AFTER.min(limit)
-        };
         if let Some(running) = &mut self.running {
             let (waited, limit) = (running.timer.waited(now), running.timer.limit);
             running.timed = true;
@@ -95,7 +133,7 @@ impl Engine {
                 self.fail(error);
                 return None;
             }
-            if is_stalled(waited, limit) || self.runner.suspicion.is_some() {
+            if running.timer.is_stalled(now, &mut next) || self.runner.suspicion.is_some() {
                 let blocked = self.links.blocked.iter().filter(|blocked| blocked.lane == Lane::Collectives);
                 stall.peers.extend(blocked.map(|blocked| blocked.peer));
                 stall.suspicion = stall
@@ -115,27 +153,22 @@ impl Engine {
                 self.links.state.report(Input::TimedOut { sequence: self.runner.sequence, limit });
             }
         }
-        let mut expired = None;
-        for (&id, posted) in &mut self.matcher.posted {
-            let (waited, limit) = (posted.timer.waited(now), posted.timer.limit);
-            if is_stalled(waited, limit) {
-                stall.partners.extend(posted.peer.filter(|&peer| peer != self.links.state.rank));
-                stall.anyone |= posted.peer.is_none();
-                let broken = posted.peer.and_then(|peer| self.links.failure(Lane::Messages, peer));
-                stall.suspicion = stall.suspicion.or(broken.as_ref().map(Into::into));
-            }
-            expired = expired.or((waited >= limit).then_some(id));
+        match pause.is_zero() {
+            true => next = next.min(self.review_messages()?),
+            false => next = next.min(pause),
         }
-        if let Some(id) = expired {
-            self.time_out_message(id);
-            return None;
-        }
+        let Stall { partners, anyone, suspicion, .. } = self.message_review.stall.clone();
+        let stall = Stall { partners, anyone, suspicion: stall.suspicion.or(suspicion), ..stall };
         if let Some(diagnosis) = self
             .diagnosis
             .take()
             .filter(|diagnosis| stall.waits_for(diagnosis.ranks(), self.links.state.topology.size()))
         {
-            self.fail(diagnosis);
+            let is_departure = diagnosis.kind() == ErrorKind::RankLost;
+            match is_departure && self.matcher.hear_departure(diagnosis.ranks(), &self.links) {
+                true => self.report_messages(),
+                false => self.fail(diagnosis),
+            }
             return None;
         }
         let stall = (stall != Stall::default()).then_some(stall);
@@ -146,14 +179,40 @@ impl Engine {
         Some(next)
     }
 
+    /// Finds whom the sends and receives wait for. Returns when to look again, unless some were out of time.
+    fn review_messages(&mut self) -> Option<Duration> {
+        let (now, mut next, mut expired, mut stall) =
+            (self.clock.now(), Duration::MAX, Vec::new(), Stall::default());
+        for (&id, posted) in &mut self.matcher.posted {
+            if posted.timer.is_stalled(now, &mut next) {
+                stall.partners.extend(posted.peer);
+                stall.anyone |= posted.peer.is_none();
+            }
+            expired.extend((posted.timer.waited(now) >= posted.timer.limit).then_some(id));
+        }
+        let broken = stall.partners.iter().find_map(|&peer| self.links.failure(Lane::Messages, peer));
+        stall.suspicion = broken.as_ref().map(Into::into);
+        if let Some(senders) = self.matcher.possible_senders().filter(|_| stall.anyone) {
+            stall.partners.extend(senders);
+            stall.anyone = false;
+        }
+        stall.partners.remove(&self.links.state.rank);
+        (self.message_review.made, self.message_review.stall) = (now, stall);
+        expired.sort_unstable();
+        expired.iter().for_each(|&id| self.time_out_message(id));
+        expired.is_empty().then_some(next)
+    }
+
     /// A receive that nothing has matched just ends. Any other call has involved a peer, so it fails the communicator.
     fn time_out_message(&mut self, id: u64) {
-        let posted = &self.matcher.posted[&id];
+        let Some(posted) = self.matcher.posted.get(&id) else { return };
         let peers: Vec<usize> = posted.peer.into_iter().collect();
         let who = if peers.is_empty() { "the other ranks".into() } else { name_ranks(&peers) };
         let why = match posted.is_matched {
             true => format!("{who} made the matching call, but its data has stopped moving"),
-            false => format!("{who} made no matching call{}", self.matcher.congestion().unwrap_or_default()),
+            false => {
+                format!("{who} made no matching call{}", self.matcher.congestion(id).unwrap_or_default())
+            }
         };
         let message = format!(
             "{} on rank {} timed out after {:?}: {why}",
@@ -165,8 +224,7 @@ impl Engine {
         if posted.committed {
             return self.fail(error);
         }
-        self.finished
-            .extend(self.matcher.posted.remove(&id).map(|posted| (id, posted.completion, Err(error))));
+        self.matcher.end(id, |_| Err(error));
         self.report_messages();
     }
 }
