@@ -1,15 +1,49 @@
-"""What transfers need to know of NumPy and PyTorch. Neither is imported here."""
+"""What the extension needs to know of NumPy, JAX and PyTorch. None of them is imported here."""
 
 import contextlib
+import functools
+import math
 import sys
 from typing import Any
 
 from ._errors import InUseError, InvalidArgumentError
 from ._native import Raw
 
+_DLPACK_BFLOAT = 4
+
 
 def _is(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_jax_array(value: object) -> bool:
+    return _is(value, "jax", "Array")
+
+
+def as_opaque(array: Any) -> tuple[Any, tuple[int | str, int]] | None:
+    """For a NumPy array whose type the buffer protocol lacks: a view that it takes, and the real type.
+
+    Such types are times, those that other packages add, such as bfloat16, and structures that hold either.
+    """
+    if not _is(array, "numpy", "ndarray"):
+        return None
+    dtype = array.dtype
+    if dtype.hasobject:
+        raise InvalidArgumentError("the buffer holds Python objects, which mean nothing to another rank")
+    name = _type_name(dtype)
+    opaque = sys.modules["numpy"].asarray(array).view(f"V{dtype.itemsize}")
+    return opaque, (_DLPACK_BFLOAT if name == "bfloat16" else name, dtype.itemsize)
+
+
+# NumPy works a type's name out anew each time, which takes microseconds.
+@functools.lru_cache(maxsize=64)
+def _type_name(dtype: Any) -> str:
+    """A time's name has its unit. A structure's leaves out the names of its fields, as for any structure."""
+    if dtype.names is not None:
+        return "{" + ",".join(_type_name(dtype[name]) for name in dtype.names) + "}"
+    if dtype.shape:
+        return f"{math.prod(dtype.shape)}*{_type_name(dtype.base)}"
+    return str(dtype.name if dtype.isnative else f"swapped {dtype.name}")
 
 
 def as_bytes(array: Any) -> Any:

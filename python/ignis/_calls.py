@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
+from ._errors import refusal
 from ._native import Collective, NativeComm, Pending
 
 #: Anything contiguous that has the buffer protocol or DLPack. It is never copied.
@@ -62,7 +63,10 @@ class Calls(Generic[Result]):
         self, sends: Iterable[Message], receives: Iterable[Message], timeout: float | None
     ) -> Pending:
         """On a GPU this only queues them on the stream, and its result is not to be used."""
-        every = [_message(True, *each) for each in sends] + [_message(False, *each) for each in receives]
+        try:
+            every = [_message(True, *each) for each in sends] + [_message(False, *each) for each in receives]
+        except (TypeError, ValueError) as error:
+            raise refusal("the messages, each of which must be (buffer, peer[, tag])", error) from error
         return cast(Pending, self._comm.messages(every, timeout, not self._waits, self._stream()))
 
     def all_reduce(

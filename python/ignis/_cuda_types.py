@@ -1,6 +1,6 @@
 """The driver's constants and structures for sharing memory, under their names in `cuda.h`.
 
-The comparison with that header runs this file alone, so it imports nothing from Ignis.
+The comparison with that header runs this file alone, so loading it imports nothing from Ignis.
 """
 
 import ctypes
@@ -39,7 +39,9 @@ class _Structure(ctypes.Structure):
             value = kind(**value)
         elif isinstance(value, bytes | bytearray) and issubclass(kind, ctypes.Array):
             if len(value) != ctypes.sizeof(kind):
-                raise ValueError(f"{name} takes {ctypes.sizeof(kind)} bytes, not {len(value)}")
+                from ._errors import InvalidArgumentError
+
+                raise InvalidArgumentError(f"{name} takes {ctypes.sizeof(kind)} bytes, not {len(value)}")
             value = kind.from_buffer_copy(value)
         super().__setattr__(name, value)
 

@@ -89,4 +89,54 @@ class AccessDeniedError(Error):
 
 
 class CancelledError(Error):
-    """The transfer was cancelled."""
+    """The transfer or the receive was cancelled."""
+
+
+class ObjectError(InvalidArgumentError):
+    """An object could not be pickled or unpickled, or was too large. `ranks` says where."""
+
+
+class SpawnError(Error):
+    """A rank that `spawn` started has failed. `ranks` has it, and `__cause__` what it raised, if anything."""
+
+
+# Each of these stands for a built-in exception, and is one too, so that handlers of that go on working.
+class InvalidBufferError(InvalidArgumentError, BufferError):
+    """An object refused to lend its memory."""
+
+
+class InvalidNumberError(InvalidArgumentError, OverflowError):
+    """A number was out of range."""
+
+
+class InvalidTypeError(InvalidArgumentError, TypeError):
+    """An argument had the wrong type."""
+
+
+class InvalidTextError(InvalidArgumentError, UnicodeEncodeError):
+    """A string could not be encoded."""
+
+    __str__ = BaseException.__str__
+
+
+_REFUSALS: dict[type[Exception], type[InvalidArgumentError]] = {
+    BufferError: InvalidBufferError,
+    OverflowError: InvalidNumberError,
+    TypeError: InvalidTypeError,
+    UnicodeEncodeError: InvalidTextError,
+    ValueError: InvalidArgumentError,
+    RuntimeError: InvalidArgumentError,
+}
+
+
+def refusal(what: str, error: BaseException) -> BaseException:
+    """What to raise for an `error` that came of reading `what`. Other kinds are left as they are."""
+    kind = next((ours for theirs, ours in _REFUSALS.items() if isinstance(error, theirs)), None)
+    if kind is None or isinstance(error, Error):
+        return error
+    refused = kind(f"cannot use {what}: {error}")
+    refused.__cause__ = error
+    if isinstance(error, UnicodeEncodeError):
+        for field in ("encoding", "object", "start", "end", "reason"):
+            setattr(refused, field, getattr(error, field))
+    return refused

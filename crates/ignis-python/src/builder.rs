@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use pyo3::prelude::*;
 
+use crate::arguments::argument;
 use crate::communicator::NativeComm;
 use crate::error::{Raise, invalid};
 use crate::natural;
@@ -38,7 +39,7 @@ macro_rules! keywords {
             #[new]
             #[pyo3(signature = (*, $($name=None),*))]
             #[allow(clippy::too_many_arguments)]
-            fn new(py: Python<'_>, $($name: Option<$type>),*) -> Self {
+            fn new(py: Python<'_>, $(#[pyo3(from_py_with = argument)] $name: Option<$type>),*) -> Self {
                 let (mut builder, mut problem) = (ignis::Builder::default(), None);
                 // The good settings still apply after a bad one, since they may be needed to reach the other ranks.
                 $(match $name.map(|$name| PyResult::Ok($value)) {
@@ -67,7 +68,7 @@ macro_rules! keywords {
                 self.0.unique_id().map(|id| id.to_string()).map_err(Raise::raise)
             }
 
-            fn join(&self, id: &str, rank: &Bound<'_, PyAny>, size: &Bound<'_, PyAny>) -> PyResult<NativeComm> {
+            fn join(&self, #[pyo3(from_py_with = argument)] id: &str, rank: &Bound<'_, PyAny>, size: &Bound<'_, PyAny>) -> PyResult<NativeComm> {
                 let (py, rank, size) = (rank.py(), natural("rank", rank)?, natural("size", size)?);
                 interruptibly(py, |stop| self.0.join(Some((&id.parse()?, rank, size)), stop)).map(NativeComm::new)
             }
@@ -95,7 +96,7 @@ macro_rules! keywords {
 keywords! {
     transport: &str => parse("transport", transport)?,
     interface: &str => interface,
-    ports: &Bound<'_, PyAny> => ports.str()?,
+    ports: Bound<'_, PyAny> => ports.str()?,
     advertise: &str => advertise,
     encrypt: bool => encrypt,
     timeout: f64 => duration(timeout)?,
@@ -109,7 +110,7 @@ keywords! {
     rdma_addresses: Vec<String> => {
         rdma_addresses.iter().map(|it| parse("RDMA address", it)).collect::<PyResult<Vec<_>>>()?
     },
-    rdma_traffic_class: &Bound<'_, PyAny> => rdma_traffic_class.extract().map_err(|_| {
+    rdma_traffic_class: Bound<'_, PyAny> => rdma_traffic_class.extract().map_err(|_| {
         invalid(format!("the RDMA traffic class is {rdma_traffic_class:?}; give a number from 0 to 255"))
     })?,
     nd_provider: PathBuf => nd_provider,

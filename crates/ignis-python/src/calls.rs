@@ -53,7 +53,7 @@ fn view(comm: &Communicator, object: &Any<'_>, is_written: bool, stream: usize) 
     match (view.on_gpu, comm.has_gpu()) {
         (true, false) => Err(invalid("the buffer is on a GPU; use a communicator from `for_device`")),
         (false, true) => Err(invalid("the buffer is in host memory, but the communicator is for a GPU")),
-        _ if is_written => view.for_writing(),
+        _ if is_written => view.for_writing(object),
         _ => Ok(view),
     }
 }

@@ -8,6 +8,7 @@ use ignis::dynamic::{self, Collective, DeviceTuning, Interrupted, Shrunk, Work};
 use ignis::{ShrinkOptions, UniqueId};
 use pyo3::prelude::*;
 
+use crate::arguments::{argument, refused};
 use crate::calls::{self, Held, MessageArguments, Messages};
 use crate::error::{Raise, misuse};
 use crate::pending::Pending;
@@ -25,11 +26,19 @@ pub struct NativeComm {
     /// The messages from `post` that may be in flight, each with whether it is a send.
     posted: Mutex<Vec<(dynamic::Pending, bool)>>,
     closed: AtomicBool,
+    /// This rank's number in the communicator that `split` and `shrink` began from.
+    #[pyo3(get)]
+    global_rank: usize,
 }
 
 impl NativeComm {
     pub fn new(inner: dynamic::Communicator) -> Self {
-        Self { inner, posted: Mutex::default(), closed: false.into() }
+        Self { global_rank: inner.host().rank(), inner, posted: Mutex::default(), closed: false.into() }
+    }
+
+    /// A communicator of some of this one's ranks.
+    fn part(&self, inner: dynamic::Communicator) -> Self {
+        Self { global_rank: self.global_rank, ..Self::new(inner) }
     }
 
     /// Returns the communicator if it may take a call now, and frees the buffers of dropped calls.
@@ -57,7 +66,9 @@ impl NativeComm {
     /// Returns a collective's arguments. If they are bad, the collective still uses up its number.
     fn checked<T>(&self, py: Python<'_>, arguments: PyResult<T>) -> PyResult<T> {
         let comm = self.ready()?;
-        arguments.inspect_err(|_| py.detach(|| comm.refuse()))
+        arguments
+            .inspect_err(|_| py.detach(|| comm.refuse()))
+            .map_err(|error| refused(py, "an argument", error))
     }
 
     /// Queues a call on `stream` if the communicator is for a GPU. Otherwise it returns the call in flight,
@@ -99,7 +110,7 @@ impl NativeComm {
     }
 
     #[setter]
-    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+    fn set_timeout(&self, #[pyo3(from_py_with = argument)] seconds: f64) -> PyResult<()> {
         duration(seconds).map(|timeout| self.inner.set_timeout(Some(timeout)))
     }
 
@@ -121,7 +132,12 @@ impl NativeComm {
     }
 
     /// Runs a collective, starts it, or queues it on `stream`. It reads the arguments itself, to count a bad call.
-    fn collective(slf: &This, arguments: &Any<'_>, wait: bool, stream: usize) -> Queued {
+    fn collective(
+        slf: &This,
+        arguments: &Any<'_>,
+        wait: bool,
+        #[pyo3(from_py_with = argument)] stream: usize,
+    ) -> Queued {
         let (py, this, comm) = (slf.py(), slf.get(), &slf.get().inner);
         let (call, views) = this.checked(py, calls::collective(comm, arguments, stream))?;
         if comm.has_gpu() && call.collective == Collective::Barrier {
@@ -146,7 +162,13 @@ impl NativeComm {
     }
 
     /// Queues sends and receives together. Unless `start`, the host's advance only once they are waited for.
-    fn messages(slf: &This, all: Messages, timeout: Option<f64>, start: bool, stream: usize) -> Queued {
+    fn messages(
+        slf: &This,
+        all: Messages,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+        start: bool,
+        #[pyo3(from_py_with = argument)] stream: usize,
+    ) -> Queued {
         Self::queue(slf, calls::messages(slf.get().ready()?, all, timeout, stream)?, start, stream)
     }
 
@@ -178,7 +200,7 @@ impl NativeComm {
     fn split(&self, py: Python<'_>, color: Option<Any<'_>>, key: &Any<'_>) -> PyResult<Option<Self>> {
         let color = color.map(|color| natural("color", &color).map(|color| color as u64)).transpose();
         let (color, key) = self.checked(py, color.and_then(|color| Ok((color, key.extract()?))))?;
-        Ok(self.wait(py, |stop| self.inner.split(color, key, stop))?.map(Self::new))
+        Ok(self.wait(py, |stop| self.inner.split(color, key, stop))?.map(|it| self.part(it)))
     }
 
     /// This works even after `revoke`, and its errors say nothing about this communicator.
@@ -199,12 +221,14 @@ impl NativeComm {
         py.detach(join).map(Self::new).map_err(Raise::raise)
     }
 
-    fn shrink(&self, py: Python<'_>, exclude: Vec<Any<'_>>, allow_minority: bool) -> PyResult<Shrunk<Self>> {
+    fn shrink(&self, py: Python<'_>, exclude: &Any<'_>, allow_minority: bool) -> PyResult<Shrunk<Self>> {
         let comm = self.ready()?;
-        let exclude: PyResult<Vec<_>> = exclude.iter().map(|rank| natural("excluded rank", rank)).collect();
+        let read = || exclude.try_iter()?.map(|rank| natural("excluded rank", &rank?)).collect();
+        let exclude: PyResult<Vec<_>> = read();
+        let exclude = exclude.map_err(|error| refused(py, "the excluded ranks", error));
         let options = ShrinkOptions::default().exclude(exclude?).allow_minority(allow_minority);
         let (survivors, new_ranks, completed_calls) = self.wait(py, |stop| comm.shrink(&options, stop))?;
-        Ok((Self::new(survivors), new_ranks, completed_calls))
+        Ok((self.part(survivors), new_ranks, completed_calls))
     }
 
     fn grow(&self, py: Python<'_>, id: Option<Any<'_>>, size: &Any<'_>) -> PyResult<Self> {

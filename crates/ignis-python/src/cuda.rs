@@ -11,6 +11,7 @@ use ignis::memory::Error;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
+use crate::arguments::argument;
 use crate::error::{Raise, in_use, invalid};
 use crate::memory::part;
 use crate::view::View;
@@ -37,14 +38,20 @@ pub fn cuda_devices(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyDict>>> {
 
 /// The fields of the `CUmemLocation` of a GPU.
 #[pyfunction]
-pub fn device_location(py: Python<'_>, device: i32) -> PyResult<Bound<'_, PyDict>> {
+pub fn device_location(
+    py: Python<'_>,
+    #[pyo3(from_py_with = argument)] device: i32,
+) -> PyResult<Bound<'_, PyDict>> {
     let location = cuda::device_location(device);
     fields!(py, location: r#type, id)
 }
 
 /// The fields of the `CUmemAccessDesc` that lets a GPU read and write.
 #[pyfunction]
-pub fn device_rw_access(py: Python<'_>, device: i32) -> PyResult<Bound<'_, PyDict>> {
+pub fn device_rw_access(
+    py: Python<'_>,
+    #[pyo3(from_py_with = argument)] device: i32,
+) -> PyResult<Bound<'_, PyDict>> {
     let access = cuda::device_rw_access(device);
     let all = fields!(py, access: flags)?;
     all.set_item("location", device_location(py, access.location.id)?).map(|()| all)
@@ -53,7 +60,11 @@ pub fn device_rw_access(py: Python<'_>, device: i32) -> PyResult<Bound<'_, PyDic
 /// The fields of the `CUmemAllocationProp` of shareable memory on a GPU.
 #[pyfunction]
 #[pyo3(signature = (device, rdma_capable=false))]
-pub fn pinned_device_prop(py: Python<'_>, device: i32, rdma_capable: bool) -> PyResult<Bound<'_, PyDict>> {
+pub fn pinned_device_prop(
+    py: Python<'_>,
+    #[pyo3(from_py_with = argument)] device: i32,
+    rdma_capable: bool,
+) -> PyResult<Bound<'_, PyDict>> {
     let properties = cuda::pinned_device_prop(device, rdma_capable).map_err(Raise::raise)?;
     let (all, flags) = (fields!(py, properties: r#type, requestedHandleTypes)?, properties.allocFlags);
     if !properties.win32HandleMetaData.is_null() {
@@ -141,7 +152,7 @@ impl DeviceMemory {
         py: Python<'_>,
         size: &Bound<'_, PyAny>,
         device: Option<Bound<'_, PyAny>>,
-        dtype: &str,
+        #[pyo3(from_py_with = argument)] dtype: &str,
         rdma_capable: bool,
     ) -> PyResult<Self> {
         let (size, device) = (natural("size", size)?, device.map_or(Ok(0), |it| natural("device", &it))?);
@@ -154,10 +165,10 @@ impl DeviceMemory {
     #[pyo3(signature = (ticket, device=None, *, dtype="u8", timeout=30.0))]
     fn from_ticket(
         py: Python<'_>,
-        ticket: &str,
+        #[pyo3(from_py_with = argument)] ticket: &str,
         device: Option<Bound<'_, PyAny>>,
-        dtype: &str,
-        timeout: f64,
+        #[pyo3(from_py_with = argument)] dtype: &str,
+        #[pyo3(from_py_with = argument)] timeout: f64,
     ) -> PyResult<Self> {
         let device = device.map_or(Ok(0), |it| natural("device", &it))?;
         let timeout = duration(timeout)?.min(std::time::Duration::from_secs(u32::MAX.into()));
@@ -239,7 +250,11 @@ impl DeviceMemory {
 
     /// This object's copies have ended when they return, so the consumer's stream need not wait.
     #[pyo3(signature = (*, stream=None))]
-    fn __dlpack__<'py>(&self, py: Python<'py>, stream: Option<i64>) -> PyResult<Bound<'py, PyAny>> {
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = argument)] stream: Option<i64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let _ = stream;
         dlpack::export(py, Box::new(self.inner()?), self.device, self.address, self.size, self.data_type)
     }

@@ -2,6 +2,7 @@
 
 #![cfg(feature = "extension")]
 
+mod arguments;
 mod builder;
 mod calls;
 mod communicator;
@@ -19,6 +20,7 @@ mod stream_end;
 mod transfer;
 mod view;
 mod waiting;
+mod wakeups;
 
 // No holder of a lock in this crate waits for the GIL.
 use ignis::dynamic::lock;
@@ -50,7 +52,7 @@ mod _native {
     #[pymodule_export]
     use crate::{builder::Builder, builder::rename, calls::Collective, communicator::NativeComm, view::Raw};
     #[pymodule_export]
-    use crate::{completions::Completions, pending::Pending, waiting::Cancellation};
+    use crate::{completions::Completions, pending::Pending, waiting::Cancellation, wakeups::Wakeups};
 
     #[pymodule_export]
     use crate::registration::Registration;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ignis::dynamic;
 use pyo3::prelude::*;
 
+use crate::arguments::argument;
 use crate::communicator::NativeComm;
 use crate::completions::Completions;
 use crate::error::{exception, misuse};
@@ -69,7 +70,7 @@ impl Pending {
     ///
     /// If `timeout` seconds pass first, it raises `TimedOutError` and the call runs on.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<usize> {
+    fn wait(&self, py: Python<'_>, #[pyo3(from_py_with = argument)] timeout: Option<f64>) -> PyResult<usize> {
         if is_in_signal_handler() && !self.call.is_done() {
             return Err(misuse("a signal handler that interrupts a call cannot wait for another"));
         }

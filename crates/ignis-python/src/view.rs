@@ -5,9 +5,11 @@ use std::ffi::CStr;
 
 use ignis::dynamic::{ElementType, Region};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
 
+use crate::arguments::refused;
 use crate::error::invalid;
 use crate::memory::PinnedMemory;
 use crate::{dlpack, element, format};
@@ -45,12 +47,23 @@ impl Raw {
         element: (Bound<'_, PyAny>, usize),
         on_gpu: bool,
     ) -> PyResult<Self> {
-        let element = match element.0.cast::<PyString>() {
-            Ok(name) => ElementType::named(name.to_str()?, element.1),
-            Err(_) => element::of_code(element.0.extract()?, element.1),
-        };
-        Ok(Self { _owner: owner, address, bytes, element, on_gpu })
+        Ok(Self { _owner: owner, address, bytes, element: described(element)?, on_gpu })
     }
+}
+
+fn described((kind, size): (Bound<'_, PyAny>, usize)) -> PyResult<ElementType> {
+    Ok(match kind.cast::<PyString>() {
+        Ok(name) => ElementType::named(name.to_str()?, size),
+        Err(_) => element::of_code(kind.extract()?, size),
+    })
+}
+
+/// Calls a function of `ignis._arrays`, which knows the ways of NumPy, JAX and PyTorch.
+pub fn through_arrays<'py>(function: &str, object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let py = object.py();
+    let module = MODULE.get_or_try_init(py, || py.import("ignis._arrays").map(Bound::unbind))?;
+    module.bind(py).call_method1(function, (object,)).map_err(|error| refused(py, "the array", error))
 }
 
 /// A buffer-protocol view. It is boxed, since its exporter may point into it.
@@ -73,7 +86,7 @@ impl Exported {
         // SAFETY: the object is live, and the buffer is writable.
         match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_RECORDS_RO) } {
             0 => Ok(Self(buffer)),
-            _ => Err(PyErr::fetch(object.py())),
+            _ => Err(refused(object.py(), "the buffer", PyErr::fetch(object.py()))),
         }
     }
 
@@ -95,6 +108,10 @@ impl Drop for Exported {
     }
 }
 
+fn is_jax_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    through_arrays("is_jax_array", object)?.is_truthy()
+}
+
 impl View {
     /// Views a buffer or a DLPack tensor. GPU memory is made ready for use on `stream`.
     pub fn of(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
@@ -105,7 +122,7 @@ impl View {
         }
         let has_buffer = Exported::is_offered(object);
         if !has_buffer && object.hasattr(intern!(object.py(), "__dlpack__"))? {
-            return dlpack::import(object, stream);
+            return Self::of_dlpack(object, stream);
         }
         if !has_buffer {
             let name = object.get_type().name()?;
@@ -113,15 +130,48 @@ impl View {
                 "{name} has neither the buffer protocol nor DLPack; pass an array or a tensor"
             )));
         }
-        Self::of_buffer(object)
+        Self::of_exporter(object, stream)
     }
 
-    /// Views an object through the buffer protocol, which covers host memory only.
+    /// Views an object that has the buffer protocol, and is in host memory.
     pub fn of_buffer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let view = Self::of_exporter(object, 0)?;
+        if view.on_gpu {
+            Err(invalid("the buffer is on a GPU, but the call takes host memory"))
+        } else {
+            Ok(view)
+        }
+    }
+
+    fn of_dlpack(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
+        let view =
+            dlpack::import(object, stream).map_err(|error| refused(object.py(), "the buffer", error))?;
+        // JAX's capsules do not say that they are read-only.
+        Ok(Self { writable: view.writable && !is_jax_array(object)?, ..view })
+    }
+
+    /// NumPy and JAX have the buffer protocol, but not for every type or device. Those go another way.
+    fn of_exporter(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
         if let Ok(pinned) = object.cast::<PinnedMemory>() {
             return pinned.get().view();
         }
-        let exported = Exported::of(object)?;
+        match Exported::of(object) {
+            Ok(exported) => Self::of_exported(exported),
+            Err(_) if is_jax_array(object)? => {
+                if object.call_method0("is_deleted")?.is_truthy()? {
+                    return Err(invalid("the JAX array has been deleted, or donated to a computation"));
+                }
+                Self::of_dlpack(object, stream)
+            }
+            Err(error) => {
+                let opaque: Option<(Bound<'_, PyAny>, _)> = through_arrays("as_opaque", object)?.extract()?;
+                let (array, element) = opaque.ok_or(error)?;
+                Ok(Self { element: described(element)?, ..Self::of_exported(Exported::of(&array)?)? })
+            }
+        }
+    }
+
+    fn of_exported(exported: Exported) -> PyResult<Self> {
         let buffer = exported.fields();
         // SAFETY: the buffer has been filled.
         if unsafe { ffi::PyBuffer_IsContiguous(buffer, b'C' as _) } == 0 {
@@ -137,9 +187,15 @@ impl View {
         })
     }
 
-    pub fn for_writing(self) -> PyResult<Self> {
+    /// Refuses a view of `object` that cannot be written.
+    pub fn for_writing(self, object: &Bound<'_, PyAny>) -> PyResult<Self> {
         if self.writable {
             Ok(self)
+        } else if is_jax_array(object)? {
+            Err(invalid(
+                "the buffer is read-only, but the call writes to it: JAX arrays are immutable, so they can be \
+                 only inputs; take the result in a NumPy array, as with `out=numpy.empty_like(x)`",
+            ))
         } else {
             Err(invalid("the buffer is read-only, but the call writes to it"))
         }

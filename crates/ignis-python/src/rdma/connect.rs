@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 use super::queues::{QueuePair, wait_interruptibly};
 use super::{parse_address, parse_port};
+use crate::arguments::argument;
 use crate::error::{Raise, misuse};
 use crate::lock;
 use crate::waiting::{cancellably, duration};
@@ -30,9 +31,9 @@ impl Connector {
         &self,
         py: Python<'_>,
         queue_pair: &QueuePair,
-        peer: (String, i64),
+        #[pyo3(from_py_with = argument)] peer: (String, i64),
         private_data: &[u8],
-        timeout: f64,
+        #[pyo3(from_py_with = argument)] timeout: f64,
     ) -> PyResult<Vec<u8>> {
         let (peer, timeout) =
             (SocketAddr::new(parse_address(&peer.0)?, parse_port(peer.1)?), duration(timeout)?);
@@ -62,7 +63,11 @@ impl Listener {
 impl Listener {
     /// Waits for a peer to connect.
     #[pyo3(signature = (timeout=600.0))]
-    fn next_request(&self, py: Python<'_>, timeout: f64) -> PyResult<ConnectionRequest> {
+    fn next_request(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = argument)] timeout: f64,
+    ) -> PyResult<ConnectionRequest> {
         let wait = |slice| {
             let listener = lock(&self.listener).clone();
             listener.map(|listener| listener.next_request(slice)).transpose()

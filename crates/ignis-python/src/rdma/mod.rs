@@ -18,6 +18,7 @@ pub use self::connect::{ConnectionRequest, Connector, Listener};
 pub use self::queues::{Completion, CompletionQueue, QueuePair, SharedReceiveQueue};
 use self::region::Registration;
 pub use self::region::{MemoryRegion, RemoteRegion, Slice};
+use crate::arguments::argument;
 use crate::error::{Raise, invalid};
 use crate::{fields, lock, natural};
 
@@ -60,7 +61,10 @@ fn describe<'py>(py: Python<'py>, info: &AdapterInfo) -> PyResult<Bound<'py, PyD
 }
 
 #[pyfunction]
-pub fn rdma_adapters<'py>(py: Python<'py>, provider: &str) -> PyResult<Vec<Bound<'py, PyDict>>> {
+pub fn rdma_adapters<'py>(
+    py: Python<'py>,
+    #[pyo3(from_py_with = argument)] provider: &str,
+) -> PyResult<Vec<Bound<'py, PyDict>>> {
     let found = py.detach(|| provider.parse::<Provider>()?.adapters()).map_err(rdma::Error::raise)?;
     found.iter().map(|info| describe(py, info)).collect()
 }
@@ -103,10 +107,10 @@ impl Adapter {
     #[pyo3(signature = (address=None, *, provider=None, device=None, nd_provider=None))]
     fn new(
         py: Python<'_>,
-        address: Option<&str>,
-        provider: Option<&str>,
-        device: Option<&str>,
-        nd_provider: Option<PathBuf>,
+        #[pyo3(from_py_with = argument)] address: Option<&str>,
+        #[pyo3(from_py_with = argument)] provider: Option<&str>,
+        #[pyo3(from_py_with = argument)] device: Option<&str>,
+        #[pyo3(from_py_with = argument)] nd_provider: Option<PathBuf>,
     ) -> PyResult<Self> {
         let mut builder = rdma::Adapter::builder();
         if let Some(address) = address {
@@ -205,7 +209,7 @@ impl Adapter {
         &self,
         buffer: &Bound<'_, PyAny>,
         size: Option<Bound<'_, PyAny>>,
-        flags: i64,
+        #[pyo3(from_py_with = argument)] flags: i64,
     ) -> PyResult<MemoryRegion> {
         let size = size.map(|size| natural("size", &size)).transpose()?;
         let region = MemoryRegion::new(&self.adapter, buffer, size, flags)?;
@@ -220,7 +224,7 @@ impl Adapter {
 
     /// Listens on the adapter's address. Port 0 takes a free one.
     #[pyo3(signature = (port=0))]
-    fn listen(&self, port: i64) -> PyResult<Listener> {
+    fn listen(&self, #[pyo3(from_py_with = argument)] port: i64) -> PyResult<Listener> {
         self.adapter.listen(parse_port(port)?).map(Listener::new).map_err(Raise::raise)
     }
 

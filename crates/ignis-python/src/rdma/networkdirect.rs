@@ -9,6 +9,7 @@ use ignis::rdma::networkdirect;
 use pyo3::prelude::*;
 
 use super::{Adapter, parse_address};
+use crate::arguments::argument;
 use crate::error::{Raise, invalid, rdma_exception};
 
 #[pyfunction]
@@ -17,7 +18,7 @@ pub fn nd_load_error(py: Python<'_>) -> Option<String> {
 }
 
 #[pyfunction]
-pub fn nd_startup(py: Python<'_>, dll: Option<PathBuf>) -> PyResult<()> {
+pub fn nd_startup(py: Python<'_>, #[pyo3(from_py_with = argument)] dll: Option<PathBuf>) -> PyResult<()> {
     py.detach(|| dll.map_or_else(networkdirect::startup, networkdirect::startup_with)).map_err(Raise::raise)
 }
 
@@ -33,13 +34,16 @@ pub fn nd_query_address_list(py: Python<'_>) -> PyResult<Vec<String>> {
 }
 
 #[pyfunction]
-pub fn nd_open_adapter(py: Python<'_>, address: &str) -> PyResult<Adapter> {
+pub fn nd_open_adapter(py: Python<'_>, #[pyo3(from_py_with = argument)] address: &str) -> PyResult<Adapter> {
     let address = parse_address(address)?;
     py.detach(|| networkdirect::open_adapter(address)).map(Adapter::from).map_err(Raise::raise)
 }
 
 #[pyfunction]
-pub fn nd_check_status(status: &Bound<'_, PyAny>, context: &str) -> PyResult<u32> {
+pub fn nd_check_status(
+    status: &Bound<'_, PyAny>,
+    #[pyo3(from_py_with = argument)] context: &str,
+) -> PyResult<u32> {
     // ctypes gives an `HRESULT` as a signed number.
     let bits = status.extract::<u32>().or_else(|_| status.extract::<i32>().map(i32::cast_unsigned));
     let bits =

@@ -9,6 +9,7 @@ use ignis::rdma::{self, Buffers, ErrorKind, Request};
 use pyo3::prelude::*;
 
 use super::region::{MemoryRegion, RemoteRegion, Slice};
+use crate::arguments::argument;
 use crate::error::{Raise, exception, invalid};
 use crate::view::View;
 use crate::waiting::{duration, in_slices};
@@ -103,7 +104,7 @@ impl CompletionQueue {
 
     /// Waits for the next completion.
     #[pyo3(signature = (timeout=600.0))]
-    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Completion> {
+    fn wait(&self, py: Python<'_>, #[pyo3(from_py_with = argument)] timeout: f64) -> PyResult<Completion> {
         wait_interruptibly(py, timeout, "completion", |slice| self.0.wait(slice)).map(Completion::from)
     }
 }
@@ -144,13 +145,18 @@ impl QueuePair {
 impl QueuePair {
     /// Posts memory for the peer's next send.
     #[pyo3(signature = (memory, id=0))]
-    fn receive(&self, memory: &Bound<'_, PyAny>, id: u64) -> PyResult<()> {
+    fn receive(&self, memory: &Bound<'_, PyAny>, #[pyo3(from_py_with = argument)] id: u64) -> PyResult<()> {
         self.0.receive(lend(memory)?, id).map_err(|refused| refused.error.raise())
     }
 
     /// Sends into the peer's next receive. A few `bytes` need no registration.
     #[pyo3(signature = (memory, id=0))]
-    fn send(&self, py: Python<'_>, memory: &Bound<'_, PyAny>, id: u64) -> PyResult<()> {
+    fn send(
+        &self,
+        py: Python<'_>,
+        memory: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = argument)] id: u64,
+    ) -> PyResult<()> {
         if memory.is_instance_of::<pyo3::types::PyBytes>() {
             return self.post(py, Request::send_inline(View::of_buffer(memory)?.as_slice()), id);
         }
@@ -164,8 +170,8 @@ impl QueuePair {
         py: Python<'_>,
         memory: &Bound<'_, PyAny>,
         remote: &RemoteRegion,
-        id: u64,
-        immediate: Option<u32>,
+        #[pyo3(from_py_with = argument)] id: u64,
+        #[pyo3(from_py_with = argument)] immediate: Option<u32>,
     ) -> PyResult<()> {
         let request = Request::write(lend(memory)?, remote.0);
         self.post(py, if let Some(value) = immediate { request.immediate(value) } else { request }, id)
@@ -178,7 +184,7 @@ impl QueuePair {
         py: Python<'_>,
         memory: &Bound<'_, PyAny>,
         remote: &RemoteRegion,
-        id: u64,
+        #[pyo3(from_py_with = argument)] id: u64,
     ) -> PyResult<()> {
         self.post(py, Request::read(lend(memory)?, remote.0), id)
     }
@@ -234,7 +240,7 @@ impl SharedReceiveQueue {
 
     /// Posts memory for the next send on any of the queue pairs.
     #[pyo3(signature = (memory, id=0))]
-    fn receive(&self, memory: &Bound<'_, PyAny>, id: u64) -> PyResult<()> {
+    fn receive(&self, memory: &Bound<'_, PyAny>, #[pyo3(from_py_with = argument)] id: u64) -> PyResult<()> {
         self.0.receive(lend(memory)?, id).map_err(|refused| refused.error.raise())
     }
 

@@ -8,6 +8,7 @@ use ignis_os::fork::ForkSafe;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+use crate::arguments::argument;
 use crate::error::{Raise, invalid, misuse};
 use crate::memory::part;
 use crate::view::View;
@@ -120,7 +121,8 @@ impl MemoryRegion {
             return Ok(());
         }
         sweep_abandoned();
-        let view = View::of(self.buffer.bind(py), 0)?.for_writing()?;
+        let buffer = self.buffer.bind(py);
+        let view = View::of(buffer, 0)?.for_writing(buffer)?;
         if view.on_gpu {
             return Err(invalid("the buffer is on a GPU; only host memory can be registered from Python"));
         }
@@ -202,7 +204,11 @@ pub struct RemoteRegion(pub rdma::RemoteRegion);
 #[pymethods]
 impl RemoteRegion {
     #[new]
-    fn new(address: u64, token: u32, size: u64) -> Self {
+    fn new(
+        #[pyo3(from_py_with = argument)] address: u64,
+        #[pyo3(from_py_with = argument)] token: u32,
+        #[pyo3(from_py_with = argument)] size: u64,
+    ) -> Self {
         Self(rdma::RemoteRegion::new(address, token, size))
     }
 

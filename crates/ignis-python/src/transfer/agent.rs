@@ -16,12 +16,13 @@ use pyo3::types::{PyDict, PyType};
 
 use super::handle::{Dropped, Transfer};
 use super::region::{Region, Registration};
-use super::wakeups::{Wakeups, Watchers};
-use super::{awaiting, name_of, parse_access, pieces};
+use super::{name_of, parse_access, pieces};
+use crate::arguments::argument;
 use crate::builder::Builder;
 use crate::error::{Raise, exception};
 use crate::view::View;
 use crate::waiting::{duration, in_slices};
+use crate::wakeups::{Wakeups, Watchers, awaiting};
 
 /// A transfer of host memory within both limits is started with the GIL held. Another thread that took the GIL
 /// meanwhile could keep it for milliseconds.
@@ -86,7 +87,11 @@ fn to_python(py: Python<'_>, note: ignis::Result<Notification>) -> PyResult<Boun
 impl Agent {
     #[new]
     #[pyo3(signature = (name=None, **settings))]
-    fn new(py: Python<'_>, name: Option<&str>, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        #[pyo3(from_py_with = argument)] name: Option<&str>,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Self> {
         let builder = py.get_type::<Builder>().call((), settings)?.cast_into::<Builder>()?;
         let options = &builder.get().0;
         let agent = py.detach(|| options.agent(name.unwrap_or_default())).map_err(Raise::raise)?;
@@ -105,7 +110,11 @@ impl Agent {
     /// `access` is what peers may do: "read", "write", "read_write", or "local" for nothing. For GPU memory this
     /// first waits for the work that is queued on that GPU.
     #[pyo3(signature = (array, access="read"))]
-    fn register(this: &Bound<'_, Self>, array: &Bound<'_, PyAny>, access: &str) -> PyResult<Region> {
+    fn register(
+        this: &Bound<'_, Self>,
+        array: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = argument)] access: &str,
+    ) -> PyResult<Region> {
         this.get().sweep();
         let registration = Registration::new(&this.get().agent, array, parse_access(access)?)?;
         Ok(Region { registration: Arc::new(registration), _agent: this.clone().unbind() })
@@ -164,7 +173,11 @@ impl Agent {
 
     /// The oldest note that a peer has left. It raises `TimedOutError` if none comes within `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
-    fn next_notification<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
+    fn next_notification<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         self.sweep();
         let limit = timeout.map_or(Ok(Duration::MAX), duration)?;
         let attempt = |slice| match self.agent.next_notification(slice) {

@@ -13,12 +13,12 @@ use ignis::transfer::{self, Path};
 use pyo3::prelude::*;
 
 use super::agent::Agent;
-use super::awaiting;
 use super::region::Registration;
-use super::wakeups::{Queue, Wakeups, Watchers};
+use crate::arguments::argument;
 use crate::error::{Raise, exception};
 use crate::lock;
 use crate::waiting::{duration, in_slices};
+use crate::wakeups::{Queue, Wakeups, Watchers, awaiting};
 
 /// A read or a write, which moves without being waited for. Dropping it lets it run on.
 ///
@@ -73,7 +73,11 @@ impl Transfer {
     ///
     /// If `timeout` seconds pass first, it raises `TimedOutError` and the transfer runs on. So it does after Ctrl-C.
     #[pyo3(signature = (timeout=None))]
-    pub fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<String> {
+    pub fn wait(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> PyResult<String> {
         let limit = timeout.map_or(Ok(Duration::MAX), duration)?;
         if self.is_small && self.transfer.is_done() {
             return self.conclude(self.transfer.wait());

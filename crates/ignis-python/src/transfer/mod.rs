@@ -6,7 +6,6 @@ mod agent;
 mod handle;
 mod pieces;
 mod region;
-mod wakeups;
 
 use ignis::transfer::{Access, LONGEST_NOTE, MOST_PEERS, MOST_PIECES, MOST_REGIONS, MOST_WAITING_NOTES};
 use pyo3::prelude::*;
@@ -25,7 +24,6 @@ pub fn export(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<handle::Transfer>()?;
     module.add_class::<region::Region>()?;
     module.add_class::<region::Claim>()?;
-    module.add_class::<wakeups::Wakeups>()?;
     // `ignis.rdma` has a class of the same name.
     module.add("TransferRemoteRegion", module.py().get_type::<agent::RemoteRegion>())?;
     module.add("MOST_PIECES", MOST_PIECES)?;
@@ -47,14 +45,4 @@ fn parse_access(text: &str) -> PyResult<Access> {
 
 fn name_of(access: Access) -> &'static str {
     ACCESSES.into_iter().find(|&(_, known)| known == access).expect("every access has a name").0
-}
-
-/// A function of `ignis._awaiting`. That imports asyncio, so it is loaded only when something is awaited.
-fn awaiting<'py>(py: Python<'py>, function: &str) -> PyResult<Bound<'py, PyAny>> {
-    py.import("ignis._awaiting")?.getattr(function)
-}
-
-/// A function of `ignis._arrays`, which knows the ways of NumPy and PyTorch.
-fn through_arrays<'py>(function: &str, object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    object.py().import("ignis._arrays")?.call_method1(function, (object,))
 }

@@ -6,9 +6,9 @@ use ignis::transfer::{MOST_PIECES, Piece};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
-use super::through_arrays;
+use crate::arguments::refused;
 use crate::error::invalid;
-use crate::view::Exported;
+use crate::view::{Exported, through_arrays};
 
 const COLUMNS: [&str; 3] = ["local offset", "remote offset", "length"];
 const ROWS: &str = "give rows of (local offset, remote offset, length)";
@@ -16,6 +16,10 @@ const ROWS: &str = "give rows of (local offset, remote offset, length)";
 const MOST_ROWS_WITH_GIL: usize = 4096;
 
 pub fn read(pieces: &Bound<'_, PyAny>) -> PyResult<Vec<Piece>> {
+    of_any(pieces).map_err(|error| refused(pieces.py(), "the pieces", error))
+}
+
+fn of_any(pieces: &Bound<'_, PyAny>) -> PyResult<Vec<Piece>> {
     if let Some(array) = exported(pieces) {
         return of_array(pieces.py(), &array);
     } else if pieces.is_instance_of::<PyList>() || pieces.is_instance_of::<PyTuple>() {

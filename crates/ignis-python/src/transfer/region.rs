@@ -8,10 +8,10 @@ use ignis::transfer::{self, Access, RawMemory};
 use pyo3::prelude::*;
 
 use super::agent::Agent;
-use super::{name_of, through_arrays};
+use super::name_of;
 use crate::cuda::DeviceMemory;
 use crate::error::{Raise, misuse};
-use crate::view::View;
+use crate::view::{View, through_arrays};
 use crate::{lock, natural};
 
 type Owner = Box<dyn Any + Send + Sync>;

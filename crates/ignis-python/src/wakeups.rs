@@ -84,3 +84,8 @@ impl Wakeups {
         self.0.take()
     }
 }
+
+/// A function of `ignis._awaiting`. That imports asyncio, so it is loaded only when something is awaited.
+pub fn awaiting<'py>(py: Python<'py>, function: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("ignis._awaiting")?.getattr(function)
+}
