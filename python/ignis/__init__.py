@@ -16,21 +16,26 @@ from ._errors import (
     InvalidTicketError,
     MismatchError,
     NoMajorityError,
+    ObjectError,
     OutOfBoundsError,
     PeerLostError,
     RankLostError,
     RdmaError,
     ResourceError,
     RevokedError,
+    SpawnError,
     TimedOutError,
     UnreachableError,
     UsageError,
 )
 from ._native import VERSION as __version__
 from ._native import Pending, PinnedMemory, Registration, SharedMemory
+from ._objects import MOST_OBJECT_BYTES
 from ._registration import register
+from ._spawn import spawn
 
 __all__ = [
+    "MOST_OBJECT_BYTES",
     "AbortedError",
     "AccessDeniedError",
     "CancelledError",
@@ -42,6 +47,7 @@ __all__ = [
     "InvalidTicketError",
     "MismatchError",
     "NoMajorityError",
+    "ObjectError",
     "OutOfBoundsError",
     "PeerLostError",
     "Pending",
@@ -54,6 +60,7 @@ __all__ = [
     "Settings",
     "SharedMemory",
     "Shrunk",
+    "SpawnError",
     "TimedOutError",
     "UnreachableError",
     "UsageError",
@@ -61,6 +68,7 @@ __all__ = [
     "cuda",
     "rdma",
     "register",
+    "spawn",
     "transfer",
     "unique_id",
 ]

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from os import PathLike
-from typing import NamedTuple, Self, TypedDict, Unpack
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
-from ._calls import Buffer, Calls, Message, Starter
+from ._calls import Buffer, Calls, Message, Op, Starter
 from ._errors import Error
 from ._native import Builder, NativeComm
+from ._objects import ObjectCollectives
+from ._scalars import all_reduce_scalar
 
 
 class Settings(TypedDict, total=False):
@@ -93,7 +95,7 @@ class _Base(Calls[None]):
         return f"<{type(self).__name__}: rank {self.rank} of {self.size}>"
 
 
-class Communicator(_Base):
+class Communicator(_Base, ObjectCollectives):
     """One rank's end of a group of ranks. `start` has the non-blocking form of each call.
 
     A call releases the GIL. Ctrl-C ends it, and fails the communicator on every rank.
@@ -126,6 +128,14 @@ class Communicator(_Base):
         """This rank's last calls, oldest first."""
         return self._comm.recent_calls()
 
+    def all_reduce_scalar(self, value: Any, op: Op = "sum", *, timeout: float | None = None) -> Any:
+        """Reduces one number from each rank, and returns the same Python number on all.
+
+        It takes a bool, an int, a float, a complex, or a NumPy scalar, array or tensor of one element.
+        Types mix as in Python's arithmetic, and integers are exact.
+        """
+        return all_reduce_scalar(self, value, op, timeout)
+
     def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> None:
         """Returns when the buffer may be reused, which may be only once the peer has received it."""
         self._messages([(buffer, to, tag)], (), timeout).wait()
@@ -156,7 +166,7 @@ class Communicator(_Base):
 
         Without `exclude` it fails this communicator, if nothing else has.
         """
-        comm, new_ranks, completed_calls = self._comm.shrink(list(exclude), allow_minority)
+        comm, new_ranks, completed_calls = self._comm.shrink(exclude, allow_minority)
         return Shrunk(Communicator(comm), new_ranks, completed_calls)
 
     def grow(self, id: str | None, size: int) -> "Communicator":

@@ -48,3 +48,9 @@ def test_the_int8_example_reaches_the_uncompressed_loss() -> None:
     (before, exact), (_, compressed) = [map(float, it) for it in re.findall(r"loss (\S+) -> (\S+)", output)]
     assert exact < before / 20
     assert compressed != exact and compressed == pytest.approx(exact, rel=0.02)
+
+
+def test_the_k_means_example_finds_the_centres() -> None:
+    output = run(sys.executable, EXAMPLE.with_name("k_means.py")).stdout
+    found = [float(it) for centre in re.findall(r"centre at (\S+) (\S+)", output) for it in centre]
+    assert found == pytest.approx([-4, 0, 0, 5, 4, 1], abs=0.1)
