@@ -56,7 +56,7 @@ pub mod harness;
 #[doc(hidden)]
 pub mod raw;
 
-pub use api::buffer::{Buffer, BufferMut, Buffers, OwnedBuffer, OwnedBuffers};
+pub use api::buffer::{Buffer, BufferMut, Buffers, Data, DataMut, OwnedBuffer, OwnedBuffers, OwnedData};
 pub use api::builder::Builder;
 pub use api::communicator::{AbortHandle, Communicator, Shrunk};
 pub use api::messages::Group;
@@ -69,10 +69,11 @@ pub use base::failed::Failed;
 use base::lock;
 pub use bootstrap::UniqueId;
 pub use half::{bf16, f16};
-pub use ignis_reduce::{DataType, Element, Op};
+pub use ignis_reduce::{DataType, Element, Located, Op, Plain};
 pub use model::compression::Compression;
 pub use model::message::{Received, Source, Tag};
 pub use model::recorder::CallRecord;
+pub use num_complex::Complex;
 pub use runtime::ShrinkOptions;
 pub use transport::kind::{LinkKind, Transport};
 
@@ -81,6 +82,8 @@ pub mod memory {
     pub use ignis_memory::{
         Error, PinnedMemory, PinnedPool, Pinning, PooledMemory, RegisteredMemory, Result, SharedMemory,
     };
+
+    pub use crate::api::typed_memory::TypedMemory;
 }
 
 /// GPU memory, sharing it between processes, and collectives on it. See [`Communicator::for_device`].

@@ -26,8 +26,16 @@ pub fn modelled_times(
     ranks_per_host: usize,
 ) -> Vec<(String, f64)> {
     let (data_type, blocks) = (DataType::F32, Blocks::Even(count));
-    let request =
-        Request { collective, data_type, op: Op::Sum, root: 0, blocks, compression: None, in_place: false };
+    let request = Request {
+        collective,
+        data_type,
+        pair: None,
+        op: Op::Sum,
+        root: 0,
+        blocks,
+        compression: None,
+        in_place: false,
+    };
     let topology = Topology::uniform(hosts, ranks_per_host);
     algorithm::candidates(&request, &topology).map(|(plan, time)| (plan.name().into(), time)).collect()
 }

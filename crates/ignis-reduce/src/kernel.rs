@@ -6,7 +6,7 @@ use crate::arithmetic::{And, Combine, Max, Min, Number, Or, Product, Sum, Xor};
 use crate::float8::{E4M3, E5M2};
 use crate::instructions::{Baseline, InstructionSet, Instructions, finish_streaming, prefetch};
 use crate::storage::{Stored, each};
-use crate::{DataType, Op, float_mode};
+use crate::{DataType, Op, Pair, float_mode};
 
 pub(crate) const LINE: usize = 64;
 const FEW: usize = 8;
@@ -118,6 +118,18 @@ impl Kernel {
             DataType::F8E5M2 => float!(E5M2, 64),
         };
         set.is_available().then_some(Self { function, few, averages: op == Op::Avg })
+    }
+
+    /// The kernel for pairs whose number is a `data_type`, or `None` if the operator does not apply to them.
+    pub fn for_pairs(pair: Pair, data_type: DataType, op: Op) -> Option<Self> {
+        pair.kernel(data_type, op)
+    }
+
+    /// A kernel that is compiled only for the baseline instructions.
+    pub(crate) fn portable<T: Stored, C: Combine<T::Wide>>() -> Self {
+        // SAFETY: `run` calls this only with a fold that has an operand and is valid for `count` elements.
+        let function = |fold: &Fold<'_>| unsafe { fold_edge::<T, C>(fold, 0, fold.count) };
+        Self { function, few: fold_edge::<T, C>, averages: false }
     }
 
     /// Runs a fold.

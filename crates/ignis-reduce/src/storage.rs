@@ -123,12 +123,12 @@ fn same<T>(value: T) -> T {
 }
 
 #[inline(always)]
-fn canonical_f32(value: f32) -> f32 {
+pub fn canonical_f32(value: f32) -> f32 {
     f32::from_bits(if value.is_nan() { 0x7fc0_0000 } else { value.to_bits() })
 }
 
 #[inline(always)]
-fn canonical_f64(value: f64) -> f64 {
+pub fn canonical_f64(value: f64) -> f64 {
     f64::from_bits(if value.is_nan() { 0x7ff8 << 48 } else { value.to_bits() })
 }
 

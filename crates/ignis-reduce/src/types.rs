@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 use strum::Display;
 
+use crate::Plain;
 use crate::float8::{E4M3, E5M2};
 
 /// The type of a buffer's elements.
@@ -126,8 +127,10 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A Rust type that collectives carry. Every bit pattern is a valid value. This trait is sealed.
-pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
+/// An integer or a float, which every kind of memory can hold. Every bit pattern is a valid value. This trait is sealed.
+///
+/// Calls on host memory also take the other [`Plain`] types.
+pub trait Element: sealed::Sealed + Plain + Copy + Default + Send + Sync + 'static {
     /// The type, as a value.
     const DATA_TYPE: DataType;
 }
@@ -143,6 +146,10 @@ macro_rules! elements {
 
 elements!(i8: I8, u8: U8, i16: I16, u16: U16, i32: I32, u32: U32, i64: I64, u64: U64);
 elements!(f16: F16, bf16: Bf16, f32: F32, f64: F64);
+#[cfg(target_pointer_width = "64")]
+elements!(isize: I64, usize: U64);
+#[cfg(target_pointer_width = "32")]
+elements!(isize: I32, usize: U32);
 
 #[cfg(test)]
 mod tests {

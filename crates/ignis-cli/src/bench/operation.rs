@@ -34,7 +34,12 @@ impl Operation {
     pub const BARRIER: Self = Self::Collective(Barrier);
 
     pub fn all() -> Vec<Self> {
-        Collective::ALL.into_iter().map(Self::Collective).chain([Self::SendReceive]).collect()
+        Collective::ALL
+            .into_iter()
+            .filter(|it| !it.scans())
+            .map(Self::Collective)
+            .chain([Self::SendReceive])
+            .collect()
     }
 
     pub fn reduces(self) -> bool {
@@ -74,6 +79,7 @@ impl Operation {
             Self::Collective(Scatter) => (ranks, from(root, rank), [0, rank]),
             Self::Collective(AllToAll) => (ranks, from_each(rank), [0, 0]),
             Self::Collective(Barrier) => (0, Vec::new(), [0, 0]),
+            Self::Collective(Scan | ExclusiveScan) => unreachable!("`all` offers no scan"),
             Self::SendReceive => (1, from((rank + ranks - 1) % ranks, 0), [0, 0]),
         };
         Part { input_blocks, output, in_place }

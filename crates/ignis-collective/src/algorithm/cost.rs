@@ -67,7 +67,7 @@ impl<'a> Model<'a> {
         let needs_rank_order = collective.reduces() && topology.serial && op.depends_on_order(data_type);
         // On one host the choice cannot change the result, so there it may depend on the processors.
         let oversubscription = if topology.one_host { topology.places[0].oversubscription } else { 1 };
-        let (element_size, partial_size) = (data_type.size(), data_type.partial_size());
+        let (element_size, partial_size) = (request.element_size(), request.partial_size());
         Self {
             topology,
             local,

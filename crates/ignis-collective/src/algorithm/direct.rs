@@ -1,6 +1,6 @@
 //! One round, in which data goes straight to each rank that needs it. Reductions are in rank order.
 
-use super::{Algorithm, Area, Collective, Estimate, Model, RankView, Schedule, Span};
+use super::{Algorithm, Area, Collective, Estimate, Model, RankView, Schedule, Span, scan};
 use crate::transport::ZeroCopy;
 
 pub(super) struct Direct;
@@ -15,7 +15,9 @@ impl Algorithm for Direct {
         let in_chunks = model.is_even && model.topology.domains.len() == 1 && model.local.prefers_chunks;
         let exchanged_len = if in_chunks { model.chunk_len() } else { usize::MAX };
         let (max_len, time) = match model.collective {
-            AllReduce | Barrier => (usize::MAX, model.all_to_all(model.bytes) + model.reduction(model.bytes)),
+            AllReduce | Barrier | Scan | ExclusiveScan => {
+                (usize::MAX, model.all_to_all(model.bytes) + model.reduction(model.bytes))
+            }
             AllGather | ReduceScatter | AllToAll => (exchanged_len, model.all_to_all(model.bytes)),
             Reduce | Gather | Scatter => (usize::MAX, model.one_to_all(model.bytes)),
             Broadcast => return None,
@@ -36,6 +38,7 @@ impl Algorithm for Direct {
                 let into = Span { len: input_block(view.rank).len, ..view.output() };
                 reduce_parts(view, schedule, input_block, into);
             }
+            Scan | ExclusiveScan => scan::direct(view, schedule),
             Reduce => reduce(view, schedule, root),
             AllGather | AllToAll => exchange(view, schedule, |_, _| true),
             Gather => exchange(view, schedule, |_, to| to == root),

@@ -17,6 +17,7 @@ mod recursive_halving;
 mod reduce_broadcast;
 mod reduce_scatter_gather;
 mod ring;
+mod scan;
 mod schedule;
 mod shared_buffer;
 #[cfg(test)]
@@ -56,6 +57,8 @@ const ALGORITHMS: &[&dyn Algorithm] = &[
     &recursive_halving::RECURSIVE_HALVING,
     &ring::HIERARCHICAL_RING,
     &bruck::Bruck,
+    &scan::Sliced,
+    &scan::RecursiveDoubling,
     #[cfg(test)]
     &toy::Relay,
 ];

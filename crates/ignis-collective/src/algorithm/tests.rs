@@ -26,6 +26,9 @@ struct Rank {
     received: Vec<bool>,
     /// The sends of this round, as they were when it began.
     offered: Vec<Vec<Terms>>,
+    /// The ranks that this one knows to have made the call, now and when its round began.
+    known: BTreeSet<usize>,
+    known_in_round: BTreeSet<usize>,
 }
 
 impl Rank {
@@ -33,14 +36,14 @@ impl Rank {
         use Collective::*;
         let (own, all) = (request.blocks.of(rank, false), request.blocks.of(size - 1, false).end);
         let (input_len, offsets) = match request.collective {
-            AllReduce | Barrier | Reduce | Broadcast => (own.len(), [0, 0]),
+            AllReduce | Barrier | Reduce | Broadcast | Scan | ExclusiveScan => (own.len(), [0, 0]),
             AllGather | Gather => (own.len(), [own.start, 0]),
             ReduceScatter | Scatter => (all, [0, own.start]),
             AllToAll => (all, [0, 0]),
         };
         let [input, output] = if request.in_place { offsets } else { [0, 1 << 20] };
         let memory = (0..input_len).map(|index| (input + index, vec![(rank, index)])).collect();
-        Self { memory, starts: [input, output, 2 << 20, 3 << 20], ..Self::default() }
+        Self { memory, starts: [input, output, 2 << 20, 3 << 20], known: [rank].into(), ..Self::default() }
     }
 
     fn addresses(&self, span: Span) -> Range<usize> {
@@ -124,6 +127,7 @@ impl Rank {
                 }
             }
         }
+        self.known_in_round = self.known.clone();
         self.offered = sends.iter().map(|send| self.read(send.from)).collect();
         (self.sent, self.received) = (vec![false; sends.len()], vec![false; receives.len()]);
     }
@@ -148,7 +152,7 @@ fn sources_of(conversion: Conversion) -> Vec<Span> {
     }
 }
 
-fn try_receive(ranks: &mut [Rank], me: usize, receive: &Receive) -> bool {
+fn try_receive(ranks: &mut [Rank], me: usize, receive: &Receive, scans: bool) -> bool {
     let operands = ranks[me].schedule.operands[receive.operands.clone()].to_vec();
     if operands
         .iter()
@@ -166,13 +170,21 @@ fn try_receive(ranks: &mut [Rank], me: usize, receive: &Receive) -> bool {
                 let from = sender.schedule.sends[sender.current().unwrap().sends][index].from;
                 assert_eq!(partial, from.area == Area::Partial, "the ends disagree on the width");
                 sender.sent[index] = true;
-                sender.offered[index].clone()
+                let (elements, known) = (sender.offered[index].clone(), sender.known_in_round.clone());
+                ranks[me].known.extend(known);
+                elements
             }
         };
+        let is_partial = matches!(
+            operand,
+            Operand::Own(Span { area: Area::Partial, .. }) | Operand::Peer { partial: true, .. }
+        );
+        let is_rounded = receive.reduces && !is_partial && elements.iter().any(|terms| terms.len() > 1);
+        assert!(!is_rounded, "a rounded result was reduced again");
         assert_eq!(elements.len(), result.len(), "the ends disagree on the length");
         result.iter_mut().zip(elements).for_each(|(terms, more)| terms.extend(more));
     }
-    if receive.reduces && receive.into.area != Area::Partial {
+    if receive.reduces && receive.into.area != Area::Partial && !scans {
         assert!(result.iter().all(|terms| terms.len() == ranks.len()), "a reduction was rounded early");
     }
     let addresses = ranks[me].addresses(receive.into);
@@ -182,7 +194,7 @@ fn try_receive(ranks: &mut [Rank], me: usize, receive: &Receive) -> bool {
 
 /// Each rank has its own request, because ranks may differ in whether they work in place.
 fn run(plan: Plan, requests: &[Request], planner: &Planner) -> Vec<Rank> {
-    let size = requests.len();
+    let (size, scans) = (requests.len(), requests[0].collective.scans());
     let mut ranks: Vec<Rank> = (0..size).map(|rank| Rank::new(&requests[rank], rank, size)).collect();
     let mut moved = true;
     while std::mem::take(&mut moved) {
@@ -198,7 +210,7 @@ fn run(plan: Plan, requests: &[Request], planner: &Planner) -> Vec<Rank> {
                 Some(round) => {
                     for (index, receive) in rank.schedule.receives[round.receives].to_vec().iter().enumerate()
                     {
-                        if !ranks[me].received[index] && try_receive(&mut ranks, me, receive) {
+                        if !ranks[me].received[index] && try_receive(&mut ranks, me, receive, scans) {
                             (ranks[me].received[index], moved) = (true, true);
                         }
                     }
@@ -218,6 +230,11 @@ fn expected(request: &Request, size: usize, count: usize, rank: usize) -> Vec<Te
     let sum = |index| (0..size).map(|from| (from, index)).collect();
     match request.collective {
         Collective::AllReduce | Collective::Barrier => (0..count).map(sum).collect(),
+        Collective::Scan => (0..count).map(|index| (0..=rank).map(|from| (from, index)).collect()).collect(),
+        // The engine fills rank 0's output.
+        Collective::ExclusiveScan => {
+            (0..count * rank.min(1)).map(|index| (0..rank).map(|from| (from, index)).collect()).collect()
+        }
         Collective::Reduce => (0..count * is_root).map(sum).collect(),
         Collective::ReduceScatter => (rank * count..(rank + 1) * count).map(sum).collect(),
         Collective::Broadcast => (0..count).map(|index| vec![(root, index)]).collect(),
@@ -238,6 +255,7 @@ fn request(collective: Collective, root: usize, count: usize) -> Request {
     Request {
         collective,
         data_type: DataType::Bf16,
+        pair: None,
         op: Op::Sum,
         root,
         blocks: Blocks::Even(count),
@@ -271,6 +289,12 @@ fn check_plan(mut plan: Plan, request: &Request, planner: &Planner, in_place: fn
             }
         }
         assert!(result == expected, "rank {me} is wrong: {case}, {:?}, {plan:?}", requests[me]);
+        let has_heard_all = request.collective.has_root() || rank.known.len() == size;
+        assert!(
+            has_heard_all,
+            "rank {me} may end before all have begun: {case}, {:?}, {plan:?}",
+            requests[me]
+        );
         let output = rank.addresses(Span::new(Area::Output, 0..expected.len()));
         for (address, input) in Rank::new(&requests[me], me, size).memory {
             let is_intact = output.contains(&address) || rank.memory[&address] == input;
@@ -335,7 +359,9 @@ fn small_calls_take_few_rounds_and_messages_on_many_hosts() {
     for (hosts, per_host) in [(64, 1), (100, 4), (512, 8)] {
         let (planner, mut schedule) =
             (planner(Topology::uniform(hosts, per_host), "auto"), Schedule::default());
-        for collective in [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, Barrier] {
+        for collective in
+            [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, Barrier, Scan, ExclusiveScan]
+        {
             let request = request(collective, 3, usize::from(collective != Barrier));
             for rank in [0, 3, hosts * per_host - 1] {
                 planner.write(&planner.choose(&request), &request, rank, 0, &mut schedule);

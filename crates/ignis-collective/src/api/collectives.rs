@@ -4,7 +4,7 @@ use ignis_reduce::Op;
 
 use super::buffer::sealed::Sides;
 use crate::cuda::{DeviceBuffers, DeviceCommunicator, Stream};
-use crate::dynamic::{Call, Collective, Counts, Work};
+use crate::dynamic::{Call, Collective, Counts, ElementType, Work};
 use crate::{Buffers, Communicator, Compression, Failed, OwnedBuffers, Pending, Result, Scope, Scoped};
 
 /// Each collective is described once, and gets all four forms. Its arguments are set on the [`Call`].
@@ -51,7 +51,7 @@ macro_rules! collectives {
 
 #[inline]
 fn describe<H, B: Sides<H>>(collective: Collective, buffers: &mut B) -> Call {
-    Call::new(collective, B::DATA_TYPE, buffers.regions())
+    Call::new(collective, ElementType::of::<B::Plain>(), buffers.regions())
 }
 
 fn uneven(counts: &[usize], receive_counts: &[usize]) -> Option<Box<Counts>> {
@@ -64,6 +64,16 @@ collectives! {
 
     /// Reduces all ranks' inputs into the root's output. The other ranks' outputs are not used.
     Reduce: reduce, start_reduce(op: Op, root: usize) { op: op, root: root }
+
+    /// Reduces the inputs of ranks 0 to `r`, element by element, into rank `r`'s output. It takes any operator but
+    /// [`Op::Avg`].
+    Scan: scan, start_scan(op: Op) { op: op }
+
+    /// A [`scan`](Self::scan) that leaves out each rank's own input.
+    ///
+    /// Rank 0 gets the operator's identity: 0 for `Sum`, `Or` and `Xor`, 1 for `Product`, all ones for `And`, and the
+    /// type's highest value for `Min` and its lowest for `Max`. For floats, those are the infinities.
+    ExclusiveScan: exclusive_scan, start_exclusive_scan(op: Op) { op: op }
 
     /// Copies the root's input to every rank's output. The other ranks' inputs are not used.
     Broadcast: broadcast, start_broadcast(root: usize) { root: root }

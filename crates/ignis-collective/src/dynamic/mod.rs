@@ -29,7 +29,7 @@ impl Collective {
     #[inline]
     pub fn blocks(self, size: usize) -> [usize; 2] {
         match self {
-            Self::AllReduce | Self::Reduce | Self::Broadcast => [1, 1],
+            Self::AllReduce | Self::Reduce | Self::Broadcast | Self::Scan | Self::ExclusiveScan => [1, 1],
             Self::AllGather | Self::Gather => [1, size],
             Self::ReduceScatter | Self::Scatter => [size, 1],
             Self::AllToAll => [size, size],
@@ -41,6 +41,7 @@ impl Collective {
     pub fn writes(self, is_root: bool, in_place: bool) -> bool {
         match self {
             Self::AllReduce | Self::AllGather | Self::ReduceScatter | Self::AllToAll => true,
+            Self::Scan | Self::ExclusiveScan => true,
             Self::Reduce | Self::Gather => is_root,
             Self::Broadcast | Self::Scatter => !(is_root && in_place),
             Self::Barrier => false,

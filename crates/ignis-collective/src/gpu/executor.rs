@@ -232,6 +232,12 @@ impl DeviceExecutor {
             )));
         }
         let mut call = call.check(rank, size)?;
+        if call.request.pair.is_some() {
+            let (op, element) = (call.request.op, call.element);
+            return Err(invalid(format!(
+                "the {op} of {element} is for host memory, not GPU memory; copy the buffer to the host"
+            )));
+        }
         let (data_type, mut factor) = (call.request.data_type, call.factor.map(Factor::Value));
         let is_one_buffer = (call.input.start, call.input.bytes) == (call.output.start, call.output.bytes);
         if !is_one_buffer {

@@ -117,6 +117,7 @@ pub struct Call {
 /// A collective that may run.
 pub(crate) struct Checked {
     pub signature: Signature,
+    pub element: ElementType,
     pub request: Request,
     pub input: Region,
     pub output: Region,
@@ -163,7 +164,9 @@ impl Call {
     fn shares(&self, rank: usize) -> (Share, Share) {
         let at_root = |share| if rank == self.root { share } else { Share::Nothing };
         match self.collective {
-            Collective::AllReduce | Collective::Barrier => (Share::Own, Share::Own),
+            Collective::AllReduce | Collective::Barrier | Collective::Scan | Collective::ExclusiveScan => {
+                (Share::Own, Share::Own)
+            }
             Collective::Reduce => (Share::Own, at_root(Share::Own)),
             Collective::Broadcast => (at_root(Share::Own), Share::Own),
             Collective::AllGather => (Share::Own, Share::Whole),
@@ -197,11 +200,18 @@ impl Call {
     #[inline]
     pub(crate) fn check(self, rank: usize, size: usize) -> Result<Checked> {
         let Self { collective, element, compression, .. } = self;
-        let data_type = element.carrier();
-        let op = if collective.reduces() { self.op } else { Op::Sum };
         let root = if collective.has_root() { check_rank("root", self.root, size)? } else { 0 };
-        if !op.supports(data_type) {
-            return Err(invalid(format!("{op} is for integers, not {element}")));
+        let (data_type, pair, op) = match collective.reduces() {
+            true => element.reduction(self.op).map_err(invalid)?,
+            false => (element.carrier(), None, Op::Sum),
+        };
+        if op == Op::Avg && collective.scans() {
+            return Err(invalid(format!(
+                "{collective} has no avg; use sum, and divide by the number of operands"
+            )));
+        }
+        if pair.is_some() && self.factor.is_some() {
+            return Err(invalid(format!("the {op} of {element} cannot be pre-multiplied")));
         }
         if let Some(compression) = compression {
             self.check_compression(compression)?;
@@ -210,7 +220,7 @@ impl Call {
         let has_blocks = !matches!(
             collective,
             Collective::AllReduce | Collective::Reduce | Collective::Broadcast | Collective::Barrier
-        );
+        ) && !collective.scans();
         let (given, share, name) = match (self.regions, shares) {
             (Regions::InPlace(buffer), _) => {
                 (buffer, if has_blocks { Share::Whole } else { Share::Own }, "buffer")
@@ -290,11 +300,15 @@ impl Call {
                 "an in-place all_to_all must receive from each rank as much as it sends there",
             ));
         }
-        let blocks = blocks.scaled(width >> data_type.size().trailing_zeros());
-        let count = if let Blocks::Even(count) = blocks { Some(count) } else { None };
+        // A signature counts carriers. So does a request, unless it reduces pairs.
+        let carriers = width >> element.carrier().size().trailing_zeros();
+        let count =
+            if let Blocks::Even(count) = blocks { Some(count.saturating_mul(carriers)) } else { None };
+        let blocks = if pair.is_some() { blocks } else { blocks.scaled(carriers) };
         Ok(Checked {
             signature: Signature::new(collective, element, op, root, count).with(compression),
-            request: Request { collective, data_type, op, root, blocks, compression, in_place },
+            element,
+            request: Request { collective, data_type, pair, op, root, blocks, compression, in_place },
             input,
             output,
             residual: self.residual,

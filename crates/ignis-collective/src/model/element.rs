@@ -4,8 +4,8 @@
 
 use std::fmt;
 
-use ignis_reduce::DataType;
-use ignis_reduce::DataType::{F8E4M3, F8E5M2, F16, F32, F64, U8};
+use ignis_reduce::DataType::{F8E4M3, F8E5M2, F16, F32, F64, U8, U64};
+use ignis_reduce::{DataType, Kind, Op, Pair, Plain};
 
 /// A [`DataType`], or a type of another language that is carried as several of those.
 ///
@@ -16,6 +16,8 @@ use ignis_reduce::DataType::{F8E4M3, F8E5M2, F16, F32, F64, U8};
 pub struct ElementType {
     code: u32,
     size: u32,
+    /// Whether the memory may hold only 0 and 1. Other ranks see an ordinary `bool`.
+    is_rust_bool: bool,
 }
 
 /// The rest is an index into `NAMES`.
@@ -29,7 +31,7 @@ const LARGE: u32 = 15;
 const REST: u32 = (1 << 26) - 1;
 
 /// Each type's name, the type that carries it, and its size.
-const NAMES: [(&str, DataType, u32); 28] = [
+const NAMES: [(&str, DataType, u32); LOCATED + DataType::ALL.len()] = [
     ("bool", U8, 1),
     ("complex32", F16, 4),
     ("complex64", F32, 8),
@@ -58,7 +60,21 @@ const NAMES: [(&str, DataType, u32); 28] = [
     ("split", U8, EXCHANGED),
     ("grow", U8, EXCHANGED),
     ("for_device", U8, EXCHANGED),
+    ("located i8", U64, 16),
+    ("located u8", U64, 16),
+    ("located i16", U64, 16),
+    ("located u16", U64, 16),
+    ("located i32", U64, 16),
+    ("located u32", U64, 16),
+    ("located i64", U64, 16),
+    ("located u64", U64, 16),
+    ("located f16", U64, 16),
+    ("located bf16", U64, 16),
+    ("located f32", U64, 16),
+    ("located f64", U64, 16),
 ];
+/// Where the located types start in `NAMES`. They are in the order of `DataType::ALL`.
+const LOCATED: usize = 28;
 
 /// What each rank contributes to the all-gather within a call that makes a communicator. That all-gather's element
 /// type has the call's name, so that ranks which make different calls get a mismatch that names them.
@@ -87,8 +103,83 @@ impl ElementType {
     /// NCCL's `ncclFloat8e5m2`.
     pub const FLOAT8_E5M2: Self = Self::listed(5);
 
+    const COMPLEX32: Self = Self::listed(1);
+    const COMPLEX64: Self = Self::listed(2);
+    const COMPLEX128: Self = Self::listed(3);
+
+    #[inline]
+    const fn new(code: u32, size: u32) -> Self {
+        Self { code, size, is_rust_bool: false }
+    }
+
+    #[inline]
     const fn listed(index: usize) -> Self {
-        Self { code: NAMED | (index as u32) << 4, size: NAMES[index].2 }
+        Self::new(NAMED | (index as u32) << 4, NAMES[index].2)
+    }
+
+    /// The type of a Rust slice's elements.
+    #[inline]
+    pub fn of<T: Plain>() -> Self {
+        match Kind::of::<T>() {
+            Kind::Number(data_type) => data_type.into(),
+            Kind::Bool => Self { is_rust_bool: true, ..Self::BOOL },
+            Kind::Complex(F32) => Self::COMPLEX64,
+            Kind::Complex(_) => Self::COMPLEX128,
+            Kind::Located(data_type) => Self::listed(LOCATED + data_type as usize),
+            Kind::Other(name) => Self::of_layout(without_modules(name).as_bytes(), size_of::<T>()),
+        }
+    }
+
+    /// A number with its location, which `Min` and `Max` keep. The 8-bit floats have no such type.
+    ///
+    /// It has 16 bytes: the number at offset 0, and the location as a `u64` at offset 8. The bytes between them are
+    /// ignored in an input, and are 0 in a result.
+    pub fn located(number: DataType) -> Option<Self> {
+        DataType::ALL.contains(&number).then(|| Self::listed(LOCATED + number as usize))
+    }
+
+    /// The type of the number, if this is a [`located`](Self::located) type.
+    pub fn located_number(self) -> Option<DataType> {
+        let index = (self.code as usize >> 4).checked_sub(LOCATED).filter(|_| self.code & 15 == NAMED)?;
+        DataType::ALL.get(index).copied()
+    }
+
+    /// Whether this is Rust's `bool`, for which a byte above 1 is undefined behaviour.
+    #[inline]
+    pub(crate) fn is_rust_bool(self) -> bool {
+        self.is_rust_bool
+    }
+
+    /// What the kernels run for `op` on this type, or else why the two do not go together.
+    #[inline]
+    pub(crate) fn reduction(self, op: Op) -> Result<(DataType, Option<Pair>, Op), String> {
+        let carrier = self.carrier();
+        if self != carrier.into() {
+            self.reduction_of_composite(op)
+        } else if op.supports(carrier) {
+            Ok((carrier, None, op))
+        } else {
+            Err(format!("{op} is for integers, not {self}"))
+        }
+    }
+
+    fn reduction_of_composite(self, op: Op) -> Result<(DataType, Option<Pair>, Op), String> {
+        let is_complex = [Self::COMPLEX32, Self::COMPLEX64, Self::COMPLEX128].contains(&self);
+        let refused = |remedy| Err(format!("{self} has no {op}; use {remedy}"));
+        match (op, self.located_number()) {
+            (Op::Min | Op::Max, Some(number)) => Ok((number, Some(Pair::Located), op)),
+            (_, Some(_)) => refused("min or max"),
+            // Python sends these as min and max too, so that ranks in both languages agree.
+            (Op::And | Op::Min, _) if self == Self::BOOL => Ok((U8, None, Op::Min)),
+            (Op::Or | Op::Max, _) if self == Self::BOOL => Ok((U8, None, Op::Max)),
+            (Op::Xor, _) if self == Self::BOOL => Ok((U8, None, op)),
+            _ if self == Self::BOOL => refused("and, or or xor, or convert it to an integer to count"),
+            (Op::Sum | Op::Avg, _) if is_complex => Ok((self.carrier(), None, op)),
+            _ if self == Self::COMPLEX32 => refused("sum or avg"),
+            (Op::Product, _) if is_complex => Ok((self.carrier(), Some(Pair::Complex), op)),
+            _ if is_complex => refused("sum, product or avg"),
+            _ => refused("your own operator, as in all_reduce_with, or convert it to numbers"),
+        }
     }
 
     /// The type that NumPy or PyTorch calls `name`, which has no Rust type. A name that Ignis does not know
@@ -101,9 +192,7 @@ impl ElementType {
     /// The member of a family that has `size` bytes.
     pub fn of_family(family: Family, size: usize) -> Self {
         match size {
-            1..0x80_0000 => {
-                Self { code: SIZED | (family as u32) << 4 | (size as u32) << 7, size: size as u32 }
-            }
+            1..0x80_0000 => Self::new(SIZED | (family as u32) << 4 | (size as u32) << 7, size as u32),
             _ => Self::of_layout(&[family as u8], size),
         }
     }
@@ -114,8 +203,8 @@ impl ElementType {
         let digest = u32::from_le_bytes(digest.as_bytes().as_chunks().0[0]);
         let size = u32::try_from(size).unwrap_or(1);
         match size {
-            1..1024 => Self { code: STRUCT | size << 4 | digest >> 16 << 14, size },
-            _ => Self { code: LARGE | (digest & REST) << 4, size: size.max(1) },
+            1..1024 => Self::new(STRUCT | size << 4 | digest >> 16 << 14, size),
+            _ => Self::new(LARGE | (digest & REST) << 4, size.max(1)),
         }
     }
 
@@ -136,7 +225,7 @@ impl ElementType {
             LARGE => 1,
             _ => DataType::ALL.get(code as usize)?.size() as u32,
         };
-        (size > 0).then_some(Self { code, size })
+        (size > 0).then_some(Self::new(code, size))
     }
 
     /// The size of one element in bytes.
@@ -172,13 +261,23 @@ impl ElementType {
     }
 }
 
+/// Turns `app::Pair<app::geometry::Point>` into `Pair<Point>`, so that different programs can share a type.
+fn without_modules(name: &str) -> String {
+    let in_a_name = |letter: char| letter.is_alphanumeric() || "_{}".contains(letter);
+    let kept = |part: &'_ str| match part.strip_suffix("::") {
+        Some(module) => module.trim_end_matches(in_a_name).len(),
+        None => part.len(),
+    };
+    name.split_inclusive("::").map(|part| &part[..kept(part)]).collect()
+}
+
 impl From<DataType> for ElementType {
     #[inline]
     fn from(data_type: DataType) -> Self {
         match data_type {
             F8E4M3 => Self::FLOAT8_E4M3FN,
             F8E5M2 => Self::FLOAT8_E5M2,
-            _ => Self { code: data_type as u32, size: data_type.size() as u32 },
+            _ => Self::new(data_type as u32, data_type.size() as u32),
         }
     }
 }
@@ -245,6 +344,26 @@ mod tests {
             let element = ElementType::named(&data_type.to_string(), 1);
             assert_eq!((element, element.carrier()), (data_type.into(), data_type));
         }
+    }
+
+    #[test]
+    fn rust_types_match_those_of_other_languages() {
+        assert_eq!(ElementType::of::<bool>(), ElementType::BOOL);
+        assert_eq!(ElementType::of::<num_complex::Complex32>(), ElementType::named("complex64", 8));
+        assert_eq!(ElementType::of::<num_complex::Complex64>(), ElementType::named("complex128", 16));
+        assert_eq!(Some(ElementType::of::<ignis_reduce::Located<f32>>()), ElementType::located(F32));
+        for number in DataType::ALL {
+            let located = ElementType::located(number).unwrap();
+            assert_eq!(
+                (located.to_string(), located.located_number()),
+                (format!("located {number}"), Some(number))
+            );
+        }
+        assert_eq!(ElementType::located(F8E4M3), None);
+        assert_eq!(
+            without_modules("a::main::{{closure}}::Pair<[b_2::Point; 3], f32>"),
+            "Pair<[Point; 3], f32>"
+        );
     }
 
     #[test]

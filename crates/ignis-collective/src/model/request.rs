@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use ignis_reduce::{DataType, Op};
+use ignis_reduce::{DataType, Kernel, Op, Pair};
 
 use super::compression::Compression;
 use super::signature::Collective;
@@ -54,10 +54,33 @@ impl Blocks {
 pub(crate) struct Request {
     pub collective: Collective,
     pub data_type: DataType,
+    /// Set if each element is a pair, whose number is a `data_type`.
+    pub pair: Option<Pair>,
     pub op: Op,
     pub root: usize,
     pub blocks: Blocks,
     pub compression: Option<Compression>,
     /// Differs between ranks, so it must not change which messages are sent.
     pub in_place: bool,
+}
+
+impl Request {
+    #[inline]
+    pub fn element_size(&self) -> usize {
+        self.pair.map_or(self.data_type.size(), |pair| pair.size(self.data_type))
+    }
+
+    /// The bytes of an element of an unfinished reduction.
+    #[inline]
+    pub fn partial_size(&self) -> usize {
+        self.element_size().max(self.data_type.partial_size())
+    }
+
+    pub fn kernel(&self) -> Kernel {
+        let kernel = match self.pair {
+            Some(pair) => Kernel::for_pairs(pair, self.data_type, self.op),
+            None => Kernel::new(self.data_type, self.op),
+        };
+        kernel.expect("the operator was checked against the type")
+    }
 }

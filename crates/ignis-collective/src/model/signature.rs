@@ -25,18 +25,37 @@ pub enum Collective {
     Scatter,
     AllToAll,
     Barrier,
+    Scan,
+    ExclusiveScan,
 }
 
 impl Collective {
     /// In the order of their codes on the wire.
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 11] = {
         use Collective::*;
-        [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, Gather, Scatter, AllToAll, Barrier]
+        [
+            AllReduce,
+            Reduce,
+            Broadcast,
+            AllGather,
+            ReduceScatter,
+            Gather,
+            Scatter,
+            AllToAll,
+            Barrier,
+            Scan,
+            ExclusiveScan,
+        ]
     };
 
     /// Whether it takes an operator.
     pub fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter) || self.scans()
+    }
+
+    /// Whether each rank gets the reduction of only the ranks up to it.
+    pub fn scans(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
     }
 
     /// Whether it takes a root. The others end only once every rank has made the call.
@@ -54,6 +73,8 @@ const FIT: u64 = 3 << 9;
 const UP_TO: u64 = 1 << 9;
 const ALLOCATED: u64 = 2 << 9;
 const PROBE: u64 = 3 << 9;
+/// The code of an operator that is the caller's own function.
+const OWN_OPERATOR: usize = 15;
 const UNEVEN: u64 = 1 << 12;
 /// A collective has no tag, so it uses those bits.
 const ON_DEVICE: u64 = 1 << 32;
@@ -156,6 +177,11 @@ impl Signature {
         Self { code: self.code | compression.map_or(0, |Compression::Int8| INT8), ..self }
     }
 
+    /// The same reduction, with the caller's own operator.
+    pub fn with_own_operator(self) -> Self {
+        Self { code: self.code | (OWN_OPERATOR as u64) << 8, ..self }
+    }
+
     fn compression(self) -> Option<Compression> {
         self.collective().filter(|_| self.code & INT8 != 0).map(|_| Compression::Int8)
     }
@@ -211,7 +237,10 @@ impl Signature {
     }
 
     fn op(self) -> String {
-        Op::ALL.get(self.code as usize >> 8 & 15).map_or("?".into(), Op::to_string)
+        match self.code as usize >> 8 & 15 {
+            OWN_OPERATOR => "its own operator".into(),
+            code => Op::ALL.get(code).map_or("?".into(), Op::to_string),
+        }
     }
 
     fn rank(self) -> usize {

@@ -99,8 +99,7 @@ impl Case {
 
 pub fn every_call(this: &mut Rank) {
     for collective in Collective::ALL.into_iter().filter(|&collective| collective != Collective::Barrier) {
-        let has_blocks =
-            ![Collective::AllReduce, Collective::Reduce, Collective::Broadcast].contains(&collective);
+        let has_blocks = collective.blocks(2) != [1, 1];
         let large = if has_blocks { 9 * CHUNK / 4 + 3 } else { 9 * CHUNK + 3 };
         for (index, count) in [0, 1, large, large + 1].into_iter().enumerate() {
             let case =
@@ -112,7 +111,8 @@ pub fn every_call(this: &mut Rank) {
         }
         if collective.reduces() {
             Case { scaled: true, ..Case::sum(collective, DataType::F16, large) }.check(this);
-            Case { op: Op::Avg, in_place: true, ..Case::sum(collective, DataType::I8, large) }.check(this);
+            let op = if collective.scans() { Op::Min } else { Op::Avg };
+            Case { op, in_place: true, ..Case::sum(collective, DataType::I8, large) }.check(this);
             Case { scaled: true, in_place: true, ..Case::sum(collective, DataType::F8E4M3, large) }
                 .check(this);
             Case { op: Op::Max, ..Case::sum(collective, DataType::Bf16, large) }.check(this);
@@ -125,10 +125,12 @@ pub fn every_call(this: &mut Rank) {
 pub fn random_calls(this: &mut Rank, seed: u64, calls: usize) {
     let mut random = fastrand::Rng::with_seed(seed);
     for _ in 0..calls {
-        let collective = Collective::ALL[random.usize(..Collective::ALL.len() - 1)];
+        let collective = random
+            .choice(Vec::from_iter(Collective::ALL.into_iter().filter(|&it| it != Collective::Barrier)))
+            .unwrap();
         let data_type = random.choice([&DataType::ALL[..], &DataType::FLOAT8].concat()).unwrap();
-        let op =
-            random.choice(Vec::from_iter(Op::ALL.into_iter().filter(|op| op.supports(data_type)))).unwrap();
+        let applies = |&op: &Op| op.supports(data_type) && !(op == Op::Avg && collective.scans());
+        let op = random.choice(Vec::from_iter(Op::ALL.into_iter().filter(applies))).unwrap();
         let has_blocks = collective.blocks(this.size) != [1, 1];
         let most_bytes = (16 << random.u32(..12)) / if has_blocks { this.size } else { 1 };
         let (count, skew) = (random.usize(..=most_bytes) / data_type.size(), random.usize(..3));

@@ -33,6 +33,26 @@ pub fn reduce(data_type: DataType, op: Op, operands: &[Vec<u8>]) -> Vec<u8> {
     result
 }
 
+/// The element that leaves any other as it is.
+pub fn identity(data_type: DataType, op: Op) -> Vec<u8> {
+    let mut bytes = vec![0; data_type.size()];
+    let value = match op {
+        Op::Product => 1.0,
+        Op::And => -1.0,
+        Op::Min => f64::INFINITY,
+        Op::Max => f64::NEG_INFINITY,
+        _ => 0.0,
+    };
+    if data_type.is_float() {
+        write_float(data_type, value, &mut bytes);
+        return bytes;
+    }
+    let half = 1 << (8 * bytes.len() - 1);
+    let [lowest, highest] = if wrap(data_type, -1) < 0 { [-half, half - 1] } else { [0, 2 * half - 1] };
+    let integer = if value.is_finite() { value as i128 } else { (value as i128).clamp(lowest, highest) };
+    integer.to_le_bytes()[..bytes.len()].to_vec()
+}
+
 fn reduce_floats(data_type: DataType, op: Op, values: impl ExactSizeIterator<Item = f64>) -> f64 {
     // An f64 is wide enough that rounding its result again gives what f32 arithmetic would.
     let round = |value: f64| if data_type == DataType::F64 { value } else { f64::from(value as f32) };

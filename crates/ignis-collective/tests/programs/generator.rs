@@ -122,7 +122,10 @@ impl Generator {
                 counts: Counts::Even(0),
             };
         }
-        let ops: Vec<Op> = Op::ALL.into_iter().filter(|op| op.supports(data_type)).collect();
+        let ops: Vec<Op> = Op::ALL
+            .into_iter()
+            .filter(|&op| op.supports(data_type) && !(op == Op::Avg && collective.scans()))
+            .collect();
         let op = if self.one_in(3) { Op::Sum } else { self.pick(&ops) };
         let (has_blocks, size) = (model::has_blocks(collective), data_type.size());
         let most_bytes = if has_blocks { most_bytes / ranks } else { most_bytes };

@@ -61,8 +61,11 @@ pub fn collective(call: &Call, rank: usize, exact: bool) -> Vec<Contents> {
         arithmetic::random(&mut Rng::with_seed(call.data ^ from as u64), data_type, PERIOD, exact)
     };
     let given = |from: usize, elements| repeat(&pattern(from), elements);
-    let reduced = |elements| {
-        let operands: Vec<_> = (0..ranks).map(pattern).collect();
+    let reduced = |ranks: usize, elements| {
+        let mut operands: Vec<_> = (0..ranks).map(pattern).collect();
+        if operands.is_empty() {
+            operands.push(arithmetic::identity(data_type, op).repeat(PERIOD));
+        }
         repeat(&arithmetic::reduce(data_type, op, &operands), elements)
     };
     let joined = |part: &dyn Fn(usize) -> Range<usize>| {
@@ -81,7 +84,9 @@ pub fn collective(call: &Call, rank: usize, exact: bool) -> Vec<Contents> {
     let (output_start, output) = match collective {
         Reduce | Gather if rank != root => (0, Vec::new()),
         Barrier => (0, Vec::new()),
-        AllReduce | Reduce | ReduceScatter => (own.start, reduced(own)),
+        AllReduce | Reduce | ReduceScatter => (own.start, reduced(ranks, own)),
+        Scan => (0, reduced(rank + 1, own)),
+        ExclusiveScan => (0, reduced(rank, own)),
         Broadcast | Scatter => (own.start, given(root, own)),
         AllGather | Gather => (0, joined(&|from| block(&blocks, from))),
         AllToAll => (0, joined(&|from| block(&counts.blocks(from, ranks)[0], rank))),

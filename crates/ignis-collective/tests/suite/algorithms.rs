@@ -24,11 +24,11 @@ macro_rules! algorithms {
 algorithms! {
     bruck on tcp: all_gather;
     chain on tcp: broadcast reduce;
-    direct on shm: all_reduce reduce all_gather reduce_scatter gather scatter all_to_all barrier;
-    recursive_doubling on tcp: all_reduce reduce_scatter barrier;
+    direct on shm: all_reduce reduce all_gather reduce_scatter gather scatter all_to_all barrier scan exclusive_scan;
+    recursive_doubling on tcp: all_reduce reduce_scatter barrier scan exclusive_scan;
     recursive_halving on tcp: all_reduce reduce_scatter barrier;
     reduce_broadcast on tcp: all_reduce barrier;
-    reduce_scatter_gather on shm: all_reduce reduce;
+    reduce_scatter_gather on shm: all_reduce reduce scan exclusive_scan;
     ring on tcp: all_reduce all_gather reduce_scatter barrier;
     shared_buffer on shm: all_reduce all_gather;
     tree on tcp: broadcast reduce;
@@ -44,6 +44,7 @@ fn tests_of(collective: &str) -> &[&str] {
         "all_gather" | "reduce_scatter" | "gather" | "scatter" => &["gathers_and_scatters"],
         "broadcast" => &["broadcast"],
         "all_to_all" => &["all_to_all"],
+        "scan" | "exclusive_scan" => &["scans"],
         "barrier" => &["a_barrier"],
         other => panic!("{other} has no tests"),
     }
@@ -104,14 +105,17 @@ fn every_collective_is_right_on_integers() {
         for count in [0, 1, 7, 3_001].into_iter().chain(large) {
             let (root, own) = (count % size, rank * count..(rank + 1) * count);
             let input = Vec::from_iter((0..size * count).map(|index| value(rank, index)));
-            let sums = Vec::from_iter(
-                (0..size * count).map(|index| (0..size).map(|it| value(it, index)).sum::<i64>()),
-            );
             let roots = Vec::from_iter((0..size * count).map(|index| value(root, index)));
             let gathered = Vec::from_iter((0..size * count).map(|index| value(index / count, index)));
             let exchanged = Vec::from_iter(
                 (0..size * count).map(|index| value(index / count, own.start + index % count)),
             );
+            let sums_of = |ranks: usize| {
+                Vec::from_iter(
+                    (0..size * count).map(|index| (0..ranks).map(|it| value(it, index)).sum::<i64>()),
+                )
+            };
+            let [sums, inclusive, exclusive] = [size, rank + 1, rank].map(sums_of);
             // Makes a call out of place and in place. `$from` and `$into` are parts of the whole buffer.
             macro_rules! check {
                 ($call:ident($from:expr, $into:expr $(, $argument:expr)*) gives $expected:ident if $receives:expr) => {
@@ -125,6 +129,8 @@ fn every_collective_is_right_on_integers() {
             check!(all_reduce(.., .., Op::Sum) gives sums if true);
             check!(reduce(.., .., Op::Sum, root) gives sums if rank == root);
             check!(reduce_scatter(.., own.clone(), Op::Sum) gives sums if true);
+            check!(scan(.., .., Op::Sum) gives inclusive if true);
+            check!(exclusive_scan(.., .., Op::Sum) gives exclusive if true);
             check!(broadcast(.., .., root) gives roots if true);
             check!(scatter(.., own.clone(), root) gives roots if true);
             check!(all_gather(own.clone(), ..) gives gathered if true);

@@ -46,6 +46,38 @@ fn all_reduce_and_reduce_match_a_serial_loop() {
 }
 
 #[test]
+fn scans_match_a_serial_loop() {
+    on_ranks(&[1, 2, 3, 5], |comm| {
+        let (rank, size) = (comm.rank(), comm.size());
+        // The repeats take the fast path.
+        for count in COUNTS.into_iter().chain([7; 3]) {
+            let (input, inclusive) = (values(rank, 0..count), sums(rank + 1, 0..count));
+            let (mut output, mut buffer) = (vec![9.0; count], input.clone());
+            comm.scan((&input, &mut output), Op::Sum).unwrap();
+            comm.scan(&mut buffer, Op::Sum).unwrap();
+            assert!(output == inclusive && buffer == inclusive, "scan of {count} on {size}");
+
+            let exclusive = if rank == 0 { vec![0.0; count] } else { sums(rank, 0..count) };
+            comm.exclusive_scan((&input, &mut output), Op::Sum).unwrap();
+            let buffer = comm.start_exclusive_scan(input, Op::Sum).unwrap().wait().unwrap();
+            assert!(output == exclusive && buffer == exclusive, "exclusive_scan of {count} on {size}");
+        }
+    });
+}
+
+/// bf16 does not hold 257 or 259, so a scan that rounded its partial sums would stay at 256.
+#[test]
+fn scans_round_each_result_once() {
+    on_ranks(&[5], |comm| {
+        for count in [1, 100_000] {
+            let mut buffer = vec![bf16::from_f32(if comm.rank() == 0 { 256.0 } else { 1.0 }); count];
+            comm.scan(&mut buffer, Op::Sum).unwrap();
+            assert!(buffer == vec![bf16::from_f32(256.0 + comm.rank() as f32); count]);
+        }
+    });
+}
+
+#[test]
 fn broadcast_reaches_every_rank() {
     on_ranks(&[1, 2, 5], |comm| {
         for count in COUNTS {

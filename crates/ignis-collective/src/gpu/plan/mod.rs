@@ -229,6 +229,7 @@ impl<'a> DevicePlanner<'a> {
             Collective::Gather | Collective::Scatter | Collective::AllToAll | Collective::Barrier => {
                 self.in_pairs(call)
             }
+            Collective::Scan | Collective::ExclusiveScan => self.in_rounds(call, factor),
             _ => match self.grid_for(call) {
                 Some(grid) => self.along_rails(&grid, call, factor),
                 None => self.in_rounds(call, factor),

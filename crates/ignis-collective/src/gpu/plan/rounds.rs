@@ -1,4 +1,4 @@
-//! Reductions, broadcast and all-gather.
+//! Reductions, scans, broadcast and all-gather.
 //!
 //! Every algorithm alternates between two slots. A rank copies a round's input to its slot, and a barrier
 //! that follows all its earlier steps tells the others so. That barrier also tells them that it has
@@ -12,6 +12,7 @@ use ignis_reduce::Op;
 use super::{Action, DevicePlanner, Factor, Sizes, format_of, operator_of};
 use crate::gpu::shared_window::SharedWindows;
 use crate::model::call::{Call, Checked, Counts, Region, Regions};
+use crate::model::element::ElementType;
 use crate::model::request::Blocks;
 use crate::model::signature::Collective;
 
@@ -103,7 +104,9 @@ impl DevicePlanner<'_> {
         let (small, staged) = (cut(sizes.small_slot(), width), overlapped(sizes.staging_slot(), width));
         let may_regroup = !(topology.serial && request.op.depends_on_order(request.data_type));
         let is_one_group = topology.peer_group_count == 1;
-        if topology.size == 1 {
+        if request.collective.scans() {
+            return self.through_host(&staged);
+        } else if topology.size == 1 {
             self.alone(&cut(isize::MAX as usize, width));
         } else if is_one_group && small.count == 1 {
             *self.window_rounds += 1;
@@ -218,7 +221,13 @@ impl DevicePlanner<'_> {
             let parts = rounds.parts(round);
             let bytes: u64 = parts.iter().map(|part| part.bytes).sum();
             let region = Regions::InPlace(Region::new(slot.host as *const u8, bytes as usize));
-            let mut call = Call::new(request.collective, request.data_type, region);
+            // Booleans and bytes have different identities, which an exclusive scan gives to rank 0.
+            let element = if rounds.call.element == ElementType::BOOL && request.collective.scans() {
+                ElementType::BOOL
+            } else {
+                request.data_type.into()
+            };
+            let mut call = Call::new(request.collective, element, region);
             (call.op, call.root) = (request.op, request.root);
             if matches!(request.blocks, Blocks::Uneven(_)) {
                 let counts = parts.iter().map(|part| part.elements.len()).collect();

@@ -36,9 +36,10 @@ pub(in crate::gpu) fn header(ordinal: u64, signature: Signature, uneven_counts: 
 }
 
 impl Signals {
-    /// Whether the kernel can run a call. In the others, a rank does not know how long the other ranks' parts are.
+    /// Whether the kernel can run a call. It has no scan, and in the other calls a rank does not know how long the
+    /// other ranks' parts are.
     pub(in crate::gpu) fn takes(&self, call: &Checked) -> bool {
-        matches!(call.request.blocks, Blocks::Even(_))
+        matches!(call.request.blocks, Blocks::Even(_)) && !call.request.collective.scans()
             || matches!(call.request.collective, Collective::AllGather | Collective::ReduceScatter)
     }
 
@@ -115,6 +116,7 @@ impl Signals {
             }
             AllReduce | Reduce | ReduceScatter => launch.reduced = whole(call.output, own_slice),
             Barrier => {}
+            Scan | ExclusiveScan => unreachable!("`takes` refuses a scan"),
         }
 
         let slices = if is_personal { size + usize::from(is_two_shot) } else { 1 };

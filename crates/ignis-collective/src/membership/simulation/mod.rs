@@ -52,6 +52,7 @@ impl Scenario {
         let request = Request {
             collective,
             data_type: DataType::F32,
+            pair: None,
             op: Op::Sum,
             root: if collective.has_root() { rng.usize(..size) } else { 0 },
             blocks: Blocks::Even(if collective == Collective::Barrier { 0 } else { 16 }),

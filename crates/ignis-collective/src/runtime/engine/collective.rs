@@ -1,10 +1,13 @@
 //! Runs one collective's plan over the links, a step at a time.
 
+pub(super) mod epilogue;
+
 use std::collections::VecDeque;
 use std::slice;
 
 use ignis_reduce::{Fold, Kernel, Store};
 
+use self::epilogue::Epilogue;
 use super::conversion::Converter;
 use super::links::Links;
 use super::scratch::{Scratch, lack_of_memory};
@@ -57,8 +60,7 @@ impl Planned {
         // Streaming stores save fetching the output, but in place its cache lines have just been read anyway.
         let footprint = (call.input.bytes + call.output.bytes).saturating_mul(state.topology.largest_domain);
         let streams = !request.in_place && footprint > ignis_os::cpu::caches().shared;
-        let kernel =
-            Kernel::new(request.data_type, request.op).expect("the operator was checked against the type");
+        let kernel = request.kernel();
         Self { request, plan, kernel, streams, fragment: usize::MAX }
     }
 }
@@ -76,6 +78,7 @@ pub struct ScheduleRunner {
     /// A scaled copy of the input, in words for their alignment.
     scaled: Vec<u64>,
     residual: Region,
+    epilogue: Option<Box<Epilogue>>,
 
     round: usize,
     /// For each send, receive and operand of the schedule: its cursor, its elements, and whether its header came.
@@ -108,13 +111,19 @@ impl ScheduleRunner {
         self.areas[Area::Output as usize].start = call.output.start.expose_provenance();
         self.residual = call.residual;
         self.rewind();
+        if Epilogue::is_needed(call, links.state.rank) {
+            // SAFETY: `begin`'s caller keeps the output valid.
+            let (epilogue, output) = unsafe { Epilogue::new(call, &links.state)? };
+            self.areas[Area::Output as usize].start = output.expose_provenance();
+            self.epilogue = Some(epilogue);
+        }
         // SAFETY: `begin`'s caller keeps the input valid.
         call.factor.map_or(Ok(()), |factor| unsafe { self.scale_input(call, factor, links) })
     }
 
     fn plan(&mut self, call: &Checked, links: &Links) -> Result<()> {
-        let data_type = call.request.data_type;
-        let sizes = [data_type.size(), data_type.size(), data_type.partial_size(), data_type.size()];
+        let size = call.request.element_size();
+        let sizes = [size, size, call.request.partial_size(), size];
         self.areas.iter_mut().zip(sizes).for_each(|(memory, size)| memory.shift = size.trailing_zeros());
         let known = self.recent.iter().position(|(planned, _)| planned.request == call.request);
         let recycled = known
@@ -214,9 +223,14 @@ impl ScheduleRunner {
 
     #[inline]
     fn header_for(&self, span: Span) -> Header {
-        let is_uneven =
-            matches!(&self.planned, Some(Planned { request: Request { blocks: Blocks::Uneven(_), .. }, .. }));
-        [self.header[0], self.header[1], if is_uneven { span.len as u64 } else { self.header[2] }]
+        let count = match &self.planned {
+            // A header counts carriers, of which a pair has two.
+            Some(Planned { request: Request { blocks: Blocks::Uneven(_), pair, .. }, .. }) => {
+                (span.len as u64) << u32::from(pair.is_some())
+            }
+            _ => self.header[2],
+        };
+        [self.header[0], self.header[1], count]
     }
 
     /// Offers every transfer of the current round one step.
@@ -328,6 +342,10 @@ impl ScheduleRunner {
             _ => {
                 if self.scaled.capacity() > 0 {
                     self.scaled = Vec::new();
+                }
+                if let Some(epilogue) = self.epilogue.take() {
+                    // SAFETY: the output stays valid and unshared until this finishes the call, and all sends are done.
+                    unsafe { epilogue.run() };
                 }
                 Ok(Progress::Finished)
             }

@@ -6,6 +6,7 @@
 
 use ignis_reduce::{Fold, Kernel, Store};
 
+use super::collective::epilogue::Epilogue;
 use super::links::Links;
 use crate::algorithm::{Area, Operand, Schedule, Span};
 use crate::model::call::{Call, Checked, Regions};
@@ -54,7 +55,9 @@ impl CacheKey {
             bytes: [input.bytes, output.bytes],
             distance: if overlap { distance } else { 1 << 63 },
         };
-        (call.uneven.is_none() && call.factor.is_none()).then_some((key, [input.start, output.start]))
+        // Another language's booleans have the same key as Rust's, and may have a cached plan.
+        (call.uneven.is_none() && call.factor.is_none() && !call.element.is_rust_bool())
+            .then_some((key, [input.start, output.start]))
     }
 }
 
@@ -123,7 +126,7 @@ impl PlanCache {
         kernel: Kernel,
         links: &Links,
     ) {
-        let (size, state) = (call.request.data_type.size(), &links.state);
+        let (size, state) = (call.request.element_size(), &links.state);
         let is_pipelined = matches!(call.request.collective, Collective::Broadcast | Collective::Scatter);
         let longest = transport::capabilities(&state.topology)[0].chunk_bytes.min(if is_pipelined {
             LEAST_CHUNK
@@ -140,6 +143,7 @@ impl PlanCache {
         if schedule.rounds.len() > 1
             || state.topology.domains.len() > 1
             || !spans.into_iter().all(is_short)
+            || Epilogue::is_needed(call, state.rank)
             || self.find(&key).is_some()
         {
             return;
