@@ -1,7 +1,15 @@
-/* Ignis behind NCCL's C interface. Link with -lignis_nccl. docs/nccl.md is the manual.
+/* Ignis behind NCCL's C interface. It is installed as <ignis/nccl.h>. Link with -lignis_nccl.
+ * docs/nccl.md is the manual.
  *
  * A program compiled against NVIDIA's header links too. This one needs no CUDA toolkit, and
  * declares only what is of use with Ignis. Counts are elements, sizes are bytes. */
+#ifndef NCCL_IGNIS_H_
+#define NCCL_IGNIS_H_
+
+#define NCCL_IGNIS 1
+
+/* NVIDIA's header declares the same types, and C allows that only once. So if a file includes both
+ * headers, the first one declares them. */
 #ifndef NCCL_H_
 #define NCCL_H_
 
@@ -9,7 +17,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define NCCL_IGNIS 1
 #define NCCL_MAJOR 2
 #define NCCL_MINOR 32
 #define NCCL_PATCH 0
@@ -194,4 +201,5 @@ ncclResult_t ncclGroupEnd(void);
 #ifdef __cplusplus
 }
 #endif
-#endif
+#endif /* NCCL_H_ */
+#endif /* NCCL_IGNIS_H_ */
