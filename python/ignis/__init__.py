@@ -5,6 +5,7 @@ with ignis.Communicator.from_env() as comm:
 """
 
 from . import cuda, rdma, transfer
+from ._arrays import located
 from ._communicator import Communicator, DeviceCommunicator, Settings, Shrunk, unique_id
 from ._errors import (
     AbortedError,
@@ -28,13 +29,15 @@ from ._errors import (
     UnreachableError,
     UsageError,
 )
+from ._messages import ANY_TAG, Received
 from ._native import VERSION as __version__
-from ._native import Pending, PinnedMemory, Registration, SharedMemory
+from ._native import Pending, PinnedMemory, Registration, SharedMemory, wait_any
 from ._objects import MOST_OBJECT_BYTES
 from ._registration import register
 from ._spawn import spawn
 
 __all__ = [
+    "ANY_TAG",
     "MOST_OBJECT_BYTES",
     "AbortedError",
     "AccessDeniedError",
@@ -54,6 +57,7 @@ __all__ = [
     "PinnedMemory",
     "RankLostError",
     "RdmaError",
+    "Received",
     "Registration",
     "ResourceError",
     "RevokedError",
@@ -66,9 +70,11 @@ __all__ = [
     "UsageError",
     "__version__",
     "cuda",
+    "located",
     "rdma",
     "register",
     "spawn",
     "transfer",
     "unique_id",
+    "wait_any",
 ]

@@ -1,4 +1,4 @@
-"""What the extension needs to know of NumPy, JAX and PyTorch. None of them is imported here."""
+"""What the extension needs to know of NumPy, JAX and PyTorch. Importing this imports none of them."""
 
 import contextlib
 import functools
@@ -6,10 +6,11 @@ import math
 import sys
 from typing import Any
 
-from ._errors import InUseError, InvalidArgumentError
+from ._errors import InUseError, InvalidArgumentError, refusal
 from ._native import Raw
 
 _DLPACK_BFLOAT = 4
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
 
 
 def _is(value: object, module: str, name: str) -> bool:
@@ -44,6 +45,47 @@ def _type_name(dtype: Any) -> str:
     if dtype.shape:
         return f"{math.prod(dtype.shape)}*{_type_name(dtype.base)}"
     return str(dtype.name if dtype.isnative else f"swapped {dtype.name}")
+
+
+def located(values: Any, locations: Any) -> Any:
+    """A new NumPy array of pairs, with the fields "value" and "location", for reducing with "min" or "max".
+
+    Each result has the extreme value and its location. Of equal values, the lowest location wins.
+    `locations` are whole numbers from 0, such as a rank or indices. They are broadcast to fit `values`.
+    """
+    import numpy
+
+    try:
+        values, locations = numpy.asarray(values), numpy.asarray(locations)
+        if not _number(values.dtype):
+            raise ValueError(f"{values.dtype} is not an integer or a float of 16 to 64 bits")
+        if locations.size and (locations.dtype.kind not in "iu" or locations.min() < 0):
+            raise ValueError("a location must be a whole number from 0 to 2**64 - 1")
+        layout: Any = {"names": ["value", "location"], "formats": [values.dtype, "u8"], "offsets": [0, 8]}
+        pairs = numpy.zeros(values.shape, layout)
+        pairs["value"], pairs["location"] = values, locations
+    except (TypeError, ValueError) as error:
+        raise refusal("the values and their locations", error) from error
+    return pairs
+
+
+def _number(dtype: Any) -> tuple[int, int] | None:
+    """DLPack's code and the size of a real number that can have a location."""
+    code = _DLPACK_BFLOAT if _type_name(dtype) == "bfloat16" else _DLPACK_CODES.get(dtype.kind)
+    is_float8 = dtype.kind == "f" and dtype.itemsize == 1
+    return (
+        None
+        if code is None or is_float8 or dtype.itemsize > 8 or not dtype.isnative
+        else (code, dtype.itemsize)
+    )
+
+
+def located_number(array: Any) -> tuple[int, int] | None:
+    """The type of the values, if the array's type is one that `located` makes."""
+    if not _is(array, "numpy", "ndarray") or array.dtype.names != ("value", "location"):
+        return None
+    (value, first, *_), (location, second, *_) = (array.dtype.fields[it] for it in array.dtype.names)
+    return _number(value) if (first, second, location) == (0, 8, "u8") else None
 
 
 def as_bytes(array: Any) -> Any:

@@ -1,13 +1,14 @@
-"""Lets asyncio wait for transfers. The library's threads wake a loop through a socket, without the GIL."""
+"""Lets asyncio wait for calls and transfers. The library wakes a loop through a socket, without the GIL."""
 
 import asyncio
 import contextlib
 import socket
 import weakref
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ._errors import Error
-from ._native import Agent, Transfer, Wakeups
+from ._native import Agent, Pending, Transfer, Wakeups
 from .transfer import Path, RemoteRegion
 
 if TYPE_CHECKING:
@@ -77,9 +78,51 @@ _SLEEPERS: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Sleepers]" = w
 async def polled(source: _Pollable[T]) -> T:
     loop = asyncio.get_running_loop()
     sleepers = _SLEEPERS.get(loop) or _SLEEPERS.setdefault(loop, _Sleepers(loop))
-    while (result := source._poll(sleepers.wakeups, id(source))) is None:
+    while (found := source._poll(sleepers.wakeups, id(source))) is None:
         await sleepers.sleep(id(source))
-    return result
+    return found
+
+
+async def result(pending: Pending[T], cancellation: BaseException | None = None) -> T:
+    """`cancellation` has come before the first step."""
+    if cancellation is None:
+        try:
+            await polled(pending)
+            return pending.wait()
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if pending._abandon():
+        raise cancellation
+    # A message is in the buffer or on its way there, so it is returned, and the cancellation comes after it.
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await polled(pending)
+            break
+    if task := asyncio.current_task():
+        task.get_loop().call_soon(_cancel_again, task, task.cancelling())
+    return pending.wait()
+
+
+def _cancel_again(task: "asyncio.Task[Any]", requests: int) -> None:
+    """A timeout whose block has ended meanwhile has taken its request back."""
+    if not task.done() and task.cancelling() >= requests > 0:
+        task.uncancel()
+        task.cancel()
+
+
+#: For each task whose coroutine is a `Pending` itself, the coroutine that does the work.
+_RUNNING: dict[object, Coroutine[Any, Any, Any]] = {}
+
+
+def step(pending: Pending[Any], error: BaseException | None) -> Any:
+    task = asyncio.current_task()
+    if coroutine := _RUNNING.pop(task, None):
+        awaited = coroutine.send(None) if error is None else coroutine.throw(error)
+    else:
+        coroutine = result(pending, error)
+        awaited = coroutine.send(None)
+    _RUNNING[task] = coroutine
+    return awaited
 
 
 async def outcome(transfer: Transfer) -> Path:

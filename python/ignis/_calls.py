@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
 from ._errors import refusal
+from ._messages import Tag
 from ._native import Collective, NativeComm, Pending
 
 #: Anything contiguous that has the buffer protocol or DLPack. It is never copied.
@@ -13,16 +14,17 @@ Compression: TypeAlias = Literal["int8"]
 #: Elements for each rank. Blocks lie end to end, in rank order.
 Counts: TypeAlias = Iterable[int]
 #: A buffer, a peer and optionally a tag. A receive's peer may be None, for any.
-Message: TypeAlias = tuple[Buffer, int | None] | tuple[Buffer, int | None, int]
+Message: TypeAlias = tuple[Buffer, int | None] | tuple[Buffer, int | None, Tag]
 
 ALL_REDUCE, REDUCE, BROADCAST = map(Collective, ["all_reduce", "reduce", "broadcast"])
 ALL_GATHER, REDUCE_SCATTER, GATHER = map(Collective, ["all_gather", "reduce_scatter", "gather"])
 SCATTER, ALL_TO_ALL, BARRIER = map(Collective, ["scatter", "all_to_all", "barrier"])
+SCAN, EXCLUSIVE_SCAN = map(Collective, ["scan", "exclusive_scan"])
 
 Result = TypeVar("Result", None, Pending)
 
 
-def _message(sends: bool, buffer: Buffer, peer: int | None, tag: int = 0) -> tuple[Any, ...]:
+def _message(sends: bool, buffer: Buffer, peer: int | None, tag: Tag = 0) -> tuple[Any, ...]:
     return sends, buffer, peer, tag
 
 
@@ -96,6 +98,18 @@ class Calls(Generic[Result]):
     ) -> Result:
         """Reduces all ranks' buffers for the root. Nothing is written on the other ranks."""
         return self._call(REDUCE, buffer, out, timeout, op=op, root=root)
+
+    def scan(
+        self, buffer: Buffer, op: Op = "sum", *, out: Buffer = None, timeout: float | None = None
+    ) -> Result:
+        """Reduces the buffers of ranks 0 to r for rank r."""
+        return self._call(SCAN, buffer, out, timeout, op=op)
+
+    def exclusive_scan(
+        self, buffer: Buffer, op: Op = "sum", *, out: Buffer = None, timeout: float | None = None
+    ) -> Result:
+        """Reduces the buffers of the ranks before r for rank r. Rank 0 gets the operator's identity."""
+        return self._call(EXCLUSIVE_SCAN, buffer, out, timeout, op=op)
 
     def broadcast(
         self, buffer: Buffer, root: int = 0, *, out: Buffer = None, timeout: float | None = None
@@ -171,20 +185,3 @@ class Calls(Generic[Result]):
     def barrier(self, *, timeout: float | None = None) -> Result:
         """Ends once every rank has called it."""
         return self._call(BARRIER, None, None, timeout)
-
-
-class Starter(Calls[Pending]):
-    """Calls that return a `Pending` at once. Leave their buffers alone until it is done."""
-
-    _waits = False
-
-    def __init__(self, comm: NativeComm) -> None:
-        self._comm = comm
-
-    def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> Pending:
-        return self._messages([(buffer, to, tag)], (), timeout)
-
-    def receive(
-        self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
-    ) -> Pending:
-        return self._messages((), [(buffer, source, tag)], timeout)

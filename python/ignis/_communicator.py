@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from os import PathLike
-from typing import Any, NamedTuple, Self, TypedDict, Unpack
+from typing import Any, NamedTuple, Self, TypedDict, Unpack, cast
 
-from ._calls import Buffer, Calls, Message, Op, Starter
+from ._calls import Buffer, Calls, Message, Op
 from ._errors import Error
-from ._native import Builder, NativeComm
-from ._objects import ObjectCollectives
+from ._messages import Received, Tag
+from ._native import Builder, Kind, NativeComm
+from ._objects import ObjectCollectives, dumped
 from ._scalars import all_reduce_scalar
+from ._starter import Starter
 
 
 class Settings(TypedDict, total=False):
@@ -138,13 +140,43 @@ class Communicator(_Base, ObjectCollectives):
 
     def send(self, buffer: Buffer, to: int, tag: int = 0, *, timeout: float | None = None) -> None:
         """Returns when the buffer may be reused, which may be only once the peer has received it."""
-        self._messages([(buffer, to, tag)], (), timeout).wait()
+        self._comm.message((True, buffer, to, tag), Kind.EXACT, timeout, False).wait()
 
     def receive(
-        self, buffer: Buffer, source: int | None = None, tag: int = 0, *, timeout: float | None = None
+        self, buffer: Buffer, source: int | None = None, tag: Tag = 0, *, timeout: float | None = None
     ) -> int:
         """Receives exactly the buffer's length and type, from `source` or any rank. Returns which."""
-        return self._messages((), [(buffer, source, tag)], timeout).wait()
+        return cast(int, self._receive(Kind.EXACT, buffer, source, tag, timeout))
+
+    def _receive(
+        self, kind: Kind, buffer: Buffer, source: int | None, tag: Tag, timeout: float | None
+    ) -> Any:
+        return self._comm.message((False, buffer, source, tag), kind, timeout, False).wait()
+
+    def receive_up_to(
+        self, buffer: Buffer, source: int | None = None, tag: Tag = 0, *, timeout: float | None = None
+    ) -> Received:
+        """Receives a message of the buffer's type and at most its length, and leaves the rest of the buffer.
+
+        Any other message raises `MismatchError` on this rank alone, and stays for another receive.
+        """
+        return cast(Received, self._receive(Kind.UP_TO, buffer, source, tag, timeout))
+
+    def probe(self, source: int | None = None, tag: Tag = 0, *, timeout: float | None = None) -> Received:
+        """Waits for the message that a receive with these arguments would take, and describes it."""
+        return cast(Received, self._receive(Kind.PROBE, None, source, tag, timeout))
+
+    def try_probe(self, source: int | None = None, tag: Tag = 0) -> Received | None:
+        """As `probe`, but returns None at once if no such message has come."""
+        return self._comm.try_probe(source, tag)
+
+    def send_object(self, value: object, to: int, tag: int = 0, *, timeout: float | None = None) -> None:
+        """Sends a pickle for `receive_object`. If it raises `ObjectError`, nothing has been sent."""
+        self._comm.message((True, dumped(self._comm, value), to, tag), Kind.OBJECT, timeout, False).wait()
+
+    def receive_object(self, source: int | None = None, tag: Tag = 0, *, timeout: float | None = None) -> Any:
+        """Returns what a rank gave to `send_object`. Unpickling can run any code, so trust the sender."""
+        return self._receive(Kind.OBJECT, None, source, tag, timeout)
 
     def group(
         self,

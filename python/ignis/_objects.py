@@ -11,6 +11,7 @@ from typing import Any, Final, TypeVar, cast
 from ._agreement import Agreement, describe
 from ._calls import Buffer, Calls
 from ._errors import ObjectError
+from ._native import NativeComm
 
 #: The most bytes that one object may pickle to.
 MOST_OBJECT_BYTES: Final = 1 << 30
@@ -53,6 +54,30 @@ class _Pickles(io.BytesIO):
         return None
 
 
+def _error(comm: NativeComm, call: str, problem: str) -> ObjectError:
+    return ObjectError(f"{call} failed: rank {comm.rank} {problem}", [comm.rank], [comm.global_rank])
+
+
+def _unloadable(sender: int, error: Exception) -> str:
+    return f"cannot unpickle the object from rank {sender}: {describe(error)}"
+
+
+def dumped(comm: NativeComm, value: object) -> bytes:
+    """The message of `send_object`."""
+    pickles = _Pickles()
+    if problem := pickles.add(value, "its object"):
+        raise _error(comm, "send_object", problem[0]) from problem[1]
+    return pickles.getvalue()
+
+
+def loaded(comm: NativeComm, message: bytes, sender: int) -> Any:
+    """The result of `receive_object`. The extension calls this."""
+    try:
+        return pickle.loads(message)
+    except Exception as error:
+        raise _error(comm, "receive_object", _unloadable(sender, error)) from error
+
+
 class _Call(Agreement):
     """One collective: the ranks share their pickles' lengths, move them, and share whether they loaded."""
 
@@ -85,7 +110,7 @@ class _Call(Agreement):
             try:
                 values.append(pickle.loads(view[end - length : end]))
             except Exception as error:
-                self.refuse(f"cannot unpickle the object from rank {sender}: {describe(error)}", error)
+                self.refuse(_unloadable(sender, error), error)
                 break
         self.share()
         return values

@@ -60,7 +60,14 @@ def examples() -> Iterator[tuple[Any, dict[str, Any]]]:
     far = rdma.RemoteRegion(0, 0, 8)
     yield from ((it, good | {"remote": far}) for it in methods(pair) + methods(far))
     yield adapter.create_connector().connect, {"queue_pair": pair, "peer": ("127.0.0.1", -1)}
-    good |= {"address": "127.0.0.1", "provider": "soft", "status": 0, "context": "", "function": print}
+    good |= {
+        "address": "127.0.0.1",
+        "provider": "soft",
+        "status": 0,
+        "context": "",
+        "locations": 0,
+        "calls": owners[:1],
+    }
     for module in (ignis, cuda, rdma, rdma.networkdirect, transfer):
         for name in getattr(module, "__all__", vars(module)):
             found = getattr(module, name)

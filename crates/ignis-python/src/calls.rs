@@ -1,13 +1,13 @@
-//! Turns Python's arguments into calls.
+//! Turns Python's arguments into collectives.
 
 #![forbid(unsafe_code)]
 
-use ignis::dynamic::{self, Call, Communicator, Counts, Message, Region, Regions, Route, Work};
-use ignis::{DataType, Op, Source};
+use ignis::dynamic::{self, Call, Communicator, Counts, ElementType, Region, Regions, Work};
+use ignis::{DataType, Op};
 use pyo3::prelude::*;
 
 use crate::error::invalid;
-use crate::view::View;
+use crate::view::{View, through_arrays};
 use crate::waiting::duration;
 use crate::{element, natural};
 
@@ -42,13 +42,10 @@ type Arguments<'py> = (
     Maybe<'py>,
 );
 
-/// Whether it is a send, the buffer, the peer, and the tag.
-pub type MessageArguments<'py> = (bool, Any<'py>, Maybe<'py>, Any<'py>);
-pub type Messages<'py> = Vec<MessageArguments<'py>>;
 /// A call, and the views that keep its memory in place.
 pub type Held = (Work, Vec<View>);
 
-fn view(comm: &Communicator, object: &Any<'_>, is_written: bool, stream: usize) -> PyResult<View> {
+pub fn view(comm: &Communicator, object: &Any<'_>, is_written: bool, stream: usize) -> PyResult<View> {
     let view = View::of(object, stream)?;
     match (view.on_gpu, comm.has_gpu()) {
         (true, false) => Err(invalid("the buffer is on a GPU; use a communicator from `for_device`")),
@@ -56,6 +53,17 @@ fn view(comm: &Communicator, object: &Any<'_>, is_written: bool, stream: usize) 
         _ if is_written => view.for_writing(object),
         _ => Ok(view),
     }
+}
+
+/// A reduction knows the pairs of `ignis.located` by their fields' names. Other calls move them as any structure.
+fn with_locations(view: View, object: &Any<'_>) -> PyResult<View> {
+    if view.element.size() != 16 || view.element.carrier() != DataType::U8 {
+        return Ok(view);
+    }
+    let number: Option<(u8, usize)> = through_arrays("located_number", object)?.extract()?;
+    let located =
+        number.and_then(|(code, size)| ElementType::located(element::of_code(code, size).native()?));
+    Ok(View { element: located.unwrap_or(view.element), ..view })
 }
 
 /// Returns a collective, and the views that keep its memory in place.
@@ -68,8 +76,12 @@ pub fn collective(comm: &Communicator, arguments: &Any<'_>, stream: usize) -> Py
         return Ok((Call { timeout, ..Call::barrier() }, Vec::new()));
     }
     let is_written = collective.writes(root == comm.host().rank(), in_place);
-    let input = input.map(|input| view(comm, &input, in_place && is_written, stream)).transpose()?;
-    let output = output.map(|output| view(comm, &output, is_written, stream)).transpose()?;
+    let operand = |object: Any<'_>, is_written| {
+        let view = view(comm, &object, is_written, stream)?;
+        if collective.reduces() { with_locations(view, &object) } else { Ok(view) }
+    };
+    let input = input.map(|input| operand(input, in_place && is_written)).transpose()?;
+    let output = output.map(|output| operand(output, is_written)).transpose()?;
     let [from, into] = [&input, &output].map(|side| side.as_ref().map_or(Region::EMPTY, View::region));
     let regions = if in_place { Regions::InPlace(from) } else { Regions::Apart(from, into) };
     let mut views: Vec<View> = input.into_iter().chain(output).collect();
@@ -114,22 +126,4 @@ fn uneven(lists: &Any<'_>) -> PyResult<Box<Counts>> {
         lists.get_item(side)?.try_iter()?.take(dynamic::MOST_RANKS + 1).map(count).collect()
     };
     Ok(Box::new(Counts { counts: read(0)?, receive_counts: read(1)? }))
-}
-
-pub fn messages(comm: &Communicator, all: Messages, timeout: Option<f64>, stream: usize) -> PyResult<Held> {
-    let timeout = timeout.map(duration).transpose()?;
-    let describe = |(sends, buffer, peer, tag): MessageArguments<'_>| {
-        let view = view(comm, &buffer, !sends, stream)?;
-        let route = match (sends, peer.map(|peer| natural("peer", &peer)).transpose()?) {
-            (true, peer) => Route::To(peer.ok_or_else(|| invalid("a send must name its peer"))?),
-            (false, peer) => Route::From(peer.map_or(Source::Any, Source::Rank)),
-        };
-        let tag: u32 = tag
-            .extract()
-            .map_err(|_| invalid(format!("the tag is {tag:?}; give a whole number from 0 to 2**32 - 1")))?;
-        let (element, region) = (view.element, view.region());
-        Ok((Message { timeout, ..Message::new(route, tag, element, region) }, view))
-    };
-    let (messages, views) = all.into_iter().map(describe).collect::<PyResult<_>>()?;
-    Ok((Work::Messages(messages), views))
 }

@@ -9,9 +9,10 @@ use ignis::{ShrinkOptions, UniqueId};
 use pyo3::prelude::*;
 
 use crate::arguments::{argument, refused};
-use crate::calls::{self, Held, MessageArguments, Messages};
+use crate::calls::{self, Held};
 use crate::error::{Raise, misuse};
-use crate::pending::Pending;
+use crate::messages::{self, Kind, MessageArguments, Messages};
+use crate::pending::{Pending, describe};
 use crate::waiting::{Cancellation, duration, interruptibly, is_in_signal_handler};
 use crate::{lock, natural};
 
@@ -157,7 +158,7 @@ impl NativeComm {
 
     /// As `queue_collective`, for a send or a receive.
     fn queue_message(&self, py: Python<'_>, message: MessageArguments<'_>, stream: usize) -> PyResult<()> {
-        let (work, _views) = calls::messages(self.ready()?, vec![message], None, stream)?;
+        let (work, _views) = messages::read(self.ready()?, vec![message], Kind::Exact, None, stream)?;
         self.queue_unkept(py, work, stream)
     }
 
@@ -169,17 +170,51 @@ impl NativeComm {
         start: bool,
         #[pyo3(from_py_with = argument)] stream: usize,
     ) -> Queued {
-        Self::queue(slf, calls::messages(slf.get().ready()?, all, timeout, stream)?, start, stream)
+        Self::queue(
+            slf,
+            messages::read(slf.get().ready()?, all, Kind::Exact, timeout, stream)?,
+            start,
+            stream,
+        )
+    }
+
+    /// As `messages`, for one call of any kind on the host.
+    fn message(
+        slf: &This,
+        message: MessageArguments<'_>,
+        kind: Kind,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+        start: bool,
+    ) -> PyResult<Pending> {
+        let (comm, sends) = (slf.get().ready()?, message.0);
+        if comm.has_gpu() {
+            return Err(misuse("only a host communicator posts messages"));
+        }
+        let queued = Self::queue(slf, messages::read(comm, vec![message], kind, timeout, 0)?, start, 0)?;
+        let mut pending = queued.expect("a call on the host is in flight");
+        (pending.returns, pending.fills_buffer) = (kind.returns(sends), !sends && kind.has_buffer(sends));
+        Ok(pending)
+    }
+
+    fn try_probe<'py>(&self, source: Option<Any<'py>>, tag: &Any<'py>) -> PyResult<Option<Any<'py>>> {
+        let (py, comm, pattern) = (tag.py(), self.ready()?, (messages::source(source)?, messages::tag(tag)?));
+        self.wait(py, |stop| comm.probe(pattern, false, None, stop))?.map(|it| describe(py, it)).transpose()
     }
 
     /// Starts a send or a receive on the host, whose timeout runs only once it is waited for.
-    fn post(slf: &This, message: MessageArguments<'_>) -> PyResult<Pending> {
+    #[pyo3(signature = (message, kind=Kind::Exact))]
+    fn post(slf: &This, message: MessageArguments<'_>, kind: Kind) -> PyResult<Pending> {
         let sends = message.0;
-        let pending = Self::messages(slf, vec![message], Some(f64::INFINITY), true, 0)?;
-        let mut pending = pending.ok_or_else(|| misuse("only a host communicator posts messages"))?;
+        let mut pending = Self::message(slf, message, kind, Some(f64::INFINITY), true)?;
         pending.defers_timeout = true;
         let mut posted = lock(&slf.get().posted);
-        posted.retain(|(message, _)| !message.is_done());
+        // Looking through them only when there is no room takes constant time for each.
+        if posted.len() == posted.capacity() {
+            posted.retain(|(message, _)| !message.is_done());
+            let left = posted.len();
+            posted.shrink_to(2 * left);
+            posted.reserve(left);
+        }
         posted.push((pending.call.clone(), sends));
         Ok(pending)
     }

@@ -75,7 +75,7 @@ pub fn op(element: ElementType, name: &str) -> PyResult<Op> {
     let names = || OPERATORS.map(|(name, _)| name).join(", ");
     let found = OPERATORS.iter().find(|(known, _)| name.trim().eq_ignore_ascii_case(known));
     let &(_, op) = found.ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))?;
-    if element == element.carrier().into() {
+    if element == element.carrier().into() || element.located_number().is_some() {
         Ok(op)
     } else if element == ElementType::BOOL {
         match op {
@@ -86,10 +86,10 @@ pub fn op(element: ElementType, name: &str) -> PyResult<Op> {
         }
     } else if !element.carrier().is_float() {
         Err(invalid(format!("{element} can be moved but not reduced; convert it to native numbers")))
-    } else if matches!(op, Op::Sum | Op::Avg) {
+    } else if matches!(op, Op::Sum | Op::Product | Op::Avg) {
         Ok(op)
     } else {
-        Err(invalid(format!("complex numbers take sum or avg, not {op}")))
+        Err(invalid(format!("complex numbers take product, sum or avg, not {op}")))
     }
 }
 

@@ -13,6 +13,7 @@ mod element;
 mod error;
 mod format;
 mod memory;
+mod messages;
 mod pending;
 mod rdma;
 mod registration;
@@ -53,6 +54,9 @@ mod _native {
     use crate::{builder::Builder, builder::rename, calls::Collective, communicator::NativeComm, view::Raw};
     #[pymodule_export]
     use crate::{completions::Completions, pending::Pending, waiting::Cancellation, wakeups::Wakeups};
+
+    #[pymodule_export]
+    use crate::{messages::Kind, pending::wait_any};
 
     #[pymodule_export]
     use crate::registration::Registration;
