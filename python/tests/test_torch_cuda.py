@@ -28,7 +28,7 @@ from ignis.torch import _held, _messages, _routes
 from ignis.torch._communicators import backend_of
 from ignis.torch._factory import create_across_jobs
 from support import on_processes
-from torch_support import TIMEOUT, file_stores, in_group, needs_backend
+from torch_support import TIMEOUT, file_stores, in_group, needs_backend, seconds_to_end
 
 IS_REAL = os.environ.get("IGNIS_TEST_GPU") == "1"
 GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
@@ -656,6 +656,31 @@ def test_a_message_of_another_size_raises(rank):
     with pytest.raises(ignis.MismatchError):
         (dist.recv if rank else dist.send)(full(0, LARGE + rank), 1 - rank)
         meet()
+
+
+@pytest.mark.routes
+@as_gpu_ranks
+def test_in_place_of_gloo_a_shorter_message_leaves_the_rest_of_the_tensor(rank):
+    backend()._backend_name = "gloo"
+    for count, tag in [(4, 0), (2, 0), (2, 5), (4, 0)]:
+        tensor = full(9) if rank else full(1, count)
+        (dist.recv if rank else dist.send)(tensor, 1 - rank, tag=tag)
+        assert read(tensor) == [1] * count + [9] * (4 - count) * rank
+
+
+@pytest.mark.routes
+@pytest.mark.parametrize("is_linked", [False, True])
+@pytest.mark.parametrize("ending", ["destroy", "exit"])
+def test_a_receive_that_nothing_matches_does_not_delay_the_end(ending, is_linked):
+    def body(rank):
+        start_cuda()
+        for sender in range(2 * is_linked):
+            (dist.send if rank == sender else dist.recv)(full(1), 1 - rank)
+        works.extend(dist.irecv(full(0), 1 - rank, tag=tag) for tag in (0, 9))
+        meet()
+
+    works = []
+    assert seconds_to_end(body, ending) < TIMEOUT.total_seconds() / 4
 
 
 @pytest.mark.routes

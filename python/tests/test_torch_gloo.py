@@ -158,3 +158,21 @@ def test_a_failed_registration_is_only_reported(monkeypatch, caplog):
     monkeypatch.setattr(_ignis_autoload, "register", lambda: 1 / 0)
     _ignis_autoload.autoload()
     assert "cannot register" in caplog.text
+
+
+SHORTER = """
+init(rank, "gloo")
+found, sent = [], [torch.tensor([1.0, 2.0]), torch.zeros(0), torch.tensor([1, 2, 3], dtype=torch.uint8)]
+for message in [*sent, torch.ones(20_000, dtype=torch.int32)]:
+    for receive in (lambda it: dist.recv(it, 0), dist.recv, lambda it: dist.irecv(it, 0).wait()):
+        room = torch.full((message.numel() + 2,), 9.0)
+        receive(room) if rank else dist.send(message, 1)
+        dist.broadcast(room, 1)
+        found.append(room.view(torch.int32)[[0, 1, -2, -1]].tolist())
+dist.destroy_process_group()
+return found
+"""
+
+
+def test_a_receive_takes_a_shorter_message_of_any_type_as_gloos_does():
+    assert on_two_ranks(SHORTER, IGNIS_REPLACE_GLOO="1")[0] == on_two_ranks(SHORTER)[0]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import ignis
 from ignis.torch._features import HAS_PYTHON_BACKENDS
-from torch_support import as_ranks
+from torch_support import TIMEOUT, as_ranks, seconds_to_end
 
 BRIEF = timedelta(seconds=0.2)
 #: A send of this many elements ends only once its receive has begun.
@@ -92,3 +92,16 @@ def test_messages_do_not_hold_up_an_exception(rank):
             with pytest.raises(ignis.TimedOutError, match="after 1s"):
                 work.wait()
         dist.barrier()
+
+
+@pytest.mark.parametrize("listeners", [(0,), (0, 1)])
+@pytest.mark.parametrize("ending", ["destroy", "exit"])
+def test_a_receive_that_nothing_matches_does_not_delay_the_end(ending, listeners):
+    def body(rank):
+        group = dist.new_group()
+        if rank in listeners:
+            works.extend([dist.irecv(torch.ones(1), 1 - rank), dist.irecv(torch.ones(1), group=group, tag=9)])
+        dist.barrier()
+
+    works = []
+    assert seconds_to_end(body, ending) < TIMEOUT.total_seconds() / 4

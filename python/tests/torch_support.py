@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import multiprocessing
 import tempfile
+import time
 from datetime import timedelta
 
 import pytest
@@ -50,6 +52,28 @@ def in_group(body, dying=(), backend="ignis", ranks=RANKS, **options):
             return result
 
         return on_processes(ranks, run, dying)
+
+
+def seconds_to_end(body, ending):
+    """How long two ranks take to run `body` and exit. They "destroy" the group first, or just "exit"."""
+
+    def run(rank):
+        dist.init_process_group("ignis", store=store(), rank=rank, world_size=2, timeout=TIMEOUT)
+        body(rank)
+        if ending == "destroy":
+            dist.destroy_process_group()
+
+    with file_stores() as store:
+        begun = time.monotonic()
+        ranks = [multiprocessing.get_context("fork").Process(target=run, args=(it,)) for it in range(2)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join(TIMEOUT.total_seconds() / 4)
+            process.kill()
+            process.join()
+        assert [process.exitcode for process in ranks] == [0, 0]
+        return time.monotonic() - begun
 
 
 def as_ranks(body=None, **options):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.cuda import Stream
 
 from .._errors import Error, TimedOutError
-from .._native import Completions, NativeComm
+from .._native import Completions, Kind, NativeComm
 from ._gpu import Gpu, StreamCalls, on_stream
 from ._stream_work import HostCall, Part, QueuedCall, StreamWork
 from ._tensors import Copies, raw, readable, writable
@@ -23,7 +23,9 @@ def _as_reals(buffer: Tensor) -> Tensor:
     return torch.view_as_real(buffer.detach()) if buffer.is_complex() else buffer
 
 
-def post_on_host(host: NativeComm, sends: bool, tensor: Tensor, peer: int | None, tag: int) -> Work:
+def post_on_host(
+    host: NativeComm, sends: bool, tensor: Tensor, peer: int | None, tag: int, kind: Kind
+) -> Work:
     """A CUDA tensor goes through host memory, once the current stream has finished with it."""
     copies: Copies = []
     if sends:
@@ -33,11 +35,14 @@ def post_on_host(host: NativeComm, sends: bool, tensor: Tensor, peer: int | None
         buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         # The copy back may run on another stream, and must not pass earlier work on the tensor.
         torch.cuda.current_stream(tensor.device).synchronize()
+        if kind is Kind.UP_TO_BYTES:
+            # A shorter message leaves the rest of the tensor as it was.
+            buffer.copy_(tensor.detach())
         copies.append((tensor, buffer))
     else:
         buffer = writable(tensor, copies)
     # Programs post a receive long before its send, since Gloo's timeout runs only during `wait`.
-    pending = host.post((sends, raw(_as_reals(buffer)), peer, tag % 2**32))
+    pending = host.post((sends, raw(_as_reals(buffer)), peer, tag % 2**32), kind)
     return Work([tensor], [pending], copies, is_collective=False)
 
 
@@ -50,9 +55,9 @@ def in_group(error: Error, members: list[int]) -> Error:
 class HeldMessage:
     """A message of tag 0, which a route holds until it knows which way that goes, and then *places*."""
 
-    def __init__(self, host: NativeComm, sends: bool, tensor: Tensor, peer: int) -> None:
+    def __init__(self, host: NativeComm, sends: bool, tensor: Tensor, peer: int, kind: Kind) -> None:
         host.check()
-        self._host, self._sends, self._peer = host, sends, peer
+        self._host, self._sends, self._peer, self._kind = host, sends, peer, kind
         self._members = [host.rank, peer] if sends else [peer, host.rank]
         self._copies: Copies = []
         buffer = _as_reals(readable(tensor) if sends else writable(tensor, self._copies))
@@ -92,12 +97,12 @@ class HeldMessage:
         tensor = self._tensors[self._sends]
         try:
             if self._ready is None:
-                work = post_on_host(self._host, self._sends, tensor, self._peer, 0)
+                work = post_on_host(self._host, self._sends, tensor, self._peer, 0, self._kind)
             else:
                 stream = torch.cuda.Stream(self.device)
                 stream.wait_event(self._ready)
                 with on_stream(stream):
-                    work = post_on_host(self._host, self._sends, tensor, self._peer, 0)
+                    work = post_on_host(self._host, self._sends, tensor, self._peer, 0, self._kind)
         except Exception as failure:
             self.fail(failure)
             return False

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._errors import Error, InvalidArgumentError
-from .._native import NativeComm
+from .._native import Kind, NativeComm
 from ._gpu import refuse_capture
 from ._held import HeldMessage, post_on_host
 from ._routes import Incoming, Outgoing, Route
@@ -56,7 +56,7 @@ class Messages:
     def has_routes(self) -> bool:
         return bool(self._routes)
 
-    def post(self, sends: bool, tensor: Tensor, peer: int | None, tag: int) -> Work:
+    def post(self, sends: bool, tensor: Tensor, peer: int | None, tag: int, kind: Kind) -> Work:
         if not -(2**31) <= tag < 2**32:
             raise InvalidArgumentError(f"the tag is {tag}, which does not fit in 32 bits")
         if is_cuda := tensor.is_cuda:
@@ -64,13 +64,13 @@ class Messages:
         if peer is None and tag == 0:
             self._end_incoming_routes()
         if peer is None or tag != 0:
-            return post_on_host(self._host, sends, tensor, peer, tag)
+            return post_on_host(self._host, sends, tensor, peer, tag, kind)
         flow = self._flows[sends, peer]
         if is_cuda and not flow.route and self._may_route[sends] and self._host.link_kind(peer) == "shm":
             flow.route = self._new_route(sends, peer, tensor.device, flow.on_host)
         if flow.route:
-            return flow.route.post(HeldMessage(self._host, sends, tensor, peer))
-        work = post_on_host(self._host, sends, tensor, peer, 0)
+            return flow.route.post(HeldMessage(self._host, sends, tensor, peer, kind))
+        work = post_on_host(self._host, sends, tensor, peer, 0, kind)
         flow.on_host += 1
         if not sends:
             work.when_withdrawn = flow.withdraw

@@ -9,6 +9,7 @@ import torch
 
 from .._calls import BARRIER
 from .._errors import Error, MismatchError
+from .._native import Kind
 from ._batch import Batch
 from ._collectives import Collectives, Tensors
 from ._communicators import default_communicator
@@ -70,7 +71,9 @@ class Operations(Collectives):
 
     def _message(self, title: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         span = self._begin(title, tensors)
-        return self._note(self._comms.messages.post(title == "send", only(tensors), peer, tag), span)
+        # Gloo compares no types, and takes any message that has at most the tensor's bytes.
+        kind = Kind.UP_TO_BYTES if self._backend_name == "gloo" else Kind.EXACT
+        return self._note(self._comms.messages.post(title == "send", only(tensors), peer, tag, kind), span)
 
     @uncompiled
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:

@@ -336,7 +336,7 @@ class Incoming(Route):
                 return
             elif self._held and self._on_host == 0:
                 if self._held[0].shape != (first, second):
-                    # The host communicator words the mismatch.
+                    # The host communicator takes a shorter message if it may, or words the mismatch.
                     self._on_host += self._place_on_host()
                     continue
                 if not self._place_on_gpu():
