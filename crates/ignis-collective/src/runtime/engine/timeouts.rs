@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::movement::{Horizon, Movement};
@@ -23,15 +23,15 @@ const STEPS: u32 = 8;
 const LONGEST_STEP: Duration = Duration::from_secs(1);
 const SLACK: Duration = Duration::from_millis(100);
 
-/// Up to this many sends and receives are looked at in every review. With more, each of them adds `PAUSE_PER_MESSAGE`
-/// to the time between looks, so that the engine can sleep and wake in constant time.
+/// Up to this many sends and receives are looked at in every review. With more, a look is followed by a pause that is
+/// `PAUSE_FACTOR` times as long, so that the engine can sleep and wake in constant time.
 const FEW_MESSAGES: usize = 64;
-const PAUSE_PER_MESSAGE: Duration = Duration::from_micros(2);
+const PAUSE_FACTOR: u32 = 16;
 
 /// What the last look at the sends and receives found, and what has moved since.
 #[derive(Default)]
 pub struct MessageReview {
-    made: Duration,
+    next: Option<Instant>,
     stall: Stall,
     shortest_limit: Option<Duration>,
     movement: Movement,
@@ -105,12 +105,9 @@ impl Engine {
 
     /// How long the sends and receives need not be looked at. A diagnosis is only ever held against a fresh stall.
     fn message_pause(&self) -> Duration {
-        match self.matcher.posted.len() {
-            count if count <= FEW_MESSAGES || self.diagnosis.is_some() => Duration::ZERO,
-            count => {
-                (self.message_review.made + PAUSE_PER_MESSAGE * count as u32).saturating_sub(self.clock.now())
-            }
-        }
+        let may_pause = self.matcher.posted.len() > FEW_MESSAGES && self.diagnosis.is_none();
+        let next = self.message_review.next.filter(|_| may_pause);
+        next.map_or(Duration::ZERO, |next| next.saturating_duration_since(Instant::now()))
     }
 
     /// Reports stalls and ends calls that are out of time. Returns when to look again, unless a call ended.
@@ -121,6 +118,7 @@ impl Engine {
         }
         self.clock.advance(self.review_within + SLACK);
         let pause = self.message_pause();
+        let begun = (self.matcher.posted.len() > FEW_MESSAGES).then(Instant::now);
         let step = self.update_timers(pause.is_zero());
         let (now, mut stall, mut next) = (self.clock.now(), Stall::default(), step);
         if let Some(running) = &mut self.running {
@@ -154,7 +152,7 @@ impl Engine {
             }
         }
         match pause.is_zero() {
-            true => next = next.min(self.review_messages()?),
+            true => next = next.min(self.review_messages(begun)?),
             false => next = next.min(pause),
         }
         let Stall { partners, anyone, suspicion, .. } = self.message_review.stall.clone();
@@ -180,7 +178,7 @@ impl Engine {
     }
 
     /// Finds whom the sends and receives wait for. Returns when to look again, unless some were out of time.
-    fn review_messages(&mut self) -> Option<Duration> {
+    fn review_messages(&mut self, begun: Option<Instant>) -> Option<Duration> {
         let (now, mut next, mut expired, mut stall) =
             (self.clock.now(), Duration::MAX, Vec::new(), Stall::default());
         for (&id, posted) in &mut self.matcher.posted {
@@ -197,7 +195,9 @@ impl Engine {
             stall.anyone = false;
         }
         stall.partners.remove(&self.links.state.rank);
-        (self.message_review.made, self.message_review.stall) = (now, stall);
+        self.message_review.stall = stall;
+        self.message_review.next =
+            begun.map(|begun| Instant::now() + (begun.elapsed() * PAUSE_FACTOR).min(2 * LONGEST_STEP));
         expired.sort_unstable();
         expired.iter().for_each(|&id| self.time_out_message(id));
         expired.is_empty().then_some(next)

@@ -150,6 +150,12 @@ impl Matcher {
         self.posted.get_mut(&id).expect("the call is posted")
     }
 
+    /// A closing rank reads every link, since a peer may be waiting for its answer.
+    #[inline]
+    fn reads_all(&self) -> bool {
+        self.from_anyone > 0 || self.is_closing
+    }
+
     /// Whether a pass may have anything to do.
     #[inline]
     pub fn has_work(&self) -> bool {
@@ -232,7 +238,7 @@ impl Matcher {
 
     /// Offers each link that has work one step. Returns whether anything moved.
     pub fn advance(&mut self, links: &mut Links) -> Result<bool> {
-        let serves_all = self.from_anyone > 0;
+        let serves_all = self.reads_all();
         let count = if serves_all { self.known.len() } else { self.busy.len() };
         self.turn += 1;
         let (mut moved, mut has_read) = (false, false);
@@ -240,7 +246,7 @@ impl Matcher {
             let peer = if serves_all { &self.known } else { &self.busy }[(self.turn + index) % count];
             let wrote = self.write(peer, links);
             // Reading on once the peer's calls have ended would only pile up unmatched messages.
-            let reads = self.from_anyone > 0 || self.peer(peer).calls > 0;
+            let reads = self.reads_all() || self.peer(peer).calls > 0;
             let read = reads && self.read(peer, links)?;
             if wrote || read {
                 links.wake(LANE, [peer].into_iter());

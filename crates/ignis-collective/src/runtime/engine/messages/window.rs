@@ -4,9 +4,13 @@
 
 use std::collections::VecDeque;
 
+use super::frame::Envelope;
+
 /// The sizes of the window within a domain, and on a network, where more is in flight.
 pub const NEAR: usize = 8 << 20;
 pub const FAR: usize = 24 << 20;
+/// While sends of one tag wait for room, other tags may use this much more.
+const RESERVE: usize = 2 << 20;
 /// A receiver gives credit in steps of this size.
 const STEP: usize = 1 << 20;
 
@@ -20,8 +24,8 @@ pub struct Window {
     pub size: usize,
     /// What this rank has sent before a receive asked for it, and has had no credit for.
     used: usize,
-    /// The small sends that found no room and sent a request instead, with their weights.
-    pub deferred: VecDeque<(u64, usize)>,
+    /// The small sends that found no room and sent a request instead.
+    pub deferred: VecDeque<(u64, Envelope)>,
     /// What this rank has let go of, and has yet to give credit for.
     released: usize,
 }
@@ -33,9 +37,10 @@ impl Window {
 
     /// Takes room for a message, if there is any.
     #[inline]
-    pub fn take(&mut self, weight: usize) -> bool {
-        let fits = self.used + weight <= self.size;
-        self.used += if fits { weight } else { 0 };
+    pub fn take(&mut self, message: Envelope) -> bool {
+        let has_reserve = self.deferred.front().is_some_and(|(_, first)| first.tag != message.tag);
+        let fits = self.used + weight(message.bytes) <= self.size + if has_reserve { RESERVE } else { 0 };
+        self.used += if fits { weight(message.bytes) } else { 0 };
         fits
     }
 

@@ -3,7 +3,6 @@
 use std::slice;
 
 use super::frame::{Envelope, Frame, LARGEST_EAGER};
-use super::window::weight;
 use super::{LANE, Links, Matcher};
 use crate::model::message::Message;
 use crate::transport::{Cursor, Direction, ZeroCopy};
@@ -17,10 +16,10 @@ impl Matcher {
         let (tag, bytes) = (message.tag().expect("a send was checked to have a tag"), message.region.bytes);
         let (envelope, state) = (Envelope { element: message.element, tag, bytes }, self.peer(peer));
         if bytes <= LARGEST_EAGER {
-            if state.window.take(weight(bytes)) {
+            if state.window.take(envelope) {
                 return state.outbox.push_back(Frame::Eager(envelope, id));
             }
-            state.window.deferred.push_back((id, weight(bytes)));
+            state.window.deferred.push_back((id, envelope));
         }
         state.outbox.push_back(Frame::RequestToSend(envelope, id));
         self.call(id).awaits_clearance = true;
@@ -41,9 +40,9 @@ impl Matcher {
     /// Sends the small messages that there is room for now, so that they still need no receive to end.
     pub(super) fn take_credit(&mut self, peer: usize, credit: usize) {
         self.peer(peer).window.credit(credit);
-        while let Some(&(id, weight)) = self.peer(peer).window.deferred.front() {
+        while let Some(&(id, envelope)) = self.peer(peer).window.deferred.front() {
             if self.posted.get(&id).is_some_and(|send| send.awaits_clearance) {
-                if !self.peer(peer).window.take(weight) {
+                if !self.peer(peer).window.take(envelope) {
                     return;
                 }
                 self.call(id).awaits_clearance = false;
