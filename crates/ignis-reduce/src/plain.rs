@@ -31,6 +31,13 @@ mod sealed {
 /// | Any other | Only your own |
 ///
 /// Ranks compare any other type by its size and its name, without the modules.
+///
+/// No other type with invalid bit patterns is plain, since a peer could send those:
+///
+/// ```compile_fail,E0277
+/// fn moves<T: ignis_reduce::Plain>() {}
+/// moves::<char>();
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not plain data, so a call cannot move it",
     note = "give a struct `#[repr(C)]` and `#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]`"

@@ -1,7 +1,7 @@
 //! Every call, on every path, gives the bits that the same call gives in host memory.
 
 use ignis::cuda::{Allocation, DeviceBuffer, DevicePath, DeviceSlice, Stream, Waiting};
-use ignis::dynamic::{Call, Collective, Counts, DeviceTuning, Region, Regions, Work};
+use ignis::dynamic::{Call, Collective, Counts, DeviceTuning, ElementType, Region, Regions, Work};
 use ignis::{DataType, ErrorKind, LinkKind, Op, bf16, f16};
 
 use crate::job::{CHUNK, HOST_WAITS, Job, Rank, SMALL, gpu};
@@ -109,10 +109,10 @@ pub fn every_call(this: &mut Rank) {
                 Case { uneven: true, in_place: index == 3, ..case }.check(this);
             }
         }
-        if collective.reduces() {
+        // A scan is staged through the host, so the GPU does none of its arithmetic.
+        if collective.reduces() && !collective.scans() {
             Case { scaled: true, ..Case::sum(collective, DataType::F16, large) }.check(this);
-            let op = if collective.scans() { Op::Min } else { Op::Avg };
-            Case { op, in_place: true, ..Case::sum(collective, DataType::I8, large) }.check(this);
+            Case { op: Op::Avg, in_place: true, ..Case::sum(collective, DataType::I8, large) }.check(this);
             Case { scaled: true, in_place: true, ..Case::sum(collective, DataType::F8E4M3, large) }
                 .check(this);
             Case { op: Op::Max, ..Case::sum(collective, DataType::Bf16, large) }.check(this);
@@ -288,6 +288,24 @@ fn a_factor_is_read_from_the_gpu_when_the_stream_gets_there() {
         unsafe { this.comm.dynamic().queue_on_stream(work, &this.stream).unwrap() };
         gate.open();
         assert_eq!(this.download(&values), [12.0; 5]);
+    });
+}
+
+#[test]
+fn booleans_have_their_own_identity_and_locations_are_refused() {
+    Job::processes(2).run(|this| {
+        let bytes = this.upload(&[0u8; 16]);
+        let queue = |collective, element| {
+            let regions = Regions::InPlace(Region::new(bytes.device_ptr() as _, 16));
+            let work = Work::Collective(Call { op: Op::Min, ..Call::new(collective, element, regions) });
+            // SAFETY: the buffer outlives the call.
+            unsafe { this.comm.dynamic().queue_on_stream(work, &this.stream) }
+        };
+        let error = queue(Collective::AllReduce, ElementType::located(DataType::F32).unwrap()).unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains("not GPU memory"));
+        queue(Collective::ExclusiveScan, ElementType::BOOL).unwrap();
+        this.comm.synchronize().unwrap();
+        assert_eq!(this.download(&bytes), [u8::from(this.rank == 0); 16]);
     });
 }
 

@@ -58,6 +58,18 @@ fn the_error_names_the_call_and_the_field() {
 }
 
 #[test]
+fn a_scan_fails_on_the_first_rank_if_the_last_differs() {
+    on_ranks(&[5], |comm| {
+        let outcome = match comm.rank() {
+            4 => comm.exclusive_scan(&mut [1u8], Op::Sum),
+            _ => comm.scan(&mut [1u8], Op::Sum),
+        };
+        let words = ["collective of call 1", "made scan(count 1, u8, sum)", "rank 4 made exclusive_scan("];
+        assert_error(&outcome.unwrap_err(), ErrorKind::Mismatch, &words);
+    });
+}
+
+#[test]
 fn a_repeated_call_is_checked_like_the_first() {
     expect_mismatch(2, &["count of call 6", "count 1,", "count 2,"], |comm| {
         [1, 2, 1, 2, 1 + comm.rank()]
