@@ -38,6 +38,7 @@ pub(crate) mod sealed {
         }
     }
 
+    /// Generic programs can name this constant through a bound on `Buffer`.
     pub trait Numbers {
         const DATA_TYPE: DataType;
     }
