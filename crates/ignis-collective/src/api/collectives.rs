@@ -23,10 +23,10 @@ macro_rules! collectives {
             }
 
             #[doc = concat!("Starts [`", stringify!($blocking), "`](Self::", stringify!($blocking), "), and returns at once.")]
-            pub fn $starting<B: OwnedBuffers>(&mut self, mut buffers: B, $($argument: $type),*) -> Result<Pending<B>, Failed<B>> {
-                let call = Call { $($field: $value,)* ..describe(Collective::$collective, &mut buffers) };
+            pub fn $starting<B: OwnedBuffers>(&mut self, buffers: B, $($argument: $type),*) -> Result<Pending<B>, Failed<B>> {
+                let work = |buffers: &mut B| Work::Collective(Call { $($field: $value,)* ..describe(Collective::$collective, buffers) });
                 // SAFETY: the call's memory is that of `buffers`, whose elements stay put when it moves.
-                unsafe { self.start(Work::Collective(call), buffers, |buffers, _| buffers) }
+                unsafe { self.start(buffers, work, |buffers, _| buffers) }
             }
         )*}
 
@@ -142,13 +142,13 @@ impl Communicator {
     /// Starts [`all_reduce_compressed`](Self::all_reduce_compressed), and returns at once.
     pub fn start_all_reduce_compressed<B: OwnedBuffers>(
         &mut self,
-        mut buffers: B,
+        buffers: B,
         op: Op,
         compression: Compression,
     ) -> Result<Pending<B>, Failed<B>> {
-        let call = compressed(&mut buffers, op, compression);
+        let work = |buffers: &mut B| Work::Collective(compressed(buffers, op, compression));
         // SAFETY: the call's memory is that of `buffers`, whose elements stay put when it moves.
-        unsafe { self.start(Work::Collective(call), buffers, |buffers, _| buffers) }
+        unsafe { self.start(buffers, work, |buffers, _| buffers) }
     }
 
     /// Returns once every rank has called it.
@@ -160,6 +160,6 @@ impl Communicator {
     /// Starts [`barrier`](Self::barrier), and returns at once.
     pub fn start_barrier(&mut self) -> Result<Pending<()>, Failed<()>> {
         // SAFETY: a barrier has no memory.
-        unsafe { self.start(Work::Collective(Call::barrier()), (), |(), _| ()) }
+        unsafe { self.start((), |()| Work::Collective(Call::barrier()), |(), _| ()) }
     }
 }

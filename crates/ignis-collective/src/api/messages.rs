@@ -2,21 +2,20 @@
 
 use std::marker::PhantomData;
 
-use crate::dynamic::{Fit, Message, Route, Work};
+use crate::dynamic::{ElementType, Fit, Message, Route, Work};
 use crate::{
-    Buffer, BufferMut, Communicator, Failed, OwnedBuffer, Pending, Received, Result, Scope, Scoped, Source,
-    Tag,
+    Communicator, Data, DataMut, Failed, OwnedData, Pending, Received, Result, Scope, Scoped, Source, Tag,
 };
 
-fn sending<B: Buffer + ?Sized>(buffer: &B, to: usize, tag: u32) -> Message {
-    Message::new(Route::To(to), tag, B::DATA_TYPE, buffer.region())
+fn sending<B: Data + ?Sized>(buffer: &B, to: usize, tag: u32) -> Message {
+    Message::new(Route::To(to), tag, ElementType::of::<B::Plain>(), buffer.region())
 }
 
-fn receiving<B: BufferMut + ?Sized>(buffer: &mut B, from: Source, tag: impl Into<Tag>) -> Message {
-    Message::new(Route::From(from), tag, B::DATA_TYPE, buffer.region_mut())
+fn receiving<B: DataMut + ?Sized>(buffer: &mut B, from: Source, tag: impl Into<Tag>) -> Message {
+    Message::new(Route::From(from), tag, ElementType::of::<B::Plain>(), buffer.region_mut())
 }
 
-fn receiving_up_to<B: BufferMut + ?Sized>(buffer: &mut B, from: Source, tag: Tag) -> Message {
+fn receiving_up_to<B: DataMut + ?Sized>(buffer: &mut B, from: Source, tag: Tag) -> Message {
     Message { fit: Fit::UpTo, ..receiving(buffer, from, tag) }
 }
 
@@ -24,14 +23,14 @@ fn receiving_up_to<B: BufferMut + ?Sized>(buffer: &mut B, from: Source, tag: Tag
 impl Communicator {
     /// Sends a buffer, and returns when it may be reused. That may be only once the peer receives it,
     /// so ranks that send to each other use a [`group`](Self::group).
-    pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, to: usize, tag: u32) -> Result<()> {
+    pub fn send<B: Data + ?Sized>(&self, buffer: &B, to: usize, tag: u32) -> Result<()> {
         // SAFETY: the buffer is borrowed until the call has ended.
         unsafe { self.inner.queue(Work::message(sending(buffer, to, tag))) }?.wait(None).map(drop)
     }
 
     /// Receives a message of exactly the buffer's length and type, from a rank or from [`Source::Any`].
     /// If none comes in time, the communicator stays usable.
-    pub fn receive<B: BufferMut + ?Sized>(
+    pub fn receive<B: DataMut + ?Sized>(
         &self,
         buffer: &mut B,
         from: impl Into<Source>,
@@ -46,7 +45,7 @@ impl Communicator {
     ///
     /// A message that is longer or of another type is a [`Mismatch`](crate::ErrorKind::Mismatch) for this call alone.
     /// It stays for another receive, and the communicator stays usable.
-    pub fn receive_up_to<B: BufferMut + ?Sized>(
+    pub fn receive_up_to<B: DataMut + ?Sized>(
         &self,
         buffer: &mut B,
         from: impl Into<Source>,
@@ -58,38 +57,33 @@ impl Communicator {
     }
 
     /// Starts [`send`](Self::send), and returns at once.
-    pub fn start_send<B: OwnedBuffer>(
-        &self,
-        buffer: B,
-        to: usize,
-        tag: u32,
-    ) -> Result<Pending<B>, Failed<B>> {
+    pub fn start_send<B: OwnedData>(&self, buffer: B, to: usize, tag: u32) -> Result<Pending<B>, Failed<B>> {
         // SAFETY: the message's memory is that of `buffer`, whose elements stay put when it moves.
-        unsafe { self.start(Work::message(sending(&buffer, to, tag)), buffer, |buffer, _| buffer) }
+        unsafe { self.start(buffer, |buffer| Work::message(sending(buffer, to, tag)), |buffer, _| buffer) }
     }
 
     /// Starts [`receive`](Self::receive), and returns at once.
-    pub fn start_receive<B: OwnedBuffer + BufferMut>(
+    pub fn start_receive<B: OwnedData + DataMut>(
         &self,
-        mut buffer: B,
+        buffer: B,
         from: impl Into<Source>,
         tag: u32,
     ) -> Result<Pending<B, (B, Received)>, Failed<B>> {
-        let work = Work::message(receiving(&mut buffer, from.into(), tag));
+        let work = |buffer: &mut B| Work::message(receiving(buffer, from.into(), tag));
         // SAFETY: the message's memory is that of `buffer`, whose elements stay put when it moves.
-        unsafe { self.start(work, buffer, |buffer, received| (buffer, received)) }
+        unsafe { self.start(buffer, work, |buffer, received| (buffer, received)) }
     }
 
     /// Starts [`receive_up_to`](Self::receive_up_to), and returns at once.
-    pub fn start_receive_up_to<B: OwnedBuffer + BufferMut>(
+    pub fn start_receive_up_to<B: OwnedData + DataMut>(
         &self,
-        mut buffer: B,
+        buffer: B,
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Result<Pending<B, (B, Received)>, Failed<B>> {
-        let work = Work::message(receiving_up_to(&mut buffer, from.into(), tag.into()));
+        let work = |buffer: &mut B| Work::message(receiving_up_to(buffer, from.into(), tag.into()));
         // SAFETY: the message's memory is that of `buffer`, whose elements stay put when it moves.
-        unsafe { self.start(work, buffer, |buffer, received| (buffer, received)) }
+        unsafe { self.start(buffer, work, |buffer, received| (buffer, received)) }
     }
 
     /// Collects sends and receives that run together, so that their order cannot deadlock.
@@ -103,7 +97,7 @@ type ScopedReceive<'scope, B> = Scoped<'scope, &'scope mut B, (&'scope mut B, Re
 
 impl<'scope> Scope<'scope, '_> {
     /// Starts [`Communicator::send`], and returns at once.
-    pub fn send<B: Buffer + ?Sized>(
+    pub fn send<B: Data + ?Sized>(
         &'scope self,
         buffer: &'scope B,
         to: usize,
@@ -114,7 +108,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts [`Communicator::receive`], and returns at once.
-    pub fn receive<B: BufferMut + ?Sized>(
+    pub fn receive<B: DataMut + ?Sized>(
         &'scope self,
         buffer: &'scope mut B,
         from: impl Into<Source>,
@@ -126,7 +120,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts [`Communicator::receive_up_to`], and returns at once.
-    pub fn receive_up_to<B: BufferMut + ?Sized>(
+    pub fn receive_up_to<B: DataMut + ?Sized>(
         &'scope self,
         buffer: &'scope mut B,
         from: impl Into<Source>,
@@ -149,13 +143,13 @@ pub struct Group<'a> {
 
 impl<'a> Group<'a> {
     /// Adds a [`send`](Communicator::send).
-    pub fn send<B: Buffer + ?Sized>(mut self, buffer: &'a B, to: usize, tag: u32) -> Self {
+    pub fn send<B: Data + ?Sized>(mut self, buffer: &'a B, to: usize, tag: u32) -> Self {
         self.messages.push(sending(buffer, to, tag));
         self
     }
 
     /// Adds a [`receive`](Communicator::receive).
-    pub fn receive<B: BufferMut + ?Sized>(
+    pub fn receive<B: DataMut + ?Sized>(
         mut self,
         buffer: &'a mut B,
         from: impl Into<Source>,
@@ -166,7 +160,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds a [`receive_up_to`](Communicator::receive_up_to).
-    pub fn receive_up_to<B: BufferMut + ?Sized>(
+    pub fn receive_up_to<B: DataMut + ?Sized>(
         mut self,
         buffer: &'a mut B,
         from: impl Into<Source>,

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -17,23 +18,41 @@ use crate::{Communicator, Failed, Received, Result};
 pub struct Pending<B: Send + 'static, T = B> {
     pub(super) call: dynamic::Pending,
     /// This is `None` once the buffers have been handed back.
-    buffers: Option<B>,
+    buffers: Option<Held<B>>,
     output: fn(B, Received) -> T,
+}
+
+/// Buffers that the engine may be using. Moving a plain `Box` would assert that nothing else uses its memory.
+struct Held<B>(MaybeUninit<B>);
+
+impl<B> Held<B> {
+    fn into_inner(self) -> B {
+        // SAFETY: the buffers are initialised, and they are not dropped here as well.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for Held<B> {
+    fn drop(&mut self) {
+        // SAFETY: the buffers are initialised, and `into_inner` has not taken them.
+        unsafe { self.0.assume_init_drop() };
+    }
 }
 
 impl Communicator {
     /// # Safety
-    /// `buffers` owns the call's memory, which stays put when `buffers` moves.
+    /// `buffers` owns the memory of the call that `work` makes, which stays put when `buffers` moves.
     pub(super) unsafe fn start<B: Send + 'static, T>(
         &self,
-        work: Work,
         buffers: B,
+        work: impl FnOnce(&mut B) -> Work,
         output: fn(B, Received) -> T,
     ) -> Result<Pending<B, T>, Failed<B>> {
-        // SAFETY: `Pending` holds the buffers until the call ends, or leaks them.
-        let pending = match unsafe { self.inner.queue(work) } {
+        let mut buffers = Held(MaybeUninit::new(buffers));
+        // SAFETY: the buffers were initialised just now. `Pending` holds them until the call ends, or leaks them.
+        let pending = match unsafe { self.inner.queue(work(buffers.0.assume_init_mut())) } {
             Ok(call) => Pending { call, buffers: Some(buffers), output },
-            Err(error) => return Err(Failed { error, buffers }),
+            Err(error) => return Err(Failed { error, buffers: buffers.into_inner() }),
         };
         self.inner.start_progress();
         Ok(pending)
@@ -61,7 +80,7 @@ impl<B: Send + 'static, T> Pending<B, T> {
     }
 
     fn hand_back(&mut self, outcome: Result<Received>) -> Result<T, Failed<B>> {
-        let buffers = self.buffers.take().expect("a finished future is not polled again");
+        let buffers = self.buffers.take().expect("a finished future is not polled again").into_inner();
         match outcome {
             Ok(received) => Ok((self.output)(buffers, received)),
             Err(error) => Err(Failed { error, buffers }),

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use crate::dynamic::{self, Fit, Message, Region, Route, Work};
-use crate::{Communicator, Element, Received, Result, Source, Tag};
+use crate::dynamic::{self, ElementType, Fit, Message, Region, Route, Work};
+use crate::{Communicator, Plain, Received, Result, Source, Tag};
 
 impl Communicator {
     /// Waits for a message that a receive with these arguments would take, and describes it without taking it.
@@ -37,7 +37,7 @@ impl Communicator {
     /// assert_eq!((numbers, received.source, received.tag), (vec![3, 1, 4], 0, 7));
     /// # Ok::<(), ignis::Error>(())
     /// ```
-    pub fn receive_vec<T: Element>(
+    pub fn receive_vec<T: Plain>(
         &self,
         from: impl Into<Source>,
         tag: impl Into<Tag>,
@@ -47,7 +47,7 @@ impl Communicator {
 
     /// Starts [`receive_vec`](Self::receive_vec), as a future that is safe to drop. If it is dropped before it has
     /// returned its message, the next receive gets that message. So `select!` and timeouts lose nothing.
-    pub fn receive_async<T: Element>(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Receiving<T> {
+    pub fn receive_async<T: Plain>(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Receiving<T> {
         let receiving = Receiving::queue(self, from.into(), tag.into());
         self.inner.start_progress();
         receiving
@@ -64,10 +64,11 @@ pub struct Receiving<T> {
     element: PhantomData<fn() -> T>,
 }
 
-impl<T: Element> Receiving<T> {
+impl<T: Plain> Receiving<T> {
     fn queue(communicator: &Communicator, from: Source, tag: Tag) -> Self {
         let fit = Fit::Allocated { alignment: align_of::<T>() };
-        let message = Message { fit, ..Message::new(Route::From(from), tag, T::DATA_TYPE, Region::EMPTY) };
+        let message =
+            Message { fit, ..Message::new(Route::From(from), tag, ElementType::of::<T>(), Region::EMPTY) };
         // SAFETY: the call has no memory of the caller's.
         let (call, refusal) = match unsafe { communicator.inner.queue(Work::message(message)) } {
             Ok(call) => (call, Ok(())),
@@ -91,12 +92,12 @@ impl<T: Element> Receiving<T> {
         let call = std::mem::take(&mut self.call);
         let received = self.refusal.clone().and(outcome)?;
         let payload = call.take_payload().expect("a finished future is not polled again");
-        // SAFETY: the engine matched a whole number of elements of this type, for which any bits are valid.
+        // SAFETY: the engine matched a whole number of elements of this type.
         Ok((unsafe { payload.into_vec() }, received))
     }
 }
 
-impl<T: Element> Future for Receiving<T> {
+impl<T: Plain> Future for Receiving<T> {
     type Output = Result<(Vec<T>, Received)>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {

@@ -12,6 +12,7 @@ use std::time::Duration;
 use atomic_waker::AtomicWaker;
 use event_listener::{Event, EventListener, Listener};
 
+use super::booleans::Booleans;
 use super::payload::Payload;
 use crate::base::{lock, run_user_code};
 use crate::{Error, ErrorKind, Received, Result};
@@ -48,6 +49,7 @@ struct Kept {
     /// A timeout that the engine has yet to take up.
     new_timeout: Option<Duration>,
     payload: Option<Box<Payload>>,
+    booleans: Option<Booleans>,
 }
 
 /// The user's code that is due because calls have ended. It runs once the engine has been unlocked.
@@ -108,6 +110,11 @@ impl Completion {
         lock(&self.kept).payload = Some(Box::new(payload));
     }
 
+    /// Has `finish` repair a receive's buffer before anyone can learn that the call has ended.
+    pub(super) fn repair_at_end(&self, booleans: Booleans) {
+        lock(&self.kept).booleans = Some(booleans);
+    }
+
     pub fn take_payload(&self) -> Option<Payload> {
         lock(&self.kept).payload.take().map(|payload| *payload)
     }
@@ -115,6 +122,9 @@ impl Completion {
     /// Records that the engine has finished with the call's memory. This runs none of the user's code.
     pub fn finish(&self, outcome: Outcome, callbacks: &mut Callbacks) {
         let mut kept = lock(&self.kept);
+        if let Some(booleans) = kept.booleans.take() {
+            booleans.repair();
+        }
         let _ = self.outcome.set(outcome);
         callbacks.memory.append(&mut kept.memory);
         callbacks.wakers.extend(self.waker.take());

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
+use super::booleans::Booleans;
 use super::completion::Completion;
 use super::delivery::{Receipts, deliver_at_exit, warn};
 use super::engine::{Begun, Blocking, Engine, Submission};
@@ -261,6 +262,10 @@ impl Executor {
         Ok(self.submit(|completion| {
             if !message.is_send() {
                 completion.allow_cancelling();
+                if message.element.is_rust_bool() {
+                    // SAFETY: the buffer is a slice of `bool`, which the caller leaves to the call until it has ended.
+                    completion.repair_at_end(unsafe { Booleans::new(message.region) });
+                }
             }
             Submission::Message(message, completion)
         }))

@@ -4,6 +4,7 @@
 //! waits, or else the process's `progress` thread. The `monitor` connects the failure detector to the endpoint,
 //! and `state` is all that these threads share.
 
+mod booleans;
 mod communicator;
 mod completion;
 mod delivery;

@@ -5,8 +5,10 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::{io, slice};
 
-use crate::Received;
+use super::booleans::Booleans;
+use crate::model::call::Region;
 use crate::model::element::ElementType;
+use crate::{Plain, Received};
 
 /// Bytes that are not initialised until the engine has read the message into them.
 #[derive(Debug)]
@@ -65,9 +67,13 @@ impl Payload {
     /// The message's elements. They are copied only if the memory lacks their alignment.
     ///
     /// # Safety
-    /// The bytes are a whole number of valid `T`s.
-    pub unsafe fn into_vec<T: Copy>(self) -> Vec<T> {
+    /// The bytes are a whole number of `T`s.
+    pub unsafe fn into_vec<T: Plain>(self) -> Vec<T> {
         let (start, layout) = (self.memory.start(), self.memory.layout);
+        if ElementType::of::<T>().is_rust_bool() {
+            // SAFETY: the payload owns these bytes, and the engine has written them all.
+            unsafe { Booleans::new(Region::new(start, layout.size())) }.repair();
+        }
         let count = layout.size().checked_div(size_of::<T>()).unwrap_or(0);
         if count > 0 && layout.align() == align_of::<T>() {
             let _ = ManuallyDrop::new(self.memory);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use ignis::dynamic::{Call, Collective, ElementType, Region, Regions};
+use ignis::dynamic::{Call, Collective, ElementType, Message, Region, Regions, Route, Work};
 use ignis::memory::{PinnedPool, SharedMemory, TypedMemory};
 use ignis::{
     Buffer, BufferMut, Buffers, Communicator, Complex, DataType, Element, ErrorKind, Located, Op,
@@ -173,6 +173,33 @@ fn structs_move_in_every_collective() {
             comm.scope(|scope| scope.all_to_all(&mut everywhere).map(drop)).unwrap();
             assert!(scattered == own && everywhere == own.repeat(3));
         }
+    });
+}
+
+#[test]
+fn sends_and_receives_take_any_plain_type() {
+    on_ranks(&[2], |comm| {
+        let peer = 1 - comm.rank();
+        for count in [2, 9_001] {
+            let sent = particles(0..count);
+            let sends = [0, 1].map(|tag| comm.start_send(Box::<[_]>::from(&sent[..]), peer, tag).unwrap());
+            let mut room = vec![Particle::zeroed(); count + 1];
+            assert_eq!(comm.receive_up_to(&mut room, peer, 0).unwrap().count, count);
+            assert!(room[..count] == sent && comm.receive_vec::<Particle>(peer, 1).unwrap().0 == sent);
+            sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+        }
+
+        // Another language's booleans may hold any byte.
+        let bytes = [0u8, 2, 255];
+        let message = Message::new(Route::To(peer), 2, ElementType::BOOL, Region::new(bytes.as_ptr(), 3));
+        for _ in 0..2 {
+            // SAFETY: the bytes outlive the wait.
+            unsafe { comm.dynamic().queue(Work::message(message)) }.unwrap().wait(None).unwrap();
+        }
+        let mut booleans = [false; 3];
+        comm.receive(&mut booleans, peer, 2).unwrap();
+        let both = [&booleans[..], &comm.receive_vec::<bool>(peer, 2).unwrap().0].concat();
+        assert_eq!(bytemuck::cast_slice::<bool, u8>(&both), [0, 1, 1, 0, 1, 1]);
     });
 }
 
