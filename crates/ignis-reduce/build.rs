@@ -3,7 +3,8 @@
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-check-cfg=cfg(unoptimised)");
-    if std::env::var("OPT_LEVEL").is_ok_and(|level| level == "0") {
+    // The other levels leave the loops scalar, which costs the 16-bit floats about as much as no optimisation does.
+    if !matches!(std::env::var("OPT_LEVEL").as_deref(), Ok("2" | "3")) {
         println!("cargo::rustc-cfg=unoptimised");
     }
 }

@@ -1,4 +1,4 @@
 //! What `build.rs` found out about the cargo profile.
 
-/// Whether the kernels were compiled with optimisation.
+/// Whether the kernels were compiled with enough optimisation to be vectorised.
 pub const IS_OPTIMISED: bool = !cfg!(unoptimised);

@@ -6,18 +6,19 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ignis_os::descriptors::StandardError;
 
-const WARNING: &str = "\
-ignis: warning: this build has unoptimised reduction kernels, which are about a hundred times slower. \
-Build with --release, or add this to the Cargo.toml at the root of your workspace:
-    [profile.dev.package.ignis-reduce]
-    opt-level = 3
-    debug-assertions = false
-    overflow-checks = false";
-
 /// Only rank 0 warns, so that a job prints the warning once.
 pub fn warn_once(rank: usize) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if !ignis_reduce::IS_OPTIMISED && rank == 0 && !HAS_WARNED.swap(true, Relaxed) {
-        StandardError::print_line(WARNING);
+        // A release profile may ask for small code instead of fast code.
+        let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+        StandardError::print_line(&format!(
+            "ignis: warning: this build has unoptimised reduction kernels, which can be a hundred times slower. \
+             Add this to the Cargo.toml at the root of your workspace:\n    \
+             [profile.{profile}.package.ignis-reduce]\n    \
+             opt-level = 3\n    \
+             debug-assertions = false\n    \
+             overflow-checks = false"
+        ));
     }
 }
