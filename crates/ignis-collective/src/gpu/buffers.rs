@@ -12,12 +12,17 @@ use super::proxy::{back_off, stuck_stream};
 use crate::Result;
 use crate::base::clock::RunningClock;
 use crate::model::call::{Region, invalid};
-use crate::model::message::{Message, Route};
+use crate::model::message::{Fit, Message, Route};
 use crate::runtime::Executor;
 
 pub(super) fn check_message(message: &Message, size: usize, device: Device) -> Result<DeviceMessage> {
     let Message { route, element, region, .. } = *message;
     message.check(size)?;
+    if message.fit != Fit::Exact {
+        return Err(invalid(
+            "a receive into GPU memory must have its message's length; send the length first",
+        ));
+    }
     let (sends, bytes) = (matches!(route, Route::To(_)), region.bytes);
     let address = check_memory("buffer", region, !sends, element.carrier(), device)?.address();
     let peer = message.peer().ok_or_else(|| invalid("a receive into GPU memory must name its source"))?;

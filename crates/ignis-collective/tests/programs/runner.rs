@@ -152,11 +152,12 @@ impl<'a> Runner<'a> {
     }
 
     fn message(&mut self, route: Route, tag: u32, prepared: Prepared) -> Result<(), Failure> {
+        let way = prepared.choice.offset;
         self.make(
             prepared,
             |comm, buffers| match route {
                 Route::To(peer) => comm.send(buffers[0].bytes(), peer, tag).map(|()| None),
-                Route::From(source) => comm.receive(buffers[0].bytes(), source, tag).map(Some),
+                Route::From(source) => receive(comm, buffers[0].bytes(), source, tag, way).map(Some),
             },
             |comm, buffers| {
                 let (data_type, region) = (DataType::U8, buffers[0].region());
@@ -260,6 +261,31 @@ impl<'a> Runner<'a> {
             self.pool.give_back(buffer, call.choice.reuses_memory);
         }
         Ok(())
+    }
+}
+
+/// Makes a blocking receive in one of the ways that must all take the same message.
+fn receive(
+    comm: &Communicator,
+    buffer: &mut [u8],
+    source: Source,
+    tag: u32,
+    way: usize,
+) -> ignis::Result<Received> {
+    match way {
+        1 => comm.receive_up_to(buffer, source, tag),
+        3 => comm
+            .probe(source, tag)
+            .and_then(|found| comm.receive(&mut buffer[..found.count], found.source, tag)),
+        7 => {
+            let dropped = comm.receive_async::<u8>(source, tag);
+            std::thread::yield_now();
+            drop(dropped);
+            let (bytes, received) = comm.receive_vec(source, tag)?;
+            buffer.copy_from_slice(&bytes);
+            Ok(received)
+        }
+        _ => comm.receive(buffer, source, tag),
     }
 }
 
