@@ -82,7 +82,7 @@ fn opens_in_the_end(agent: &Agent, ticket: &[u8]) {
 }
 
 #[test]
-#[ignore = "starts thousands of threads; .ci/suites/hosts runs it"]
+#[ignore = "starts thousands of threads; .ci/suites/extremes runs it"]
 fn one_peer_too_many_is_refused_until_another_leaves() {
     with_room(&[crate::kernel::SETUP], |setup| {
         let (pair, full) = (setup.pair(8)?, setup.agent("full")?);
@@ -99,7 +99,7 @@ fn one_peer_too_many_is_refused_until_another_leaves() {
 }
 
 #[test]
-#[ignore = "is slow; .ci/suites/hosts runs it"]
+#[ignore = "is slow; .ci/suites/extremes runs it"]
 fn one_open_ticket_too_many_is_refused_until_another_is_dropped() -> Result<()> {
     let pair = crate::kernel::SETUP.pair(8)?;
     let (ticket, mut remotes) = (pair.theirs.ticket(), Vec::new());
