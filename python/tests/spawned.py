@@ -32,7 +32,7 @@ def fails(comm: ignis.Communicator, how: str) -> object:
         elif how == "exit":
             sys.exit(3)
         elif how == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(9) if sys.platform == "win32" else os.kill(os.getpid(), signal.SIGKILL)
     return None
 
 

@@ -51,7 +51,7 @@ def test_it_raises_the_real_failure_and_ends_the_other_ranks() -> None:
     ("how", "words"),
     [
         ("exit", "^rank 1 raised SystemExit: 3"),
-        ("kill", "^rank 1 was killed by SIGKILL before the function had returned"),
+        ("kill", "^rank 1 (was killed by SIGKILL|exited with code 9) before the function had returned"),
         ("return", "^rank [01] raised .*rank 1"),
     ],
 )
