@@ -202,8 +202,10 @@ fn nothing_outlives_a_killed_launcher() {
     assert_ne!(leaves_nothing(|launcher, _| launcher.kill().unwrap()), Some(0));
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(unix)]
 mod signals {
+    use std::io::{BufRead, BufReader};
+
     use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
     use super::*;
@@ -221,6 +223,24 @@ mod signals {
             kill_process_group(Pid::from_child(launcher), Signal::KILL).unwrap()
         });
         assert_eq!(code, None);
+    }
+
+    #[test]
+    fn an_interrupt_reaches_the_ranks_before_they_are_killed() {
+        let script =
+            r#"trap "echo interrupted; exit" INT; echo ready; for _ in $(seq 1200); do sleep 0.1; done"#;
+        let mut launcher = ignis("run -n 2 sh -c").arg(script).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert!(lines.by_ref().take(2).all(|line| line.ends_with("ready")));
+        kill_process(Pid::from_child(&launcher), Signal::INT).unwrap();
+        assert_eq!(lines.filter(|line| line.ends_with("interrupted")).count(), 2);
+        assert_eq!(launcher.wait().unwrap().code(), Some(130));
+    }
+
+    #[test]
+    fn a_rank_does_not_outlive_its_keeper() {
+        let ran = ends_with(137, ignis("run -n 1 sh -c").arg("kill -KILL $PPID; sleep 1; echo survived"));
+        assert_eq!(ran.out, "");
     }
 
     #[test]

@@ -43,6 +43,9 @@ fn load(setting: Option<OsString>) -> Result<Driver, LoadError> {
         (_, Some("none")) => {
             return Err(LoadError::absence(format!("CUDA is turned off by {DRIVER_VARIABLE}=none")));
         }
+        (None, _) | (_, Some("" | "auto")) if cfg!(target_os = "macos") => {
+            return Err(LoadError::absence("no NVIDIA driver: there is none for macOS, so use host memory"));
+        }
         (None, _) | (_, Some("" | "auto")) => fork::postpone(open_system_driver).map_err(|error| {
             LoadError::absence(format!(
                 "no NVIDIA driver: {DRIVER_LIBRARY} cannot be loaded ({error}); install one to use a GPU"
@@ -115,7 +118,11 @@ mod tests {
 
     #[test]
     fn a_library_that_is_no_driver_is_refused() {
-        let library = if cfg!(windows) { "kernel32.dll" } else { "libc.so.6" };
+        let library = match std::env::consts::OS {
+            "windows" => "kernel32.dll",
+            "macos" => "/usr/lib/libSystem.B.dylib",
+            _ => "libc.so.6",
+        };
         let reason = load(Some(library.into())).unwrap_err().to_string();
         assert!(reason.contains("cuInit") && reason.contains("no such function"), "{reason}");
     }

@@ -38,7 +38,10 @@ fn cache_size(level: u32) -> Option<usize> {
     Some([ways, partitions, line, sets].iter().map(|&less_one| less_one as usize + 1).product())
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(all(not(target_arch = "x86_64"), target_os = "macos"))]
+use crate::extensions::cache_size;
+
+#[cfg(not(any(target_arch = "x86_64", target_os = "macos")))]
 fn cache_size(level: u32) -> Option<usize> {
     let text =
         std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size")).ok()?;

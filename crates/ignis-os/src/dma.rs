@@ -66,7 +66,7 @@ impl ForkWatch {
     }
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 pub use sys::{allow_forking, kernel_version};
 
 #[cfg(unix)]
@@ -75,7 +75,7 @@ mod sys {
     use std::ptr::{self, NonNull};
     use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-    use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+    use rustix::mm::{self, MapFlags, ProtFlags};
 
     pub fn map(len: usize) -> io::Result<NonNull<u8>> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
@@ -83,7 +83,7 @@ mod sys {
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }?;
         let pages = NonNull::new(start.cast()).expect("mmap does not choose address zero");
         // SAFETY: the range was mapped above, and nothing else has seen it.
-        unsafe { mm::madvise(start, len, Advice::LinuxDontFork).inspect_err(|_| unmap(pages, len)) }?;
+        unsafe { crate::extensions::withhold_from_children(start, len).inspect_err(|_| unmap(pages, len)) }?;
         Ok(pages)
     }
 
@@ -95,13 +95,16 @@ mod sys {
     }
 
     /// Lets children have the pages that hold these bytes again, after a library has withheld them.
+    #[cfg(target_os = "linux")]
     pub fn allow_forking(start: *mut u8, len: usize) -> io::Result<()> {
+        use rustix::mm::Advice;
         let before = start.addr() % rustix::param::page_size();
         // SAFETY: this advice changes neither the pages' contents nor who in this process may reach them.
         Ok(unsafe { mm::madvise(start.wrapping_sub(before).cast(), before + len, Advice::LinuxDoFork) }?)
     }
 
     /// The running kernel's major and minor number. A part that cannot be read is 0.
+    #[cfg(target_os = "linux")]
     pub fn kernel_version() -> (u32, u32) {
         let name = rustix::system::uname();
         let release = name.release().to_string_lossy();

@@ -1,9 +1,10 @@
-//! What differs between Linux and Windows. Internal to Ignis: not for direct use.
+//! What differs between Linux, Windows and macOS. Internal to Ignis: not for direct use.
 //!
-//! Each folder has one interface in `mod.rs`, and selects `linux.rs` or `windows.rs` once.
+//! Each folder has one interface in `mod.rs`, and selects `linux.rs`, `posix.rs` or `windows.rs` once. A `unix.rs`
+//! serves both of the first two. macOS has the POSIX back end, and the feature `portable` gives it to Linux for tests.
 
 pub mod atomic_copy;
-#[cfg(unix)]
+#[cfg(linux)]
 mod cgroup;
 pub mod cpu;
 pub mod descriptors;
@@ -11,6 +12,8 @@ pub mod dma;
 pub mod dma_buf;
 pub mod doorbell;
 pub mod exit;
+#[cfg(unix)]
+mod extensions;
 pub mod fork;
 pub mod job;
 pub mod library;
@@ -31,6 +34,9 @@ mod socket_state;
 pub mod thread;
 #[cfg(windows)]
 pub mod win32;
+
+/// Whether this build has the POSIX back end, which does without what only Linux offers.
+pub const IS_PORTABLE: bool = cfg!(posix);
 
 /// A kernel object that can be passed to another process: a descriptor, or a Win32 handle.
 #[cfg(unix)]

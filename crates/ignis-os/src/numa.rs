@@ -4,7 +4,7 @@
 
 /// The node that has all the processors that this thread may use. Only Linux tells.
 pub fn own_node() -> Option<u32> {
-    if !cfg!(target_os = "linux") {
+    if !cfg!(linux) {
         return None;
     }
     let allowed = crate::process::allowed_processors();

@@ -13,12 +13,17 @@ use crate::socket::Socket;
 
 /// Reports sockets that have become ready, by the keys that they were watched under.
 #[derive(Clone, Debug)]
-pub struct Poller(Arc<polling::Poller>);
+pub struct Poller(Arc<polling::Poller>, #[cfg(posix)] crate::fork::Generation);
 
 impl Poller {
     /// A poller that watches nothing.
     pub fn new() -> io::Result<Self> {
-        crate::descriptors::open_inside(polling::Poller::new).map(|poller| Self(Arc::new(poller)))
+        let poller = Arc::new(crate::descriptors::open_inside(polling::Poller::new)?);
+        Ok(Self(
+            poller,
+            #[cfg(posix)]
+            crate::fork::Generation::current(),
+        ))
     }
 
     /// Reports `key` once, when the socket is ready. A socket is watched by only one poller.
@@ -53,6 +58,16 @@ impl Poller {
         let mut events = Events::new();
         let _ = self.0.wait(&mut events, Some(limit.min(LONGEST)));
         events.iter().map(|event| event.key).collect()
+    }
+}
+
+/// A forked child does not get a kqueue, so closing its number there could close another file.
+#[cfg(posix)]
+impl Drop for Poller {
+    fn drop(&mut self) {
+        if self.1.is_inherited() {
+            std::mem::forget(Arc::clone(&self.0));
+        }
     }
 }
 

@@ -58,7 +58,13 @@ impl Socket {
     /// As `accept`, but `WouldBlock` if no connection is waiting.
     pub(crate) fn accept_now(&self) -> io::Result<(Self, socket2::SockAddr)> {
         fork::postpone(|| {
-            let (socket, from) = descriptors::open_inside(|| self.inner.accept())?;
+            let (socket, from) = loop {
+                match descriptors::open_inside(|| self.inner.accept()) {
+                    // macOS reports a connection that was reset while it waited, and others may be behind it.
+                    Err(error) if cfg!(posix) && error.kind() == io::ErrorKind::ConnectionAborted => {}
+                    accepted => break accepted?,
+                }
+            };
             #[cfg(unix)]
             let socket = descriptors::move_above_standard(socket)?;
             Ok((Self::adopt(socket)?, from))
@@ -115,9 +121,9 @@ impl Socket {
         let _ = self.inner.set_linger(Some(Duration::ZERO));
     }
 
-    /// Makes the socket count as full while it holds so many bytes that it has not begun to send. Windows holds few anyway.
+    /// Makes the socket count as full while it holds so many bytes that it has not begun to send. Only Linux does so.
     pub fn limit_unsent(&self, _bytes: usize) {
-        #[cfg(target_os = "linux")]
+        #[cfg(linux)]
         let _ = self.inner.set_tcp_notsent_lowat(_bytes as u32);
     }
 
@@ -149,7 +155,11 @@ impl Socket {
             return Ok(None);
         };
         if from.as_socket().is_some() {
-            socket.inner.set_tcp_nodelay(true)?;
+            match socket.inner.set_tcp_nodelay(true) {
+                // macOS sets no option on a connection that has been reset. The first `receive` reports that.
+                Err(_) if cfg!(posix) => {}
+                set => set?,
+            }
         }
         Ok(Some(socket))
     }
@@ -178,7 +188,7 @@ impl Socket {
     /// Where both ends are on this host there is no congestion to avoid, and the pacing of a congestion
     /// control such as BBR only lets data leave the cache. Linux lets anyone choose Reno, which has none.
     pub fn skip_pacing_within_host(&self) {
-        #[cfg(target_os = "linux")]
+        #[cfg(linux)]
         if self.is_within_host() {
             let _ = self.inner.set_tcp_congestion(b"reno");
         }

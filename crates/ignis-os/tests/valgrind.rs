@@ -1,5 +1,5 @@
 //! Valgrind unmaps the vDSO and hides it from libc, but the kernel still gives its address to whoever asks.
-#![cfg(target_os = "linux")]
+#![cfg(linux)]
 
 use std::io::ErrorKind;
 use std::process::Command;

@@ -125,6 +125,7 @@ impl Error {
         Self::new(ErrorKind::Closed, "the adapter has been closed")
     }
 
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "macOS has only the soft provider"))]
     pub(crate) fn unanswered() -> Self {
         Self::new(ErrorKind::TimedOut, "the peer did not answer in time")
     }

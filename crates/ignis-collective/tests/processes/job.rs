@@ -85,7 +85,7 @@ impl Job {
     }
 
     /// Runs ranks as arguments of another command, which must replace itself with them.
-    #[cfg_attr(windows, allow(dead_code))]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pub fn under(&self, wrapper: &[&str]) -> Self {
         Self { wrapper: wrapper.iter().map(|word| word.to_string()).collect(), ..self.clone() }
     }
@@ -147,7 +147,7 @@ impl Rank {
     }
 
     /// Its next line, or else how it ended and all that it logged.
-    #[cfg_attr(windows, allow(dead_code))]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pub fn line_or_fate(&mut self) -> String {
         self.lines.recv_timeout(TIME_LIMIT).unwrap_or_else(|why| {
             let _ = self.child.kill();

@@ -1,5 +1,6 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use ignis::{Communicator, ErrorKind, UniqueId};
@@ -12,6 +13,11 @@ pub fn join_and_sum() {
 
 /// A loopback address of this test's own, so that its fixed port is free.
 pub fn own_address() -> String {
+    // macOS has only the loopback addresses that it is given, as docs/macos.md says.
+    if cfg!(target_os = "macos") {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        return format!("127.0.0.{}", 2 + NEXT.fetch_add(1, Relaxed) % 253);
+    }
     format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 

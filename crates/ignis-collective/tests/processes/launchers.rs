@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use ignis::Communicator;
 
 use crate::job::{Job, all_say, as_rank, check_sum};
+use crate::joining::own_address;
 
 const PORT: u16 = 19_537;
 
@@ -15,11 +16,6 @@ fn join_and_sum() {
 /// A job with no deadline, so that only a real error ends it.
 fn job(size: usize) -> Job {
     Job::new(size).with("IGNIS_TIMEOUT", "none").with("MASTER_PORT", PORT)
-}
-
-/// A loopback address of this test's own, so that its fixed port is free.
-fn own_address() -> String {
-    format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
 #[test]

@@ -302,14 +302,15 @@ fn what_is_printed_to_closed_standard_streams_goes_nowhere() {
             let print = |number| libc::write(number, c"step 1\n".as_ptr().cast(), 8) >= 0;
             (libc::dup(1), print, || libc::close(0) + libc::close(1) + libc::close(2))
         };
-        let mut has_printed = false;
+        // The POSIX back end fills standard input with a file that cannot be read, and that discards what is written.
+        let (first, mut has_printed) = (i32::from(ignis_os::IS_PORTABLE), false);
         close();
         let mut comm = Communicator::from_env()?;
-        has_printed |= (0..3).any(print);
+        has_printed |= (first..3).any(print);
         // Links are opened when they are first used.
         close();
         check_sum(&mut comm, 1 << 18)?;
-        has_printed |= (0..3).any(print);
+        has_printed |= (first..3).any(print);
         comm.start_barrier()?.wait()?;
         let closed = comm.close();
         // SAFETY: nothing owns the standard descriptors.

@@ -163,7 +163,7 @@ impl Peer {
     }
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 impl Peer {
     /// Returns once all its threads have stopped.
     pub fn freeze(&self) {
@@ -180,6 +180,26 @@ impl Peer {
     pub fn thaw(&self) {
         // SAFETY: the process is our own child, and has not been reaped.
         assert_eq!(unsafe { libc::kill(self.0.child.id() as i32, libc::SIGCONT) }, 0);
+    }
+}
+
+#[cfg(target_os = "macos")]
+impl Peer {
+    fn output_of(&self, command: &[&str]) -> Vec<u8> {
+        let id = self.0.child.id().to_string();
+        let output = std::process::Command::new(command[0]).args(&command[1..]).arg(id).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        output.stdout
+    }
+
+    /// Returns once it has stopped.
+    pub fn freeze(&self) {
+        self.output_of(&["kill", "-STOP"]);
+        while !self.output_of(&["ps", "-o", "state=", "-p"]).starts_with(b"T") {}
+    }
+
+    pub fn thaw(&self) {
+        self.output_of(&["kill", "-CONT"]);
     }
 }
 

@@ -31,13 +31,13 @@ pub const BOTH: [Direction; 2] = [Direction::Read, Direction::Write];
 pub enum Link {
     Local,
     /// On one host, where the kernel refuses to copy between processes.
-    #[cfg_attr(windows, allow(dead_code))]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     Ring,
     Tcp,
     Encrypted,
     Soft,
     /// Whatever `auto` chooses, or the environment says.
-    #[cfg_attr(windows, allow(dead_code))]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     Any,
     /// RDMA on the adapter that the environment names.
     Provider,
@@ -113,6 +113,7 @@ impl Setup {
             (_, Kind::Shared) => Path::Mapped,
             (_, Kind::ShareableGpu) => Path::Vmm,
             (Link::Ring, _) | (_, Kind::Gpu) => Path::SharedMemory,
+            _ if ignis_os::IS_PORTABLE => Path::SharedMemory,
             _ => Path::Kernel,
         }
     }

@@ -3,7 +3,7 @@
 //! The system gives out the lowest free number. If a program has closed its standard output and a socket took that
 //! number, the program's next print would go to a peer. Windows has neither that rule nor such a limit.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 

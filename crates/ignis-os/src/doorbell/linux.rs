@@ -6,8 +6,10 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use super::Watch;
 use crate::Handle;
 
-pub fn create() -> io::Result<Handle> {
-    Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
+pub type Event = Handle;
+
+pub fn open() -> io::Result<Event> {
+    crate::descriptors::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
 }
 
 pub fn ring(doorbell: &Handle) {

@@ -1,9 +1,11 @@
 //! Sleeping and waking, across threads and processes.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(linux, path = "linux.rs")]
+#[cfg_attr(posix, path = "posix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
+use std::borrow::Borrow;
 use std::io;
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use crate::socket::Socket;
 
 /// Wakes the one thread that sleeps on it. A ring is kept until that thread next sleeps.
 #[derive(Debug)]
-pub struct Doorbell(Handle);
+pub struct Doorbell(sys::Event);
 
 /// A socket to wake for, beside the doorbell. A failed connection always counts as ready.
 #[derive(Debug)]
@@ -34,22 +36,22 @@ impl<'a> Watch<'a> {
 impl Doorbell {
     /// A doorbell that has not been rung.
     pub fn new() -> io::Result<Self> {
-        crate::descriptors::open(sys::create).map(Self)
+        sys::open().map(Self)
     }
 
-    /// The doorbell behind a handle that another process passed.
+    /// The doorbell behind a handle that another process passed. It is only for ringing.
     pub fn from_handle(handle: Handle) -> Self {
-        Self(handle)
+        Self(sys::Event::from(handle))
     }
 
     /// The handle to pass to a process that is to ring this doorbell.
     pub fn handle(&self) -> &Handle {
-        &self.0
+        self.0.borrow()
     }
 
     /// Wakes the sleeper. Never blocks.
     pub fn ring(&self) {
-        sys::ring(&self.0);
+        sys::ring(self.handle());
     }
 
     /// Sleeps until the doorbell rings, a socket is ready or `limit` passes. It may return early.

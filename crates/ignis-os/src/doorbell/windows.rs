@@ -15,7 +15,9 @@ use super::Watch;
 use crate::socket::Socket;
 use crate::{Handle, win32};
 
-pub fn create() -> io::Result<Handle> {
+pub type Event = Handle;
+
+pub fn open() -> io::Result<Handle> {
     // SAFETY: an unnamed auto-reset event needs no arguments, and its handle is new.
     unsafe { win32::own(CreateEventW(null(), 0, 0, null())) }
 }
@@ -27,7 +29,7 @@ pub fn ring(doorbell: &Handle) {
 
 /// All sockets signal one event, so the limit of 64 handles in a wait does not apply.
 pub fn sleep(doorbell: &Handle, watches: &mut [Watch<'_>], limit: Duration) -> bool {
-    let changed = (!watches.is_empty()).then(create).and_then(Result::ok);
+    let changed = (!watches.is_empty()).then(open).and_then(Result::ok);
     let mut selected = Vec::new();
     if let Some(changed) = &changed {
         for watch in watches.iter().filter(|watch| !watch.socket.has_event.swap(true, Acquire)) {

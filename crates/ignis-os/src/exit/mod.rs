@@ -1,9 +1,9 @@
 //! Work at the end of a process on Windows, where `ExitProcess` skips a program's exit handlers.
 //!
 //! It first ends all other threads, wherever they are, and only then runs the handlers of libraries. So such a
-//! handler must do all its work itself, and must not wait for a lock. On Linux, `process::at_exit` is enough.
+//! handler must do all its work itself, and must not wait for a lock. Elsewhere, `process::at_exit` is enough.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 

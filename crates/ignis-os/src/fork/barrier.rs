@@ -52,6 +52,7 @@ impl Drop for Postponed {
 }
 
 /// How many forks this process and its ancestors have begun.
+#[cfg(linux)]
 pub fn forks_begun() -> u64 {
     super::handlers::install();
     BEGUN.load(SeqCst)

@@ -41,7 +41,9 @@ impl Generation {
 }
 
 #[cfg(unix)]
-pub(crate) use barrier::{Postponed, forks_begun};
+pub(crate) use barrier::Postponed;
+#[cfg(linux)]
+pub(crate) use barrier::forks_begun;
 
 /// Runs `work`, and makes another thread that forks meanwhile wait for it, though for no more than two seconds.
 pub fn postpone<T>(work: impl FnOnce() -> T) -> T {
@@ -59,7 +61,8 @@ mod handlers {
 
     /// A fork that has begun does not run handlers that are installed later, so they are installed on loading.
     #[used]
-    #[unsafe(link_section = ".init_array")]
+    #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+    #[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func,mod_init_funcs"))]
     static ON_LOAD: extern "C" fn() = install;
 
     /// Threads that race here each install the handlers, which may safely run twice. Waiting would need a lock.

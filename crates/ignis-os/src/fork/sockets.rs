@@ -34,18 +34,20 @@ pub(super) fn replace_all() {
             // SAFETY: the descriptor belongs to a socket of ours, and the child has no other thread that could
             // take its number while it is closed.
             unsafe {
-                if let Some(dead) = dead {
-                    libc::dup3(dead, descriptor, libc::O_CLOEXEC);
-                    continue;
+                match dead {
+                    Some(dead) => _ = libc::dup2(dead, descriptor),
+                    None => {
+                        // Closing comes first, since the process may have no descriptor to spare.
+                        libc::close(descriptor);
+                        let made = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM, 0);
+                        if made != descriptor {
+                            libc::dup2(made, descriptor);
+                            libc::close(made);
+                        }
+                        dead = Some(descriptor);
+                    }
                 }
-                // Closing comes first, since the process may have no descriptor to spare.
-                libc::close(descriptor);
-                let made = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
-                if made != descriptor {
-                    libc::dup3(made, descriptor, libc::O_CLOEXEC);
-                    libc::close(made);
-                }
-                dead = Some(descriptor);
+                libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
             }
         }
     }

@@ -1,8 +1,10 @@
 //! Child processes that cannot outlive this one, and neither can anything that they start.
 
+#[cfg_attr(linux, path = "subreaper.rs")]
+#[cfg_attr(posix, path = "session.rs")]
 #[cfg(unix)]
-mod subreaper;
-#[cfg_attr(unix, path = "linux.rs")]
+mod keeper;
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
@@ -68,7 +70,7 @@ pub fn exit_code(status: ExitStatus) -> i32 {
     sys::exit_code(status)
 }
 
-/// Keeps this thread on one of [`allowed_processors`](crate::process::allowed_processors).
+/// Keeps this thread on one of [`allowed_processors`](crate::process::allowed_processors). macOS refuses.
 pub fn bind_to_processor(processor: usize) -> io::Result<()> {
     sys::bind_to_processor(processor)
 }

@@ -5,19 +5,16 @@
 //! group, where the terminal reaches it. All of this runs after a fork, and so allocates nothing.
 
 use std::io;
-use std::mem::{MaybeUninit, zeroed};
+use std::mem::zeroed;
 use std::ptr::null_mut;
 
-use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::process::{
-    Pid, Resource, Signal, WaitId, WaitIdOptions, getpid, getppid, getrlimit, kill_process,
-    set_child_subreaper, set_parent_process_death_signal, waitid,
+    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, kill_process, set_child_subreaper,
+    set_parent_process_death_signal, waitid,
 };
 
-/// Signals that the subreaper hands to its command.
-pub const PASSED_ON: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
-/// Tells the subreaper to kill everything. It gets this too when the launcher dies.
-pub const KILL_ALL: i32 = Signal::USR1.as_raw();
+use super::sys::{KILL_ALL, PASSED_ON, end_as};
+use crate::extensions::{close_all_descriptors, for_each_process};
 
 /// Forks. The child returns, to run the command; the parent becomes its subreaper.
 ///
@@ -56,12 +53,7 @@ unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
         libc::prctl(libc::PR_SET_NAME, c"ignis-keeper".as_ptr());
         // In a group of its own, the subreaper survives a kill of the launcher's whole group.
         libc::setpgid(0, 0);
-        if libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) != 0 {
-            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20);
-            for descriptor in 0..limit as i32 {
-                libc::close(descriptor);
-            }
-        }
+        close_all_descriptors();
         let mut status = 0;
         loop {
             match libc::waitpid(-1, &mut status, libc::WNOHANG) {
@@ -76,35 +68,27 @@ unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
         }
         // When a child dies, its own children become this process's, so the killing repeats.
         while libc::waitpid(-1, null_mut(), libc::WNOHANG) >= 0 {
-            if kill_children().unwrap_or(0) == 0 {
+            if kill_children() == 0 {
                 break;
             }
             libc::waitpid(-1, null_mut(), 0);
         }
-        if libc::WIFSIGNALED(status) {
-            let (signal, mut only) = (libc::WTERMSIG(status), zeroed());
-            libc::prctl(libc::PR_SET_DUMPABLE, 0);
-            libc::signal(signal, libc::SIG_DFL);
-            libc::sigaddset(&mut only, signal);
-            libc::sigprocmask(libc::SIG_UNBLOCK, &only, null_mut());
-            libc::kill(libc::getpid(), signal);
-            libc::_exit(128 + signal);
-        }
-        libc::_exit(libc::WEXITSTATUS(status))
+        end_as(status)
     }
 }
 
 /// Kills every child and returns their number. A process is a child if it can be waited for.
-fn kill_children() -> rustix::io::Result<usize> {
-    let processes = rustix::fs::open(c"/proc", OFlags::DIRECTORY, Mode::empty())?;
-    let mut buffer = [MaybeUninit::uninit(); 4096];
-    let mut entries = RawDir::new(processes, &mut buffer);
+fn kill_children() -> usize {
     let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     let mut killed = 0;
-    while let Some(entry) = entries.next() {
-        let id = entry?.file_name().to_str().ok().and_then(|name| Pid::from_raw(name.parse().ok()?));
-        let child = id.filter(|&id| waitid(WaitId::Pid(id), look).is_ok());
-        killed += usize::from(child.is_some_and(|child| kill_process(child, Signal::KILL).is_ok()));
-    }
-    Ok(killed)
+    for_each_process(|id| {
+        killed +=
+            usize::from(waitid(WaitId::Pid(id), look).is_ok() && kill_process(id, Signal::KILL).is_ok());
+    });
+    killed
+}
+
+/// The kernel sends a signal for the terminal, to the whole process group.
+pub fn has_reached_commands(interrupt: &libc::siginfo_t) -> bool {
+    interrupt.si_code == libc::SI_KERNEL
 }

@@ -1,60 +1,30 @@
 #![forbid(unsafe_code)]
 
 use std::io::{self, Read};
-use std::ops::Range;
 
 use rustix::process::{Resource, getrlimit};
 
-use super::{Limit, exhausted, size};
+pub use super::unix::limit_of;
+use super::unix::{explain_resource, too_little};
+use super::{Limit, size};
 use crate::cgroup::Cgroups;
 
 /// What a large allocation must leave for small ones, which cannot fail cleanly.
 const SPARE_BYTES: u64 = 8 << 20;
 const SMALLEST_CHECKED: usize = 256 << 10;
 
-pub fn limit_of(code: i32) -> Option<Limit> {
-    match code {
-        libc::EMFILE => Some(Limit::Descriptors),
-        libc::ENFILE => Some(Limit::HostFiles),
-        libc::ETOOMANYREFS => Some(Limit::DescriptorsInFlight),
-        libc::ENOMEM => Some(Limit::Memory),
-        libc::ENOBUFS => Some(Limit::SocketBuffers),
-        libc::EFBIG => Some(Limit::FileSize),
-        _ => None,
-    }
-}
-
 pub fn explain(limit: Limit) -> String {
-    let value =
-        |resource, show: fn(u64) -> String| getrlimit(resource).current.map_or("unlimited".into(), show);
-    let descriptors = || value(Resource::Nofile, |count| count.to_string());
     match limit {
-        Limit::Descriptors => format!(
-            "this process may have only {} descriptors open; raise `ulimit -n` (in a container, `--ulimit nofile`)",
-            descriptors()
-        ),
+        Limit::Descriptors | Limit::DescriptorsInFlight | Limit::LockedMemory | Limit::FileSize => {
+            explain_resource(limit)
+        }
         Limit::HostFiles => format!("this host has too many files open; raise {}", setting("fs.file-max")),
-        Limit::DescriptorsInFlight => format!(
-            "this user may have only {} descriptors on their way between processes; raise `ulimit -n`",
-            descriptors()
-        ),
         Limit::Memory => explain_mappings()
             .or_else(|| Some(address_spaces().min_by_key(AddressSpace::room)?.explain()))
             .unwrap_or_else(|| {
                 let total = size(host_memory());
                 format!("this host has {total} of memory and swap, and too little is free; use less memory")
             }),
-        Limit::LockedMemory => {
-            format!(
-                "this process may lock {} in all; {}",
-                value(Resource::Memlock, size),
-                crate::locked::REMEDY
-            )
-        }
-        Limit::FileSize => format!(
-            "this process's limit on the size of a file, shared memory included, is {}; raise `ulimit -f`",
-            value(Resource::Fsize, size)
-        ),
         Limit::Threads => explain_threads(),
         Limit::Ports => format!(
             "this host has no free port; widen {}, or open fewer connections",
@@ -157,11 +127,6 @@ fn address_spaces() -> impl Iterator<Item = AddressSpace> {
     })
 }
 
-fn too_little(what: &str, bytes: usize, explanation: String) -> io::Error {
-    let text = format!("there is too little {what} left for {} more", size(bytes as u64));
-    exhausted(io::Error::new(io::ErrorKind::OutOfMemory, text), explanation)
-}
-
 /// Trying a mapping of that size instead would leave other threads without memory for a moment.
 pub fn check_address_space(bytes: usize) -> io::Result<()> {
     // Shared memory does not count as private, so that limit is held only to the spare bytes.
@@ -195,27 +160,5 @@ pub fn check_memory(bytes: usize, may_swap: bool) -> io::Result<()> {
             Err(too_little("memory", bytes, explanation))
         }
         None => Ok(()),
-    }
-}
-
-/// Has `take` give memory to `0..len` piece by piece, as long as the rest fits. One check at the start would pass
-/// on each of several ranks that share a cgroup and allocate at once.
-pub fn take_memory(
-    len: usize,
-    may_swap: bool,
-    mut take: impl FnMut(Range<usize>) -> io::Result<()>,
-) -> io::Result<()> {
-    const PIECE: usize = 4 << 20;
-    (0..len).step_by(PIECE).try_for_each(|start| {
-        check_memory(len - start, may_swap)?;
-        take(start..len.min(start + PIECE))
-    })
-}
-
-/// The kernel answers a file that is too large with `SIGXFSZ`, which ends the process.
-pub fn check_file_size(bytes: usize) -> io::Result<()> {
-    match getrlimit(Resource::Fsize).current {
-        Some(most) if bytes as u64 > most => Err(io::Error::from_raw_os_error(libc::EFBIG)),
-        _ => Ok(()),
     }
 }

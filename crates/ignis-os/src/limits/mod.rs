@@ -3,9 +3,12 @@
 //! Some error codes have one meaning, such as `EMFILE`. Others depend on the call: `EAGAIN` is a lack of threads only
 //! when it comes from starting one. The caller marks those with [`Limit::caused`].
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(linux, path = "linux.rs")]
+#[cfg_attr(posix, path = "posix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
+#[cfg(unix)]
+mod unix;
 
 use std::{error, fmt, io};
 
@@ -135,7 +138,7 @@ pub fn reserve<T>(vector: &mut Vec<T>, additional: usize) -> io::Result<()> {
 }
 
 #[cfg(unix)]
-pub(crate) use sys::{check_file_size, take_memory};
+pub(crate) use unix::{check_file_size, take_memory};
 
 /// A size for people to read.
 fn size(bytes: u64) -> String {

@@ -1,9 +1,9 @@
 //! Tells whether a process of this host is alive, without relying on its sockets.
 //!
 //! On Windows a dead process's sockets can stay open: a child may have inherited them through a layered
-//! provider, and Wine keeps those that were in use. Linux always closes them, so nothing here is needed there.
+//! provider, and Wine keeps those that were in use. Linux and macOS close them, so nothing here is needed there.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 

@@ -1,13 +1,22 @@
 //! Connections between processes of one host, found by name, that can carry handles.
 //!
-//! Names need no file and vanish with their listener. On Linux they are abstract Unix sockets, so
-//! each network namespace has its own. On Windows an owner-only section holds a loopback port.
+//! A name is free as soon as its listener has gone. On Linux names are abstract Unix sockets, so each network
+//! namespace has its own. On Windows an owner-only section holds a loopback port. On macOS they are socket files, and
+//! each user has their own.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg(posix)]
+mod folder;
+#[cfg_attr(linux, path = "linux.rs")]
+#[cfg_attr(posix, path = "posix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
+#[cfg(unix)]
+mod unix;
 
 use std::io;
+
+#[cfg(posix)]
+pub(crate) use sys::{release_names_at_exit, remove_stale_names};
 
 use crate::Handle;
 use crate::liveness::LivenessWatch;
@@ -23,9 +32,10 @@ pub type Cookie = [u8; 16];
 /// Holds a name, and accepts connections to it.
 #[derive(Debug)]
 pub struct Listener {
+    /// This is dropped first. Once the socket has closed, another process may take the name.
+    _name: sys::Name,
     socket: Socket,
     cookie: Cookie,
-    _name: sys::Name,
 }
 
 impl Listener {

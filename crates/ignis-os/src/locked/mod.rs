@@ -2,7 +2,7 @@
 
 use std::{io, ptr::NonNull};
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 

@@ -35,18 +35,9 @@ impl Process {
 }
 
 pub fn host_hint() -> io::Result<String> {
-    let file = crate::descriptors::open(|| std::fs::File::open("/proc/sys/kernel/random/boot_id"));
-    let boot = match file.and_then(io::read_to_string) {
-        // The other processes of this host can read it, so any substitute would set this one apart from them.
-        Err(error) if crate::limits::is_exhaustion(&error) => return Err(error),
-        read => read.unwrap_or_else(|_| host_name()),
-    };
+    let boot = super::boot()?;
     let network = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-    Ok(format!("{}/{network}", boot.trim()))
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    Ok(format!("{boot}/{network}"))
 }
 
 pub fn allowed_processors() -> Vec<usize> {

@@ -1,6 +1,7 @@
 //! This process, and others on its host.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(linux, path = "linux.rs")]
+#[cfg_attr(posix, path = "posix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
@@ -40,7 +41,7 @@ impl Process {
         sys::Process::open(id).map(Self)
     }
 
-    /// Copies from the process's memory with no help from it. Containers often forbid this.
+    /// Copies from the process's memory with no help from it. Containers often forbid this, and macOS does.
     pub fn read(
         &self,
         address: u64,
@@ -72,9 +73,22 @@ pub fn host_hint() -> io::Result<String> {
     return Ok(sys::host_hint());
 }
 
+/// Names this run of this host's kernel, or else the host.
+#[cfg(unix)]
+fn boot() -> io::Result<String> {
+    match crate::extensions::boot_id() {
+        // The other processes of this host can read it, so any substitute would set this one apart from them.
+        Err(error) if crate::limits::is_exhaustion(&error) => Err(error),
+        read => Ok(read.unwrap_or_else(|_| host_name()).trim().into()),
+    }
+}
+
 /// The host's name for people to read. It may be empty.
 pub fn host_name() -> String {
-    sys::host_name()
+    #[cfg(unix)]
+    return rustix::system::uname().nodename().to_string_lossy().into_owned();
+    #[cfg(windows)]
+    return sys::host_name();
 }
 
 /// The processors that this thread may run on, numbered across the whole host.
@@ -111,5 +125,8 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
     }
+    // Handlers run in reverse order, and this one may need the process's names.
+    #[cfg(posix)]
+    crate::local::release_names_at_exit();
     atexit(handler);
 }

@@ -1,6 +1,6 @@
 //! Handles in the form that a C library, such as a GPU driver, makes and takes them.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 

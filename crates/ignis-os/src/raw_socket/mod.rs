@@ -7,7 +7,7 @@ pub(crate) mod listeners;
 #[cfg(windows)]
 mod poll;
 mod ready_set;
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
@@ -69,10 +69,7 @@ pub struct PollWaker {
 impl PollWaker {
     /// Makes a waker whose watch is not ready.
     pub fn new() -> std::io::Result<Self> {
-        let (writer, reader) = sys::socket_pair()?;
-        writer.set_nonblocking(true)?;
-        reader.set_nonblocking(true)?;
-        Ok(Self { writer, reader })
+        nonblocking_pair().map(|(writer, reader)| Self { writer, reader })
     }
 
     /// Makes the watch ready until [`reset`](Self::reset).
@@ -91,6 +88,13 @@ impl PollWaker {
     pub fn watch(&self) -> Watch {
         Watch::new(&self.reader, true, false)
     }
+}
+
+pub(crate) fn nonblocking_pair() -> std::io::Result<(socket2::Socket, socket2::Socket)> {
+    let (one, other) = sys::socket_pair()?;
+    one.set_nonblocking(true)?;
+    other.set_nonblocking(true)?;
+    Ok((one, other))
 }
 
 /// A timeout as `poll` takes it: rounded up to milliseconds, and -1 for none.

@@ -51,7 +51,7 @@ impl Drop for ReadySet {
 }
 
 /// The `polling` crate would make several system calls for each look.
-#[cfg(unix)]
+#[cfg(linux)]
 mod sys {
     use std::io;
     use std::mem::MaybeUninit;
@@ -88,7 +88,7 @@ mod sys {
     }
 }
 
-#[cfg(windows)]
+#[cfg(not(linux))]
 mod sys {
     use std::io;
     use std::num::NonZero;

@@ -1,11 +1,12 @@
 use std::io;
 use std::ops::Range;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm;
 
+pub use super::unix::unmap;
 use crate::{Handle, limits};
 
 pub fn create(len: usize) -> io::Result<Handle> {
@@ -39,11 +40,7 @@ pub fn map(segment: &Handle, len: usize, writable: bool) -> io::Result<NonNull<u
             "the shared segment is too short, or not sealed",
         ));
     }
-    limits::check_address_space(len)?;
-    let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-    // SAFETY: the kernel picks an unused address.
-    let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, segment, 0)? };
-    NonNull::new(start.cast()).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
+    super::unix::map(segment, len, writable)
 }
 
 pub fn commit(start: NonNull<u8>, range: Range<usize>) -> io::Result<()> {
@@ -56,11 +53,4 @@ pub fn commit(start: NonNull<u8>, range: Range<usize>) -> io::Result<()> {
         // Kernels before 5.14 refuse the advice, and give each page when it is first touched.
         _ => Ok(()),
     }
-}
-
-/// # Safety
-/// The range came from `map`, and is not used again.
-pub unsafe fn unmap(start: NonNull<u8>, len: usize) {
-    // SAFETY: the range is a whole mapping that nothing uses any more.
-    let _ = unsafe { mm::munmap(start.as_ptr().cast(), len) };
 }

@@ -1,14 +1,17 @@
 //! Memory that other processes can map. It has no name, and goes when its last user does.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(linux, path = "linux.rs")]
+#[cfg_attr(posix, path = "posix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
+#[cfg(unix)]
+mod unix;
 
 use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-#[cfg(unix)]
+#[cfg(linux)]
 pub(crate) use sys::discard;
 
 use crate::Handle;
@@ -25,7 +28,7 @@ unsafe impl Send for Mapping {}
 // SAFETY: a shared reference gives only the address, and no access without `unsafe`.
 unsafe impl Sync for Mapping {}
 
-/// Makes a zeroed segment and maps it. All its pages are reserved now, so no later access can fail.
+/// Makes a zeroed segment and maps it. Its pages are reserved now where the system can, so no later access fails.
 pub fn create(len: usize) -> io::Result<(Handle, Mapping)> {
     create_with(len, |handle| Mapping::writable(handle, len))
 }

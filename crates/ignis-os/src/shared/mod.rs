@@ -1,7 +1,7 @@
 //! Users' buffers that live in segments, found again by address so that peers can map them.
 
-#[cfg_attr(unix, path = "linux.rs")]
-#[cfg_attr(windows, path = "windows.rs")]
+#[cfg_attr(linux, path = "linux.rs")]
+#[cfg_attr(not(linux), path = "plain.rs")]
 mod sys;
 
 use std::collections::BTreeMap;

@@ -3,13 +3,8 @@ use std::time::Duration;
 
 /// `None` for a socket that is not TCP's.
 fn tcp_info(socket: &socket2::Socket) -> Option<libc::tcp_info> {
-    // SAFETY: the structure holds only integers, and the kernel writes at most `length` bytes of it.
-    unsafe {
-        let (mut info, mut length) = (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as _);
-        let into = (&raw mut info).cast();
-        (libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut length) == 0)
-            .then_some(info)
-    }
+    // SAFETY: the structure holds only integers.
+    unsafe { crate::extensions::socket_option(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO).ok() }
 }
 
 pub fn unacknowledged(socket: &socket2::Socket) -> Option<usize> {
@@ -33,6 +28,10 @@ pub fn round_trip(socket: &socket2::Socket) -> Duration {
 }
 
 pub fn host_silence(socket: &socket2::Socket) -> Duration {
+    // The POSIX back end is tested with no more than macOS tells.
+    if cfg!(posix) {
+        return Duration::ZERO;
+    }
     // A receiver with no room is probed ever more rarely. It is not silent while it has answered every probe.
     let answers_probes =
         |info: &libc::tcp_info| info.tcpi_backoff > 0 && info.tcpi_probes == 0 && info.tcpi_unacked == 0;

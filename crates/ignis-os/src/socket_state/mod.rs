@@ -1,7 +1,8 @@
 //! What the system knows of a socket's traffic. A host acknowledges TCP data even while the process that should
 //! read it is stopped, so this tells a stopped process from a host that is out of reach.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(target_os = "macos", path = "macos.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
@@ -41,7 +42,7 @@ impl Socket {
 
     /// How long ago the other end's host last acknowledged anything. That grows on an idle connection too.
     ///
-    /// It is zero for a local socket, and on Windows, which tells of a silent host only by ending the connection.
+    /// It is zero for a local socket, and on Windows and macOS, which tell of a silent host only by ending the connection.
     pub fn host_silence(&self) -> Duration {
         sys::host_silence(&self.inner)
     }
@@ -49,7 +50,7 @@ impl Socket {
     /// Keeps the system from ending the connection until the other end's host has been silent for `silence`.
     pub fn tolerate_silence(&self, silence: Duration) {
         // Linux waits for about 15 minutes by itself, and would apply the limit to a full window too.
-        if cfg!(windows) {
+        if !cfg!(target_os = "linux") {
             let _ = crate::raw_socket::give_up_after(&self.inner, silence.max(Duration::from_secs(1)));
         }
     }

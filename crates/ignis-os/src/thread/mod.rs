@@ -1,9 +1,9 @@
 //! Starts threads, or says which limit prevents it.
 //!
-//! On Linux these are plain POSIX threads. Those of the standard library abort the process if they cannot map a
+//! On Linux and macOS these are plain POSIX threads. Those of the standard library abort the process if they cannot map a
 //! signal stack, and begin by taking a lock that another thread may have held at a fork.
 
-#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 

@@ -111,6 +111,7 @@ fn exported() -> (std::sync::Arc<SharedRegion>, Mapping) {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "POSIX cannot free pages that are mapped")]
 fn a_peer_s_view_does_not_keep_a_region_s_pages() {
     in_child(|| {
         let (region, peer) = exported();
@@ -120,6 +121,7 @@ fn a_peer_s_view_does_not_keep_a_region_s_pages() {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "POSIX cannot free pages that are mapped")]
 fn a_region_keeps_its_pages_until_both_parent_and_child_are_done() {
     in_child(|| {
         let (region, peer) = exported();

@@ -40,6 +40,7 @@ fn a_peer_s_faults_and_a_full_disk_are_not_exhaustion() {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "the limit is Linux's own")]
 fn a_limit_shows_through_errors_that_wrap_it() {
     names::<()>(Err(io::Error::other(io::Error::from_raw_os_error(libc::ENFILE))), &["fs.file-max"]);
     let marked = Limit::Watches.caused(io::Error::from_raw_os_error(libc::ENOSPC));
@@ -86,6 +87,7 @@ fn a_file_size_limit_is_an_error_and_not_a_signal() {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "the limit is Linux's own")]
 fn a_lack_of_threads_is_named() {
     in_child(|| {
         give_up_root();
@@ -95,6 +97,7 @@ fn a_lack_of_threads_is_named() {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "the limit is Linux's own")]
 fn large_allocations_leave_address_space_for_small_ones() {
     for room in (0..16 << 20).step_by(200 << 10) {
         in_child(|| {
@@ -123,6 +126,7 @@ fn large_allocations_leave_address_space_for_small_ones() {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "the limit is Linux's own")]
 fn a_lack_of_mappings_is_named() {
     let most: usize = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap();
     if most > 1 << 20 {
@@ -142,6 +146,7 @@ fn a_lack_of_mappings_is_named() {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "the limit is Linux's own")]
 fn a_lack_of_ports_is_named_and_a_lack_of_addresses_is_not() {
     in_child(|| {
         // SAFETY: the child has one thread, and shares no descriptor table.
@@ -167,6 +172,7 @@ fn a_lack_of_ports_is_named_and_a_lack_of_addresses_is_not() {
 }
 
 #[test]
+#[cfg_attr(posix, ignore = "the limit is Linux's own")]
 fn a_cgroup_s_limits_are_found_and_refuse_each_kind_of_memory() {
     in_child(|| {
         // SAFETY: the child has one thread, every string ends in a zero, and the mounts are in its own namespace.

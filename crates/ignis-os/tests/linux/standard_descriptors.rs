@@ -24,9 +24,15 @@ fn check<T>(what: &str, make: impl FnOnce() -> T) {
     let made = make();
     let is_closed = |number| {
         let target = std::fs::read_link(format!("/proc/self/fd/{number}"));
-        // SAFETY: the pointer and the length describe the text.
-        let written = unsafe { libc::write(number, c"step 1\n".as_ptr().cast(), 8) };
-        let is_refused = written < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EBADF);
+        // SAFETY: each pointer and length describe a live buffer.
+        let moved = unsafe {
+            match number {
+                // The POSIX back end refuses only the direction in which each is used.
+                0 if cfg!(posix) => libc::read(number, [0u8; 8].as_mut_ptr().cast(), 8),
+                _ => libc::write(number, c"step 1\n".as_ptr().cast(), 8),
+            }
+        };
+        let is_refused = moved < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EBADF);
         is_refused && target.ok().is_none_or(|target| target.as_os_str() == "/dev/null")
     };
     let closed = [0, 1, 2].map(is_closed);

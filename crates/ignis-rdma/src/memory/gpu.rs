@@ -24,6 +24,7 @@ pub struct DeviceRegion<T: Element = u8> {
 impl Adapter {
     /// Registers a buffer that was allocated as [`RdmaCapable`](ignis_memory::cuda::Allocation::RdmaCapable),
     /// once its queued uses have run. Only some cards can. A refusal says why, and hands the buffer back.
+    #[allow(clippy::result_large_err, reason = "a refusal hands the buffer back")]
     pub fn register_device_memory<T: Element>(
         &self,
         buffer: DeviceBuffer<T>,

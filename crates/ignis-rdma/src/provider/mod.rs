@@ -4,6 +4,7 @@
 //! A provider's objects keep alive whatever they depend on, so they may be dropped in any order.
 //! Any call may come from any thread.
 
+#[cfg_attr(target_os = "macos", expect(dead_code, reason = "macOS has only the soft provider"))]
 mod alarms;
 #[cfg(test)]
 mod mock;
@@ -186,7 +187,7 @@ pub(crate) struct Target {
 }
 
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(windows, expect(dead_code, reason = "only verbs has atomics"))]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only verbs has atomics"))]
 pub(crate) enum Verb {
     Send,
     Write(Target),
@@ -201,7 +202,7 @@ pub(crate) struct WorkRequest<'a> {
     pub verb: Verb,
     pub sges: &'a [Sge],
     /// This is set only for a write, and only if the adapter has the capability.
-    #[cfg_attr(windows, expect(dead_code, reason = "only verbs has them"))]
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only verbs has them"))]
     pub immediate: Option<u32>,
     pub inline: bool,
     pub signalled: bool,
@@ -226,6 +227,7 @@ pub(crate) struct Setup<'a> {
 }
 
 impl Setup<'_> {
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "macOS has only the soft provider"))]
     fn deadline(&self) -> Option<Instant> {
         self.timeout.and_then(|timeout| Instant::now().checked_add(timeout))
     }
@@ -291,6 +293,7 @@ pub(crate) trait ConnectRequest: Any + Send {
 }
 
 /// Private data's first byte. An empty slice's pointer is dangling, and a driver that probes it would refuse.
+#[cfg_attr(target_os = "macos", expect(dead_code, reason = "macOS has only the soft provider"))]
 fn start_or_null(private_data: &[u8]) -> *const u8 {
     if private_data.is_empty() { std::ptr::null() } else { private_data.as_ptr() }
 }
@@ -304,6 +307,7 @@ fn downcast_shared_queue<T: SharedQueue>(queue: Arc<dyn SharedQueue>) -> Arc<T> 
 }
 
 /// A shared queue that no pair refers to any more.
+#[cfg_attr(target_os = "macos", expect(dead_code, reason = "macOS has only the soft provider"))]
 fn last_reference<T>(queue: Arc<T>) -> Result<T> {
     let in_use =
         || crate::Error::new(crate::ErrorKind::Provider, "the provider still has one of its queue pairs");

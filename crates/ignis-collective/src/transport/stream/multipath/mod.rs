@@ -127,7 +127,8 @@ impl Multipath {
     pub fn add_channel(&mut self, channel: Channel) {
         let (is_direct, is_plain) = (channel.is_direct, !channel.is_encrypted());
         let (id, (stream, socket)) = (channel.id, socket::over(channel));
-        let shares_kernel = cfg!(target_os = "linux") && is_direct && is_plain && socket.is_within_host();
+        let is_linux = cfg!(target_os = "linux") && !ignis_os::IS_PORTABLE;
+        let shares_kernel = is_linux && is_direct && is_plain && socket.is_within_host();
         let mut path = Path::new(id, stream, Some(socket));
         (path.shares_kernel, path.may_hold) = (shares_kernel, !is_plain);
         self.add(path);

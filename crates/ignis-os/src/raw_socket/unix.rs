@@ -1,4 +1,5 @@
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
@@ -70,15 +71,45 @@ pub fn is_connecting(error: &io::Error) -> bool {
 
 /// Fails a TCP connection whose data has gone unacknowledged for this long.
 pub fn give_up_after(socket: &impl AsFd, silence: Duration) -> io::Result<()> {
-    Ok(rustix::net::sockopt::set_tcp_user_timeout(socket, silence.as_millis() as u32)?)
+    crate::extensions::give_up_after(socket.as_fd(), silence)
 }
 
 /// Linux lets no two sockets listen at one port on overlapping addresses.
-pub fn bind_exclusively(socket: &socket2::Socket, address: std::net::SocketAddr) -> io::Result<()> {
+#[cfg(target_os = "linux")]
+pub fn bind_exclusively(socket: &socket2::Socket, address: SocketAddr) -> io::Result<()> {
     socket.bind(&address.into())
 }
 
-/// Linux never repeats a connection that was refused.
+/// With `SO_REUSEADDR`, macOS refuses only the very same address, and a listener on one address takes the callers
+/// of another on the wildcard. So the wildcard and the loopback addresses that overlap this one are tried first.
+#[cfg(target_os = "macos")]
+pub fn bind_exclusively(socket: &socket2::Socket, address: SocketAddr) -> io::Result<()> {
+    use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+    let overlapping: &[IpAddr] = match address.ip().to_canonical() {
+        _ if address.port() == 0 || !socket.reuse_address()? => &[],
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => &[Ipv4Addr::LOCALHOST.into()],
+        IpAddr::V4(_) => &[Ipv4Addr::UNSPECIFIED.into()],
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => {
+            &[Ipv6Addr::LOCALHOST.into(), Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into()]
+        }
+        IpAddr::V6(_) => &[Ipv6Addr::UNSPECIFIED.into()],
+    };
+    let try_binding = |other: SocketAddr| {
+        let trial = crate::socket::Socket::open(socket2::Domain::for_address(other))?;
+        trial.inner.set_reuse_address(true)?;
+        if other.is_ipv6() {
+            trial.inner.set_only_v6(true)?;
+        }
+        trial.inner.bind(&other.into())
+    };
+    let mut refusals = overlapping.iter().filter_map(|&ip| try_binding((ip, address.port()).into()).err());
+    match refusals.find(|error| error.kind() == io::ErrorKind::AddrInUse) {
+        Some(taken) => Err(taken),
+        None => socket.bind(&address.into()),
+    }
+}
+
+/// Unix never repeats a connection that was refused.
 pub fn report_refusal_at_once(_socket: &impl AsFd) {}
 
 /// One socket's part in a [`wait`].

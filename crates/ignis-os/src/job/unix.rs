@@ -5,10 +5,14 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, WaitId, WaitIdOptions, getpid, waitid};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, waitid};
 
-use super::{Interruption, subreaper};
+use super::{Interruption, keeper};
+
+/// Signals that the keeper hands to its command.
+pub const PASSED_ON: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
+/// Tells the keeper to kill everything. It gets this too when the launcher dies.
+pub const KILL_ALL: i32 = Signal::USR1.as_raw();
 
 /// A signal's number, negated if the terminal sent it.
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
@@ -16,10 +20,10 @@ static CAUGHT: AtomicI32 = AtomicI32::new(0);
 pub fn catch_interruptions() {
     extern "C" fn note(signal: i32, details: *mut libc::siginfo_t, _: *mut libc::c_void) {
         // SAFETY: the kernel passes the signal's details.
-        let from_terminal = signal == libc::SIGINT && unsafe { (*details).si_code } == libc::SI_KERNEL;
+        let from_terminal = signal == libc::SIGINT && keeper::has_reached_commands(unsafe { &*details });
         CAUGHT.store(if from_terminal { -signal } else { signal }, SeqCst);
     }
-    for signal in subreaper::PASSED_ON {
+    for signal in PASSED_ON {
         // SAFETY: all zeroes is a valid action, and the handler only stores to an atomic.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
@@ -49,7 +53,7 @@ pub fn take_interruption() -> Option<Interruption> {
 }
 
 pub struct Tree {
-    /// The subreaper, which ends as its command did.
+    /// The keeper, which ends as its command did.
     pub child: Child,
     /// Whether the child has been reaped, after which its id may be another process's.
     reaped: bool,
@@ -58,21 +62,26 @@ pub struct Tree {
 impl Tree {
     pub fn spawn(mut command: Command) -> io::Result<Self> {
         let launcher = getpid();
-        // SAFETY: this is the forked child that `subreaper::interpose` asks for.
-        unsafe { command.pre_exec(move || subreaper::interpose(launcher)) };
+        // SAFETY: this is the forked child that `keeper::interpose` asks for.
+        unsafe { command.pre_exec(move || keeper::interpose(launcher)) };
         Ok(Self { child: command.spawn()?, reaped: false })
     }
 
     pub fn waiter(&self) -> io::Result<impl FnOnce() + Send + 'static> {
-        let subreaper = Pid::from_child(&self.child);
+        let keeper = Pid::from_child(&self.child);
         Ok(move || {
-            _ = retry_on_intr(|| {
-                waitid(WaitId::Pid(subreaper), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
-            })
+            _ = retry_on_intr(|| waitid(WaitId::Pid(keeper), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT))
         })
     }
 
     pub fn finish(&mut self) -> io::Result<ExitStatus> {
+        #[cfg(posix)]
+        if !self.reaped {
+            // The keeper may itself have been killed. Until it is reaped, no other session can have its id.
+            self.waiter()?();
+            keeper::kill_session(Pid::from_child(&self.child));
+            crate::local::remove_stale_names();
+        }
         self.reaped = true;
         self.child.wait()
     }
@@ -85,7 +94,7 @@ impl Tree {
     }
 
     pub fn kill(&self) {
-        self.ask_to_stop(subreaper::KILL_ALL);
+        self.ask_to_stop(KILL_ALL);
     }
 }
 
@@ -100,7 +109,31 @@ pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
 }
 
+/// Ends a keeper as its command ended.
+pub fn end_as(status: i32) -> ! {
+    // SAFETY: all zeroes is an empty set, every pointer is to a live local, and no handler is installed.
+    unsafe {
+        if libc::WIFSIGNALED(status) {
+            let (signal, mut only) = (libc::WTERMSIG(status), std::mem::zeroed());
+            crate::extensions::forbid_core_dump();
+            libc::signal(signal, libc::SIG_DFL);
+            libc::sigaddset(&mut only, signal);
+            libc::sigprocmask(libc::SIG_UNBLOCK, &only, null_mut());
+            libc::kill(libc::getpid(), signal);
+            libc::_exit(128 + signal);
+        }
+        libc::_exit(libc::WEXITSTATUS(status))
+    }
+}
+
+#[cfg(posix)]
+pub fn bind_to_processor(_processor: usize) -> io::Result<()> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "this system does not bind threads to processors"))
+}
+
+#[cfg(linux)]
 pub fn bind_to_processor(processor: usize) -> io::Result<()> {
+    use rustix::thread::{CpuSet, sched_setaffinity};
     let mut only = CpuSet::new();
     only.set(processor);
     Ok(sched_setaffinity(None, &only)?)

@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, MlockFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::LockError;
@@ -22,8 +22,12 @@ pub fn allocate(len: usize) -> Result<NonNull<u8>, LockError> {
         .map_err(|error| LockError::Allocate(error.into()))?;
     let pages = NonNull::new(start.cast()).expect("mmap does not choose address zero");
     // Locking as pages are touched takes no memory yet, so the limit on locked memory is the first to be met.
+    #[cfg(linux)]
     // SAFETY: the range was mapped above.
-    let locked = match unsafe { mm::mlock_with(start, len, MlockFlags::ONFAULT) } {
+    let allowed = unsafe { mm::mlock_with(start, len, mm::MlockFlags::ONFAULT) };
+    #[cfg(posix)]
+    let allowed = Ok(());
+    let locked = match allowed {
         Ok(()) | Err(Errno::NOSYS | Errno::INVAL) => {
             // SAFETY: each piece lies in the range that was mapped above.
             let lock =

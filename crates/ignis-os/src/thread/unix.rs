@@ -26,7 +26,7 @@ pub fn current() -> Id {
 extern "C" fn run(start: *mut c_void) -> *mut c_void {
     // SAFETY: `Thread::start` gave up this box to this thread.
     let Start { name, main } = *unsafe { Box::from_raw(start.cast::<Start>()) };
-    let _ = rustix::thread::set_name(&name);
+    crate::extensions::name_thread(&name);
     main();
     std::ptr::null_mut()
 }

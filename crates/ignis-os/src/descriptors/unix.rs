@@ -5,6 +5,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const FIRST_ORDINARY: RawFd = 3;
+/// macOS usually has no hard limit on descriptors, and its `poll` takes at most this many.
+const OPEN_MAX: u64 = 10_240;
 
 /// Something that is one descriptor.
 pub trait Descriptor: From<OwnedFd> + Into<OwnedFd> {}
@@ -15,14 +17,25 @@ impl<T: From<OwnedFd> + Into<OwnedFd>> Descriptor for T {}
 pub fn reserve_standard() {
     // SAFETY: the call only asks whether the number is in use.
     let is_closed = |number| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0;
-    let open = |path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    for _ in (0..FIRST_ORDINARY).filter(|&number| is_closed(number)) {
+    for number in (0..FIRST_ORDINARY).filter(|&number| is_closed(number)) {
+        let open = |path| rustix::fs::open(path, no_access(number) | OFlags::CLOEXEC, Mode::empty());
         if let Ok(placeholder) = open("/dev/null").or_else(|_| open("/"))
             && placeholder.as_raw_fd() < FIRST_ORDINARY
         {
             let _ = placeholder.into_raw_fd();
         }
     }
+}
+
+#[cfg(linux)]
+fn no_access(_number: RawFd) -> OFlags {
+    OFlags::PATH
+}
+
+/// POSIX cannot open a file for nothing, so it is opened for the direction in which the number is never used.
+#[cfg(posix)]
+fn no_access(number: RawFd) -> OFlags {
+    if number == libc::STDIN_FILENO { OFlags::WRONLY } else { OFlags::RDONLY }
 }
 
 /// Another thread may close a standard descriptor just after `reserve_standard` has looked.
@@ -38,8 +51,11 @@ pub fn move_above_standard<T: Descriptor>(made: T) -> io::Result<T> {
 pub fn raise_limit_after(error: &io::Error) -> bool {
     let is_limit = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ETOOMANYREFS));
     if is_limit {
-        let ceiling = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: ceiling, maximum: ceiling });
+        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+        let raise_to = |count| setrlimit(Resource::Nofile, Rlimit { current: Some(count), maximum }).is_ok();
+        if !maximum.is_some_and(raise_to) && current.is_some_and(|count| count < OPEN_MAX) {
+            raise_to(OPEN_MAX);
+        }
     }
     is_limit
 }
