@@ -62,8 +62,9 @@ class _Sleepers:
 
     async def _read_always(self) -> None:
         while True:
-            await asyncio.get_running_loop().sock_recv(self._socket, 4096)
+            # An earlier reader may have been cancelled with the byte in hand, and no other comes until this.
             self._wake()
+            await asyncio.get_running_loop().sock_recv(self._socket, 4096)
 
     def _wake(self) -> None:
         for token in self.wakeups.take():

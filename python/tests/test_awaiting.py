@@ -72,6 +72,25 @@ def test_a_receive_that_is_given_up_leaves_the_next_message(run: Run) -> None:
     run(main())
 
 
+@pytest.mark.parametrize("turns", range(4))
+def test_a_cancellation_that_crosses_a_wake_up_leaves_later_ones_working(run: Run, turns: int) -> None:
+    async def main() -> None:
+        first, second = Communicator.local(2)
+        for cancels in (True, False):
+            task = asyncio.create_task(pending := first.start.barrier())
+            await asyncio.sleep(0.01)
+            second.barrier()
+            pending.wait()
+            time.sleep(0.01)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if cancels:
+                task.cancel()
+            assert (await asyncio.wait([task], timeout=10))[0]
+
+    run(main())
+
+
 def test_a_collective_runs_on_when_its_task_is_cancelled(run: Run) -> None:
     async def main() -> None:
         first, second = Communicator.local(2)
