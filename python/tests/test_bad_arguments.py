@@ -1,6 +1,7 @@
 """Whatever the arguments, a call raises no bare `ValueError`, `BufferError` or `OverflowError`."""
 
 import inspect
+import os
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -105,7 +106,8 @@ def test_every_parameter_of_every_call() -> None:
 
 
 def test_every_setting() -> None:
-    for name in ignis.Settings.__annotations__:
+    # A path may hold a lone surrogate on Windows.
+    for name in ignis.Settings.__annotations__.keys() - ({"nd_provider"} if os.name == "nt" else set()):
         with pytest.raises(ignis.InvalidArgumentError):
             Communicator.local(1, **{name: "\ud800"})
     with pytest.raises(ignis.InvalidArgumentError):
