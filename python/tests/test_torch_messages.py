@@ -105,3 +105,15 @@ def test_a_receive_that_nothing_matches_does_not_delay_the_end(ending, listeners
 
     works = []
     assert seconds_to_end(body, ending) < TIMEOUT.total_seconds() / 4
+
+
+@as_ranks(ranks=2)
+def test_in_place_of_gloo_a_message_that_is_too_long_fails_the_group(rank):
+    """Otherwise it would go to the next receive that has room."""
+    backend(dist.group.WORLD)._backend_name = "gloo"
+    with pytest.raises(ignis.MismatchError, match="sends 3 elements .* receives up to 2"):
+        if rank == 0:
+            dist.send(torch.ones(3), 1)
+            dist.barrier()
+        else:
+            [dist.irecv(torch.zeros(count), 0) for count in (2, 3)][1].wait()

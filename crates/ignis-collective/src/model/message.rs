@@ -70,8 +70,8 @@ pub enum Route {
     From(Source),
 }
 
-/// What a receive does with the message that it matches. Only `Exact` fails the communicator if that does not fit.
-/// The others end with a mismatch of their own, and leave the message for another receive.
+/// What a receive does with the message that it matches. If that does not fit, `Exact` and `UpToBytes` fail the
+/// communicator. The others end with a mismatch of their own, and leave the message for another receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fit {
     /// The message has the buffer's type and length. A send, and any call on a GPU, is always this.

@@ -159,7 +159,7 @@ impl Matcher {
         };
         if !fits {
             let error = misfit(&posted.message, envelope, peer, rank);
-            if fit == Fit::Exact {
+            if matches!(fit, Fit::Exact | Fit::UpToBytes) {
                 return Err(error);
             }
             self.end(id, |_| Err(error));
@@ -267,7 +267,7 @@ fn misfit(receive: &Message, envelope: Envelope, peer: usize, rank: usize) -> Er
     };
     let remedy = match (fit, field) {
         (Fit::Exact, "size") => "; for a message whose length is not known, use receive_up_to or probe",
-        (Fit::Exact, _) => "",
+        (Fit::Exact | Fit::UpToBytes, _) => "",
         (_, "size") => "; the message is still there for a receive with more room",
         _ => "; the message is still there for a receive of its type",
     };
