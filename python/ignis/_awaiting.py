@@ -92,23 +92,11 @@ async def result(pending: Pending[T], cancellation: BaseException | None = None)
             return pending.wait()
         except asyncio.CancelledError as error:
             cancellation = error
-    if pending._abandon():
-        raise cancellation
-    # A message is in the buffer or on its way there, so it is returned, and the cancellation comes after it.
-    while True:
+    while not pending._abandon():
+        # The message can be put back once all of it has come.
         with contextlib.suppress(asyncio.CancelledError):
             await polled(pending)
-            break
-    if task := asyncio.current_task():
-        task.get_loop().call_soon(_cancel_again, task, task.cancelling())
-    return pending.wait()
-
-
-def _cancel_again(task: "asyncio.Task[Any]", requests: int) -> None:
-    """A timeout whose block has ended meanwhile has taken its request back."""
-    if not task.done() and task.cancelling() >= requests > 0:
-        task.uncancel()
-        task.cancel()
+    raise cancellation
 
 
 #: For each task whose coroutine is a `Pending` itself, the coroutine that does the work.

@@ -118,23 +118,30 @@ def test_an_object_that_has_come_goes_to_the_next_receive_in_order(run: Run) -> 
     run(main())
 
 
-def test_a_cancellation_that_comes_after_the_message_loses_neither(run: Run) -> None:
+@pytest.mark.parametrize("size", [0, 1, LARGE])
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_message_that_has_matched_goes_to_the_next_receive_in_order(
+    run: Run, size: int, has_ended: bool
+) -> None:
     async def main() -> None:
-        (first, second), room, taken, started = Communicator.local(2), bytearray(1), [], []
-
-        async def serve() -> None:
-            while True:
-                started.append(second.start.receive(room))
-                await started[-1]
-                taken.append(bytes(room))
-
-        task = asyncio.create_task(serve())
+        (first, second), room = Communicator.local(2), np.zeros(size + 1)
+        first.send(b"earlier", 1, tag=1)
+        task = asyncio.create_task(pending := second.start.receive_up_to(room, tag=2))
         await asyncio.sleep(0)
-        first.send(b"x", 1)
-        ignis.wait_any(started)
+        sending = first.start.send(np.ones(size), 1, tag=2)
+        first.send(b"later", 1, tag=3)
+        second.probe(tag=3)
+        if has_ended:
+            ignis.wait_any([pending])
         task.cancel()
         await asyncio.wait([task])
-        assert task.cancelled() and taken == [b"x"]
+        assert task.cancelled() and sending.wait() == 0
+        with pytest.raises(ignis.CancelledError):
+            pending.wait()
+        room[:] = 0
+        rooms = [bytearray(9), room, bytearray(9)]
+        assert [second.receive_up_to(it, tag=ignis.ANY_TAG).tag for it in rooms] == [1, 2, 3]
+        assert room.sum() == size and second.try_probe(tag=ignis.ANY_TAG) is None
 
     run(main())
 

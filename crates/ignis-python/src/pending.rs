@@ -102,12 +102,26 @@ impl Pending {
         self.call.cancel() && self.is_done() || self.is_put_back.load(Relaxed)
     }
 
-    /// Gives the call up for a task that was cancelled. It is false while that would lose a message.
+    /// Gives the call up for a task that was cancelled. It is false while a message is filling its buffer.
     #[pyo3(name = "_abandon")]
-    fn abandon(&self, py: Python<'_>) -> bool {
+    fn abandon(&self, py: Python<'_>) -> PyResult<bool> {
         self.put_back_object(py);
-        // The views go when somebody learns that the call has ended.
-        self.cancel() || !self.fills_buffer || lock(&self.views).is_empty()
+        if self.cancel() || !self.fills_buffer {
+            return Ok(true);
+        }
+        if !self.call.is_done() {
+            return Ok(false);
+        }
+        // The views have gone if somebody has learnt that the call has ended, and may have used the message.
+        if let Some(view) = self.take_views().pop().filter(|_| self.call.wait(None).is_ok()) {
+            if !self.call.put_back_from(view.as_slice(), view.element) {
+                let message =
+                    "there is no memory to put the cancelled receive's message back, so it is in the buffer";
+                return Err(exception("ResourceError", message.into(), &[]));
+            }
+            self.is_put_back.store(true, Relaxed);
+        }
+        Ok(true)
     }
 
     /// Starts a timeout that was deferred.
@@ -187,8 +201,8 @@ impl Pending {
     }
 
     /// For asyncio; see `send`.
-    fn close(&self, py: Python<'_>) {
-        self.abandon(py);
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.abandon(py).map(drop)
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ignis_memory::cuda::{Event, Stream};
 use smallvec::SmallVec;
 
-use super::{Communicator, Fit, Interrupted, Message, Payload, Region, Route, Work};
+use super::{Communicator, ElementType, Fit, Interrupted, Message, Payload, Region, Route, Work};
 use crate::gpu::{DeviceSettings, OnFailure};
 use crate::runtime::CallHandle;
 use crate::{DataType, ErrorKind, Received, Result, Source, Tag, lock};
@@ -61,6 +61,12 @@ impl Pending {
     /// its message goes to the next receive.
     pub fn put_back(&self) {
         self.calls.iter().for_each(CallHandle::put_back);
+    }
+
+    /// As `put_back`, for a receive that has ended well with its message in `buffer`. The message is copied, and this
+    /// returns whether it could be.
+    pub fn put_back_from(&self, buffer: &[u8], element: ElementType) -> bool {
+        self.calls.first().is_some_and(|call| call.put_back_from(buffer, element))
     }
 
     /// Gives sends and receives a new timeout, which runs from now.

@@ -35,6 +35,8 @@ pub(crate) struct Completion {
     claim: AtomicU8,
     /// The engine's number for a send or a receive.
     number: AtomicU64,
+    /// The place of a receive's message among those that have arrived.
+    serial: AtomicU64,
     outcome: OnceLock<Outcome>,
     /// For threads that sleep. A user's waker is kept apart, because an `Event` wakes under its own lock.
     ended: Event,
@@ -104,6 +106,14 @@ impl Completion {
 
     pub fn set_number(&self, number: u64) {
         self.number.store(number, Relaxed);
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial.load(Relaxed)
+    }
+
+    pub fn set_serial(&self, serial: u64) {
+        self.serial.store(serial, Relaxed);
     }
 
     pub fn set_payload(&self, payload: Payload) {

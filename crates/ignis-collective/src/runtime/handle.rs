@@ -12,6 +12,7 @@ use super::completion::{Callbacks, Completion};
 use super::engine::{INTERRUPT_EVERY, Submission};
 use super::{Executor, Payload};
 use crate::base::{Interrupted, is_interrupted};
+use crate::model::element::ElementType;
 use crate::{Received, Result};
 
 /// A call in flight. Dropping it changes nothing about the call.
@@ -119,6 +120,19 @@ impl CallHandle {
         if !self.cancel() && self.executor.state.check_process().is_ok() {
             self.withdraw();
         }
+    }
+
+    /// Gives the next receive a copy of the message that this one has taken into `buffer`. Returns whether it could.
+    pub fn put_back_from(&self, buffer: &[u8], element: ElementType) -> bool {
+        let copy = || {
+            self.executor.state.check_process().ok()?;
+            let received = *self.completion.outcome()?.as_ref().ok()?;
+            Payload::copy_of(buffer.get(..received.bytes)?, received, element, self.completion.serial()).ok()
+        };
+        let Some(payload) = copy() else { return false };
+        self.completion.set_payload(payload);
+        self.withdraw();
+        true
     }
 
     fn withdraw(&self) {

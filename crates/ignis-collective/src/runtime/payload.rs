@@ -58,6 +58,19 @@ pub struct Payload {
 }
 
 impl Payload {
+    /// A copy of a message that went into its receive's own buffer.
+    pub(super) fn copy_of(
+        bytes: &[u8],
+        received: Received,
+        element: ElementType,
+        serial: u64,
+    ) -> io::Result<Self> {
+        let memory = Allocation::new(bytes.len(), 1)?;
+        // SAFETY: the new memory has room for the bytes, and nothing else refers to it.
+        unsafe { memory.start().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(Self { memory, received, element, serial })
+    }
+
     /// The message's bytes.
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the engine makes a `Payload` only once it has written every byte.

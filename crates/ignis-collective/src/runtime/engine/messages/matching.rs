@@ -69,11 +69,12 @@ impl Matcher {
         self.peer(peer).closing.note_message();
         let receive = self.find_receive(peer, envelope, links.state.rank)?;
         let alignment = receive.and_then(|id| self.alignment(id));
+        self.arrived += 1;
         if let Some(id) = receive.filter(|_| alignment.is_none()) {
+            self.posted[&id].completion.set_serial(self.arrived);
             request.into_iter().for_each(|request| self.queue(peer, Frame::ClearToSend(request)));
             return Ok(Target::Receive(id));
         }
-        self.arrived += 1;
         let (serial, stage, memory) =
             (self.arrived, Stage::Announced(request.unwrap_or(0)), Allocation::EMPTY);
         let arrival = Arrival { peer, envelope, stage, memory, weight: 0, is_on_offer: false, receive: None };
@@ -177,7 +178,9 @@ impl Matcher {
 
     /// Gives an arrival to the receive that has committed to it.
     fn attach(&mut self, serial: u64, id: u64, links: &mut Links) -> Result<()> {
-        self.call(id).arrival = Some(serial);
+        let posted = self.call(id);
+        posted.arrival = Some(serial);
+        posted.completion.set_serial(serial);
         let arrival = self.arrival(serial);
         arrival.is_on_offer = false;
         let (peer, stage, abandoned) = (arrival.peer, arrival.stage, arrival.receive.replace(id));
