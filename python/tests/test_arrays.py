@@ -32,7 +32,7 @@ def test_the_floats_of_ml_dtypes_are_reduced(dtype: Any) -> None:
     on_threads(2, body)
 
 
-def test_times_are_moved() -> None:
+def test_times_are_moved_and_compared() -> None:
     def body(comm: Communicator) -> None:
         for dtype in [*TIMES, ">M8[s]"]:
             expected, out = np.array([7, "NaT", 9], dtype), np.zeros(3, dtype)
@@ -41,7 +41,10 @@ def test_times_are_moved() -> None:
         records = np.full(2, comm.rank, [("ab"[comm.rank], "M8[s]"), ("x", "f4", 2)])
         comm.broadcast(records, 1)
         assert records["x"].sum() == 4
-        with pytest.raises(ignis.InvalidArgumentError, match="moved but not reduced"):
+        for dtype, op, expected in [("M8[ns]", "min", [-3, "NaT"]), ("m8[D]", "max", [5, 1])]:
+            comm.all_reduce(times := np.array([[5, "NaT"], [-3, 1]][comm.rank], dtype), op)
+            assert np.array_equal(times, np.array(expected, dtype), equal_nan=True)
+        with pytest.raises(ignis.InvalidArgumentError, match="has no sum; use min or max"):
             comm.all_reduce(np.zeros(1, "M8[s]"))
 
     on_threads(2, body)
@@ -56,7 +59,7 @@ def test_no_two_units_of_time_match() -> None:
                     comm.all_gather(np.zeros(1, one), out=np.zeros(1, other))
 
     def body(comm: Communicator) -> None:
-        with pytest.raises(ignis.MismatchError):
+        with pytest.raises(ignis.MismatchError, match=r"datetime64\[s\].*datetime64\[ms\]"):
             comm.all_gather(np.zeros(2, ["M8[s]", "M8[ms]"][comm.rank]))
 
     on_threads(2, body)

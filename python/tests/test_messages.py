@@ -112,7 +112,7 @@ def test_objects() -> None:
 def test_only_what_send_object_sent_is_unpickled() -> None:
     first, second = Communicator.local(2)
     first.send(pickle.dumps("a buffer"), 1)
-    with pytest.raises(ignis.MismatchError, match="disagree on the type"):
+    with pytest.raises(ignis.MismatchError, match="of u8, but rank 1 receives pickle"):
         second.receive_object()
     assert second.receive_up_to(bytearray(100)).count == len(pickle.dumps("a buffer"))
 

@@ -75,7 +75,10 @@ pub fn op(element: ElementType, name: &str) -> PyResult<Op> {
     let names = || OPERATORS.map(|(name, _)| name).join(", ");
     let found = OPERATORS.iter().find(|(known, _)| name.trim().eq_ignore_ascii_case(known));
     let &(_, op) = found.ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))?;
-    if element == element.carrier().into() || element.located_number().is_some() {
+    if element == element.carrier().into()
+        || element.located_number().is_some()
+        || element.carrier() == DataType::I64
+    {
         Ok(op)
     } else if element == ElementType::BOOL {
         match op {

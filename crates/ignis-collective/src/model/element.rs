@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use ignis_reduce::DataType::{F8E4M3, F8E5M2, F16, F32, F64, U8, U64};
+use ignis_reduce::DataType::{F8E4M3, F8E5M2, F16, F32, F64, I64, U8, U64};
 use ignis_reduce::{DataType, Kind, Op, Pair, Plain};
 
 /// A [`DataType`], or a type of another language that is carried as several of those.
@@ -60,6 +60,27 @@ const NAMES: [(&str, DataType, u32); LOCATED + DataType::ALL.len()] = [
     ("split", U8, EXCHANGED),
     ("grow", U8, EXCHANGED),
     ("for_device", U8, EXCHANGED),
+    ("pickle", U8, 1),
+    ("datetime64[Y]", I64, 8),
+    ("datetime64[M]", I64, 8),
+    ("datetime64[W]", I64, 8),
+    ("datetime64[D]", I64, 8),
+    ("datetime64[h]", I64, 8),
+    ("datetime64[m]", I64, 8),
+    ("datetime64[s]", I64, 8),
+    ("datetime64[ms]", I64, 8),
+    ("datetime64[us]", I64, 8),
+    ("datetime64[ns]", I64, 8),
+    ("timedelta64[Y]", I64, 8),
+    ("timedelta64[M]", I64, 8),
+    ("timedelta64[W]", I64, 8),
+    ("timedelta64[D]", I64, 8),
+    ("timedelta64[h]", I64, 8),
+    ("timedelta64[m]", I64, 8),
+    ("timedelta64[s]", I64, 8),
+    ("timedelta64[ms]", I64, 8),
+    ("timedelta64[us]", I64, 8),
+    ("timedelta64[ns]", I64, 8),
     ("located i8", U64, 16),
     ("located u8", U64, 16),
     ("located i16", U64, 16),
@@ -74,7 +95,7 @@ const NAMES: [(&str, DataType, u32); LOCATED + DataType::ALL.len()] = [
     ("located f64", U64, 16),
 ];
 /// Where the located types start in `NAMES`. They are in the order of `DataType::ALL`.
-const LOCATED: usize = 28;
+const LOCATED: usize = 49;
 
 /// What each rank contributes to the all-gather within a call that makes a communicator. That all-gather's element
 /// type has the call's name, so that ranks which make different calls get a mismatch that names them.
@@ -174,6 +195,9 @@ impl ElementType {
             (Op::Or | Op::Max, _) if self == Self::BOOL => Ok((U8, None, Op::Max)),
             (Op::Xor, _) if self == Self::BOOL => Ok((U8, None, op)),
             _ if self == Self::BOOL => refused("and, or or xor, or convert it to an integer to count"),
+            // NumPy's times. NaT is the least `i64`, which no sum would keep.
+            (Op::Min | Op::Max, _) if self.carrier() == I64 => Ok((I64, None, op)),
+            _ if self.carrier() == I64 => refused("min or max, or view it as integers"),
             (Op::Sum | Op::Avg, _) if is_complex => Ok((self.carrier(), None, op)),
             _ if self == Self::COMPLEX32 => refused("sum or avg"),
             (Op::Product, _) if is_complex => Ok((self.carrier(), Some(Pair::Complex), op)),
