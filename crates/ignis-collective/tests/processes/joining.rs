@@ -165,7 +165,7 @@ fn another_version_is_a_clear_error_and_is_never_told_the_secret() {
                 .unwrap();
             rank.says(&["different secret"]);
         } else {
-            rank.says(&["Mismatch", "protocol 6", &format!("speaks {protocol}")]);
+            rank.says(&["Mismatch", "protocol 7", &format!("speaks {protocol}")]);
         }
         let mut heard = Vec::new();
         stream.read_to_end(&mut heard).unwrap();
