@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def pair() -> Iterator[Pair]:
 
 def test_providers_say_why_they_are_missing(pair: Pair) -> None:
     assert rdma.available("soft") and "soft" in {adapter["provider"] for adapter in rdma.adapters()}
-    assert "Windows" in str(rdma.load_error("networkdirect"))
+    assert ("Winsock" if sys.platform == "win32" else "Windows") in str(rdma.load_error("networkdirect"))
     assert pair.adapter.query() is pair.adapter.query() and pair.adapter.query()["max_sge"] > 1
     assert pair.adapter.info is pair.adapter.query()
     assert pair.client_cq.depth == 256

@@ -63,7 +63,7 @@ pub fn usable(installed: Vec<Installed>) -> Result<Vec<Installed>> {
         Some(old) => Err(only_version_1(format_args!("{:?}", old.name))),
         None => Err(Error::new(
             ErrorKind::Unavailable,
-            "no provider is in the Winsock catalog; install the card's backend with NetworkDirect, run \
+            "no provider is in the Winsock catalog; install the card's driver with NetworkDirect, run \
              `ignis nd install` for the software provider, or name a DLL in IGNIS_ND_PROVIDER",
         )),
     }
