@@ -55,6 +55,8 @@ def located(values: Any, locations: Any) -> Any:
     """
     import numpy
 
+    if _is(values, "torch", "Tensor"):
+        values = values.detach()
     try:
         values, locations = numpy.asarray(values), numpy.asarray(locations)
         if not _number(values.dtype):

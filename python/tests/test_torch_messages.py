@@ -107,6 +107,26 @@ def test_a_receive_that_nothing_matches_does_not_delay_the_end(ending, listeners
     assert seconds_to_end(body, ending) < TIMEOUT.total_seconds() / 4
 
 
+@pytest.mark.parametrize("name", ["ignis", "gloo"])
+def test_ranks_that_listen_may_end_at_different_times(name):
+    """Under Gloo's name, the first rank to end need not even have a receive posted."""
+
+    def body(rank):
+        backend(dist.group.WORLD)._backend_name = name
+        if rank == 1 or name == "ignis":
+            works.append(dist.irecv(torch.ones(1), 1 - rank, tag=9))
+        dist.barrier()
+        time.sleep(0.7 * rank)
+        assert backend(dist.group.WORLD)._comms.error() is None
+
+    works = []
+    assert seconds_to_end(body, "destroy") < TIMEOUT.total_seconds() / 4
+
+
+def test_a_tensor_with_a_gradient_can_be_given_locations():
+    assert ignis.located(torch.ones(1, requires_grad=True), 3).tolist() == [(1, 3)]
+
+
 @as_ranks(ranks=2)
 def test_in_place_of_gloo_a_message_that_is_too_long_fails_the_group(rank):
     """Otherwise it would go to the next receive that has room."""

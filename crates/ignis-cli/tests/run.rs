@@ -205,6 +205,7 @@ fn nothing_outlives_a_killed_launcher() {
 #[cfg(unix)]
 mod signals {
     use std::io::{BufRead, BufReader};
+    use std::os::unix::process::CommandExt;
 
     use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
@@ -229,7 +230,11 @@ mod signals {
     fn an_interrupt_reaches_the_ranks_before_they_are_killed() {
         let script =
             r#"trap "echo interrupted; exit" INT; echo ready; for _ in $(seq 1200); do sleep 0.1; done"#;
-        let mut launcher = ignis("run -n 2 sh -c").arg(script).stdout(Stdio::piped()).spawn().unwrap();
+        let mut command = ignis("run -n 2 sh -c");
+        // A job that a shell has put in the background starts with the signal ignored.
+        // SAFETY: `signal` may be called between a fork and an exec, and this installs no handler.
+        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
+        let mut launcher = command.arg(script).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap);
         assert!(lines.by_ref().take(2).all(|line| line.ends_with("ready")));
         kill_process(Pid::from_child(&launcher), Signal::INT).unwrap();

@@ -5,16 +5,20 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
 
 use crate::dynamic::{self, Call, Work};
 use crate::{Communicator, Received, Result};
+
+/// How long the calls of a body that has failed have to end by themselves.
+const GRACE: Duration = Duration::from_secs(1);
 
 impl Communicator {
     /// Runs `body`, which may start calls on borrowed memory, and returns once all of them have ended.
     ///
     /// The result is the error of `body`, or else the first error of a call that nobody waited for. If `body` fails,
-    /// the receives that no message has matched are cancelled. If it panics while other calls are in flight, the
-    /// communicator is aborted.
+    /// the receives that no message has matched are cancelled, and the communicator is aborted unless the other calls
+    /// end within a second. A panic does the same, without that second.
     ///
     /// ```
     /// # let mut comm = ignis::Communicator::local(1)?.remove(0);
@@ -50,7 +54,7 @@ impl Communicator {
         let _guard = EndOnPanic(&scope);
         let result = body(&scope);
         if result.is_err() {
-            scope.cancel_receives();
+            scope.give_up(GRACE);
         }
         let ended = scope.wait_for_all();
         result.and_then(|value| ended.map(|()| value))
@@ -76,11 +80,8 @@ struct EndOnPanic<'a, 'scope, 'env>(&'a Scope<'scope, 'env>);
 
 impl Drop for EndOnPanic<'_, '_, '_> {
     fn drop(&mut self) {
-        // Calls are left only if the body has panicked. The peers may be waiting for calls that it never made.
-        self.0.cancel_receives();
-        if self.0.calls.borrow().unreported.values().any(|call| !call.is_done()) {
-            self.0.communicator.inner.abort();
-        }
+        // Calls are left only if the body has panicked.
+        self.0.give_up(Duration::ZERO);
         let _ = self.0.wait_for_all();
     }
 }
@@ -118,8 +119,14 @@ impl<'scope> Scope<'scope, '_> {
         Ok(Scoped { calls: &self.calls, number, call, buffers, output })
     }
 
-    fn cancel_receives(&self) {
-        self.calls.borrow_mut().unreported.retain(|_, call| !call.cancel());
+    /// Ends the calls of a body that has stopped early. They, and the peers, may depend on calls that it never made.
+    fn give_up(&self, grace: Duration) {
+        let (unreported, begun) = (&mut self.calls.borrow_mut().unreported, Instant::now());
+        unreported.retain(|_, call| !call.cancel());
+        let ends = |call| dynamic::wait_any(&[call], Some(grace.saturating_sub(begun.elapsed()))).is_some();
+        if !unreported.values().all(ends) {
+            self.communicator.inner.abort();
+        }
     }
 
     fn wait_for_all(&self) -> Result<()> {

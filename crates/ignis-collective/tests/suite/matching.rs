@@ -182,6 +182,37 @@ fn small_sends_never_come_to_need_their_receives() {
 }
 
 #[test]
+fn small_sends_end_while_their_receiver_waits_for_something_else() {
+    on_ranks(&[3], |comm| {
+        for in_a_barrier in [true, false] {
+            (0..500).filter(|_| comm.rank() == 0).for_each(|index| comm.send(&[index], 1, 0).unwrap());
+            match (in_a_barrier, comm.rank()) {
+                (true, _) => comm.barrier().unwrap(),
+                (false, 0) => comm.send(&[0u8], 2, 1).unwrap(),
+                (false, 2) => comm.receive(&mut [0u8], 0, 1).and_then(|_| comm.send(&[0u8], 1, 1)).unwrap(),
+                (false, _) => _ = comm.receive(&mut [0u8], 2, 1).unwrap(),
+            }
+            assert!(
+                comm.rank() != 1 || (0..500).all(|index| comm.receive_vec::<i32>(0, 0).unwrap().0 == [index])
+            );
+        }
+    });
+}
+
+#[test]
+fn a_timeout_that_only_polls_does_not_cut_a_message_short() {
+    on_ranks(&[2], |comm| {
+        if comm.rank() == 0 {
+            return comm.send(&vec![1u8; 4 << 20], 1, 0).unwrap();
+        }
+        comm.probe(0, 0).unwrap();
+        comm.set_timeout(Duration::from_nanos(1));
+        assert_eq!(comm.receive_vec::<u8>(0, 0).unwrap().1.count, 4 << 20);
+        comm.set_timeout(TIME_LIMIT);
+    });
+}
+
+#[test]
 fn the_messages_of_a_rank_that_has_closed_arrive_although_it_takes_no_more_credit() {
     for builder in builders() {
         let [sender, receiver] = builder.local(2).unwrap().try_into().unwrap();

@@ -67,6 +67,16 @@ fn a_scope_reports_each_error_once_and_cancels_receives_when_it_fails() {
 }
 
 #[test]
+fn a_scope_that_fails_does_not_wait_for_sends_that_nobody_will_receive() {
+    on_ranks(&[2], |comm| {
+        let (peer, large) = (1 - comm.rank(), vec![0u8; 1 << 20]);
+        let refused = comm.scope(|scope| scope.send(&large, peer, 0).and(scope.send(&large, 2, 0)).map(drop));
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_eq!(comm.error().unwrap().kind(), ErrorKind::Aborted);
+    });
+}
+
+#[test]
 fn a_panic_ends_every_call_before_the_memory_is_freed_and_tells_the_peers() {
     on_ranks(&[2], |comm| {
         if comm.rank() == 0 {

@@ -109,6 +109,50 @@ fn on_closing_ranks(size: usize, work: impl Fn(Communicator) + Sync) {
     }
 }
 
+/// The error of a receive depends on which of the two ranks began to close first.
+fn assert_in_vain(error: &ignis::Error) {
+    match error.kind() {
+        ErrorKind::RankLost => assert_error(error, ErrorKind::RankLost, &["is closing"]),
+        _ => assert_error(error, ErrorKind::Cancelled, &["was withdrawn"]),
+    }
+}
+
+#[test]
+fn a_receive_from_a_rank_that_has_left_fails_alone_unless_it_is_exact() {
+    for builder in builders() {
+        let [leaver, one, other] = builder.timeout(None).local(3).unwrap().try_into().unwrap();
+        let listeners = [&one, &other].map(|comm| comm.receive_async::<u8>(0, 9));
+        leaver.send(&[5u8], 1, 1).unwrap();
+        leaver.close().unwrap();
+        for listener in listeners {
+            assert_error(&listener.wait().unwrap_err(), ErrorKind::RankLost, &["rank 0 exited"]);
+        }
+        assert_error(&one.probe(0, 9).unwrap_err(), ErrorKind::RankLost, &["rank 0 exited"]);
+        other.send(&[6u8], 1, 1).unwrap();
+        assert_eq!([0, 2].map(|peer| one.receive_vec::<u8>(peer, 1).unwrap().0), [[5], [6]]);
+        assert_eq!(Some(one.receive(&mut [0u8], 0, 9).unwrap_err().kind()), one.error().map(|it| it.kind()));
+    }
+}
+
+#[test]
+fn a_rank_that_waits_for_one_that_is_closing_is_told_so() {
+    on_closing_ranks(2, |mut comm| {
+        let _stop = comm.start_receive(vec![0u8], 1 - comm.rank(), 9).unwrap();
+        if comm.rank() == 0 {
+            return assert_error(&comm.close().unwrap_err(), ErrorKind::RankLost, &["rank 0 is closing"]);
+        }
+        for _ in 0..2 {
+            assert_error(
+                &comm.receive(&mut [0u8], 0, 0).unwrap_err(),
+                ErrorKind::RankLost,
+                &["rank 0 is closing"],
+            );
+        }
+        assert!(comm.error().is_none());
+        assert_error(&comm.barrier().unwrap_err(), ErrorKind::RankLost, &["rank 0 is closing"]);
+    });
+}
+
 #[test]
 fn closing_withdraws_what_can_no_longer_match() {
     // In turn: all ranks have calls in flight, or only some, so that the others just leave.
@@ -126,13 +170,10 @@ fn closing_withdraws_what_can_no_longer_match() {
             comm.barrier().unwrap();
             comm.close().unwrap();
             let Some((receive, from_itself, send)) = calls else { return };
-            for error in [
-                receive.wait().unwrap_err().error,
-                from_itself.wait().unwrap_err(),
-                send.wait().unwrap_err().error,
-            ] {
+            for error in [from_itself.wait().unwrap_err(), send.wait().unwrap_err().error] {
                 assert_error(&error, ErrorKind::Cancelled, &[&format!("withdrawn when rank {rank} closed")]);
             }
+            assert_in_vain(&receive.wait().unwrap_err().error);
         });
     }
 }
@@ -151,7 +192,7 @@ fn closing_still_waits_for_what_can_match() {
             comm.close().unwrap();
             send.wait().unwrap();
             assert!(receive.wait().unwrap().0 == vec![3; count]);
-            assert_eq!(spare.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+            assert_in_vain(&spare.wait().unwrap_err());
         });
     }
 }

@@ -352,7 +352,10 @@ impl Engine {
                             .unwrap_or_else(|error| self.fail(error));
                     }
                 }
-                Submission::Closing(is_closing) => self.matcher.set_closing(is_closing, &self.links),
+                Submission::Closing(is_closing) => {
+                    let last = state.recorder.collectives.entered() + self.queue.len() as u64;
+                    self.matcher.set_closing(is_closing.then_some(last), &self.links);
+                }
             }
         }
         self.report_messages();

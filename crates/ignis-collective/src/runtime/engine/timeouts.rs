@@ -162,11 +162,17 @@ impl Engine {
             .take()
             .filter(|diagnosis| stall.waits_for(diagnosis.ranks(), self.links.state.topology.size()))
         {
-            let is_departure = diagnosis.kind() == ErrorKind::RankLost;
-            match is_departure && self.matcher.hear_departure(diagnosis.ranks(), &self.links) {
+            // The failure detector also hands a suspicion back, such as a broken link to a rank that is still there.
+            let is_departure =
+                diagnosis.kind() == ErrorKind::RankLost && stall.suspicion != Some((&diagnosis).into());
+            match is_departure && self.matcher.hear_departure(&diagnosis, &self.links) {
                 true => self.report_messages(),
                 false => self.fail(diagnosis),
             }
+            return None;
+        }
+        if let Some(error) = stall.call.and_then(|sequence| self.matcher.absentee(sequence, &self.links)) {
+            self.fail(error);
             return None;
         }
         let stall = (stall != Stall::default()).then_some(stall);

@@ -185,8 +185,12 @@ impl Engine {
     fn inspect(&mut self) -> Option<Duration> {
         self.links.blocked.clear();
         self.links.notes_blocked = true;
+        let was_stalled = self.stall.is_some();
+        if was_stalled {
+            self.matcher.drain();
+        }
         let moved = self.pass();
         self.links.notes_blocked = false;
-        self.review().filter(|_| !moved)
+        self.review().filter(|_| !moved && (was_stalled || self.stall.is_none()))
     }
 }

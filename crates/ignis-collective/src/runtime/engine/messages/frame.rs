@@ -24,7 +24,7 @@ impl Envelope {
     }
 }
 
-/// Each `u64` is the sender's number for a message.
+/// A message is named by its sender's number for it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Frame {
     /// The payload follows.
@@ -37,8 +37,8 @@ pub enum Frame {
     Pushed(u64),
     /// The receiver has let go of this many bytes of the sender's window.
     Credit(usize),
-    /// No new message will follow.
-    Closing,
+    /// No new message will follow, nor any collective after the one with this number.
+    Closing(u64),
     /// The answer to `Closing` from a rank that is closing too: no clear to send will follow.
     Closed,
 }
@@ -61,7 +61,7 @@ impl Frame {
             Self::Data(id) => [OTHER, 1, id],
             Self::Pushed(id) => [OTHER, 2, id],
             Self::Credit(bytes) => [OTHER, 3, bytes as u64],
-            Self::Closing => [OTHER, 4, 0],
+            Self::Closing(last) => [OTHER, 4, last],
             Self::Closed => [OTHER, 5, 0],
         }
     }
@@ -79,7 +79,7 @@ impl Frame {
             (OTHER, 1) => Self::Data(last),
             (OTHER, 2) => Self::Pushed(last),
             (OTHER, 3) => Self::Credit(last as usize),
-            (OTHER, 4) => Self::Closing,
+            (OTHER, 4) => Self::Closing(last),
             (OTHER, 5) => Self::Closed,
             _ => return None,
         })

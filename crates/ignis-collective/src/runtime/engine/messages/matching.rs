@@ -2,18 +2,22 @@
 //! look for the other when it comes.
 
 use std::io;
+use std::time::Duration;
 
 use ignis_os::limits;
 
 use super::frame::{Envelope, Frame};
 use super::index::Pattern;
 use super::reading::Target;
-use super::{Links, Matcher};
+use super::{Links, Matcher, Timer};
 use crate::model::message::{Fit, Message};
 use crate::runtime::completion::{Completion, cancelled};
 use crate::runtime::engine::scratch::lack_of_memory;
 use crate::runtime::payload::{Allocation, Payload};
 use crate::{Error, ErrorKind, Result};
+
+/// A receive may have a short timeout only to poll. Once it has matched, its timeout would fail the communicator.
+const LEAST_LIMIT_ONCE_MATCHED: Duration = Duration::from_secs(2);
 
 /// A message that no receive has matched, or that is coming into memory of the engine's.
 pub struct Arrival {
@@ -50,6 +54,8 @@ impl Matcher {
             if self.commit(id, peer, envelope, links.state.rank)? {
                 self.attach(serial, id, links)?;
             }
+        } else if let Some(error) = pattern.peer.and_then(|peer| self.refusal(peer, links)) {
+            self.end(id, |_| Err(error));
         } else {
             self.unmatched_receives.add_receive(pattern, id);
             self.unmatched_receives.sweep(|id| self.posted.get(&id).is_some_and(|posted| !posted.committed));
@@ -66,7 +72,8 @@ impl Matcher {
         request: Option<u64>,
         links: &mut Links,
     ) -> Result<Target> {
-        self.peer(peer).closing.note_message();
+        // A binding may let a rank go on after it has finished its calls.
+        self.peer(peer).closing = None;
         let receive = self.find_receive(peer, envelope, links.state.rank)?;
         let alignment = receive.and_then(|id| self.alignment(id));
         self.arrived += 1;
@@ -168,7 +175,8 @@ impl Matcher {
         }
         (posted.committed, posted.is_matched, posted.received) =
             (true, true, envelope.received(peer, element));
-        posted.timer.restart();
+        let least = if fit == Fit::Exact { Duration::ZERO } else { LEAST_LIMIT_ONCE_MATCHED };
+        posted.timer = Timer::new(Some(posted.timer.limit().max(least)));
         if posted.peer.replace(peer).is_none() {
             self.from_anyone -= 1;
             self.busy_peer(peer).calls += 1;

@@ -36,6 +36,8 @@ use crate::{Received, Result};
 
 /// A probe that does not wait gives up once the links are empty, or after this many passes.
 const MOST_TRIES: u32 = 4096;
+/// Enough for the two passes before a sleep, and the first ones after it.
+const DRAINING_PASSES: u8 = 4;
 
 pub struct PostedMessage {
     pub message: Message,
@@ -100,7 +102,9 @@ pub struct Matcher {
     from_anyone: usize,
     /// The probes that do not wait, with the passes that they have left.
     tries: Vec<(u64, u32)>,
-    is_closing: bool,
+    closing: Closing,
+    /// How many more passes that find nothing will read every link. See `drain`.
+    draining: u8,
     /// Rises with each pass, so that no peer is always served first.
     turn: usize,
 }
@@ -120,15 +124,13 @@ impl Matcher {
             incoming: None,
             announced: FxHashMap::default(),
             window: Window::new(if is_near { window::NEAR } else { window::FAR }),
-            closing: Closing::default(),
+            closing: None,
             calls: 0,
             is_busy: false,
             moved: None,
         }));
         self.known.push(peer);
-        if self.is_closing {
-            self.announce_closing(peer);
-        }
+        self.announce_closing(peer);
     }
 
     #[inline]
@@ -150,16 +152,22 @@ impl Matcher {
         self.posted.get_mut(&id).expect("the call is posted")
     }
 
+    /// Has the passes around the next sleep read every link, for a rank that has stalled. It may be waiting for a
+    /// peer whose small sends have filled their link, although none of its own calls concerns that link.
+    pub fn drain(&mut self) {
+        self.draining = if self.known.is_empty() { 0 } else { DRAINING_PASSES };
+    }
+
     /// A closing rank reads every link, since a peer may be waiting for its answer.
     #[inline]
     fn reads_all(&self) -> bool {
-        self.from_anyone > 0 || self.is_closing
+        self.from_anyone > 0 || self.closing.is_some() || self.draining > 0
     }
 
     /// Whether a pass may have anything to do.
     #[inline]
     pub fn has_work(&self) -> bool {
-        !self.busy.is_empty() || self.from_anyone > 0
+        !self.busy.is_empty() || self.from_anyone > 0 || self.draining > 0
     }
 
     /// # Safety
@@ -253,6 +261,7 @@ impl Matcher {
                 (moved, has_read) = (true, has_read || read);
             }
         }
+        self.draining = self.draining.saturating_sub(u8::from(!has_read));
         let peers = &mut self.peers;
         self.busy.retain(|&peer| {
             let state = peers[peer].as_mut().expect("the peer was introduced");

@@ -102,7 +102,7 @@ impl Matcher {
             Some(Frame::Pushed(id)) => return self.open_announced(peer, id, true, links),
             Some(Frame::ClearToSend(id)) => self.take_clearance(peer, id),
             Some(Frame::Credit(credit)) => self.take_credit(peer, credit),
-            Some(Frame::Closing) => self.hear_closing(peer, links),
+            Some(Frame::Closing(last)) => self.hear_closing(peer, last, links),
             Some(Frame::Closed) => self.hear_closed(peer, links),
             None => return Ok(reject(peer, links)),
         }
