@@ -130,9 +130,11 @@ def test_the_rank_that_is_to_serve_the_store_dies_during_a_shrink(first, step, a
         if rank == second:
             setattr(module, step, die)
         ignis.torch.shrink()
-        with pytest.raises(ignis.RankLostError):
-            dist.barrier()
-        ignis.torch.shrink()
+        # A survivor that sees the second death before its shrink has returned is done in one call.
+        if dist.get_world_size() == 3:
+            with pytest.raises(ignis.RankLostError):
+                dist.barrier()
+            ignis.torch.shrink()
         assert gathered(rank, dist.new_group()) == [2, 3]
         dist.destroy_process_group()
 
