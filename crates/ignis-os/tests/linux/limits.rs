@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::io;
 use std::ptr::null;
 
@@ -51,16 +52,21 @@ fn a_limit_shows_through_errors_that_wrap_it() {
 fn a_lack_of_descriptors_is_named_and_loses_no_message() {
     in_child(|| {
         let ((near, far), doorbell) = (local_pair(), Doorbell::new().unwrap());
+        let peer = local::peer(&near, 0).unwrap();
         set(Resource::Nofile, 200);
-        let hoard: Vec<_> = std::iter::from_fn(|| Doorbell::new().ok()).collect();
+        // Each of these is one descriptor, so none stays free, however many the child has inherited.
+        let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        names(Doorbell::new(), &["200", "ulimit -n"]);
         names(Socket::listen(([127, 0, 0, 1], 0).into()), &["200", "ulimit -n"]);
         names(SharedRegion::new(1), &["200", "ulimit -n"]);
         assert!(local::receive_handles(&far).unwrap().is_none());
 
-        local::send_handles(&near, &local::peer(&near, 0).unwrap(), [1, 2], &[doorbell.handle()]).unwrap();
-        names(local::receive_handles(&far), &["200", "ulimit -n"]);
-        drop(hoard);
-        assert_eq!(local::receive_handles(&far).unwrap().unwrap().handles.len(), 1);
+        local::send_handles(&near, &peer, [1, 2], &[doorbell.handle(); local::MOST_HANDLES]).unwrap();
+        for _ in 0..local::MOST_HANDLES {
+            names(local::receive_handles(&far), &["200", "ulimit -n"]);
+            hoard.pop();
+        }
+        assert_eq!(local::receive_handles(&far).unwrap().unwrap().handles.len(), local::MOST_HANDLES);
     });
 }
 
