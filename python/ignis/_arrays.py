@@ -52,13 +52,12 @@ def located(values: Any, locations: Any) -> Any:
 
     Each result has the extreme value and its location. Of equal values, the lowest location wins.
     `locations` are whole numbers from 0, such as a rank or indices. They are broadcast to fit `values`.
+    PyTorch's bfloat16 becomes float32, which holds each value exactly.
     """
     import numpy
 
-    if _is(values, "torch", "Tensor"):
-        values = values.detach()
     try:
-        values, locations = numpy.asarray(values), numpy.asarray(locations)
+        values, locations = numpy.asarray(_readable(values)), numpy.asarray(_readable(locations))
         if not _number(values.dtype):
             raise ValueError(f"{values.dtype} is not an integer or a float of 16 to 64 bits")
         if locations.size and (locations.dtype.kind not in "iu" or locations.min() < 0):
@@ -66,9 +65,16 @@ def located(values: Any, locations: Any) -> Any:
         layout: Any = {"names": ["value", "location"], "formats": [values.dtype, "u8"], "offsets": [0, 8]}
         pairs = numpy.zeros(values.shape, layout)
         pairs["value"], pairs["location"] = values, locations
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise refusal("the values and their locations", error) from error
     return pairs
+
+
+def _readable(array: Any) -> Any:
+    """NumPy cannot read a tensor that requires grad, is on a GPU, or is of bfloat16."""
+    if not _is(array, "torch", "Tensor"):
+        return array
+    return (array.float() if array.dtype is sys.modules["torch"].bfloat16 else array).numpy(force=True)
 
 
 def _number(dtype: Any) -> tuple[int, int] | None:

@@ -50,3 +50,16 @@ def test_minima_and_maxima_with_their_locations() -> None:
     for values, locations in [(1j, 0), (1.0, -1), (1.0, 0.5), ([1, 2], [0, 1, 2])]:
         with pytest.raises(ignis.InvalidArgumentError):
             ignis.located(values, locations)
+
+
+def test_tensors_can_be_given_locations() -> None:
+    torch = pytest.importorskip("torch")
+    for dtype, expected in [(torch.bfloat16, "f4"), (torch.float16, "f2"), (torch.float64, "f8")]:
+        logits = torch.tensor([[0.1, 3.3], [-7.7, -9.0]], dtype=dtype, requires_grad=True)
+        values, indices = logits.max(dim=1)
+        pairs = ignis.located(values, indices)
+        assert pairs.dtype["value"] == expected
+        assert pairs.tolist() == [(logits[0, 1].item(), 1), (logits[1, 0].item(), 0)]
+    for unreadable in (torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
+        with pytest.raises(ignis.InvalidArgumentError, match="cannot use the values"):
+            ignis.located(unreadable, 0)
