@@ -32,7 +32,8 @@ def _memory(check: Check, machine: Machine) -> None:
 
 
 def _streams(check: Check, machine: Machine) -> None:
-    python_tests(check, machine, "test_torch_cuda.py")
+    for file in ("test_torch_cuda.py", "test_torch_cuda_messages.py"):
+        python_tests(check, machine, file)
 
 
 def _on_windows(_: Machine) -> str | None:
