@@ -52,7 +52,10 @@ fn running_out_of_descriptors_or_address_space_is_an_error_that_names_the_limit(
     lower(Resource::As, used + (1 << 20));
     assert_names(&UnforkedMemory::new(2 << 20).unwrap_err(), "ulimit -v");
     assert_names(&adapter.create_completion_queue(1 << 19).unwrap_err(), "ulimit -v");
-    let deep = QueuePairOptions::default().send_depth(1 << 14);
-    assert_names(&adapter.create_queue_pair(&cq, &cq, deep).unwrap_err(), "ulimit -v");
-    assert_names(&open().unwrap_err(), "ulimit -v");
+    // These would fit, and only Linux's back end refuses them to leave room for small allocations.
+    if !ignis_os::IS_PORTABLE {
+        let deep = QueuePairOptions::default().send_depth(1 << 14);
+        assert_names(&adapter.create_queue_pair(&cq, &cq, deep).unwrap_err(), "ulimit -v");
+        assert_names(&open().unwrap_err(), "ulimit -v");
+    }
 }

@@ -5,7 +5,7 @@ use ignis::{Communicator, Result, UniqueId};
 use crate::forming::report_wait_for;
 use crate::job::{Job, Rank, as_rank, listen, say};
 use crate::joining::{over_tcp, own_address};
-use crate::limits::leave_room;
+use crate::limits::{THREAD_LIMIT, leave_room};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
@@ -81,8 +81,9 @@ fn names(limit: &str) -> impl Fn(&String) -> bool {
 }
 
 /// A launched rank 0 needs its listener and one connection at a time. Another rank needs an event and its connection.
+/// On the POSIX back end, an event takes two descriptors.
 fn check_descriptors(way: Way, short: usize) {
-    for room in 2..22 {
+    for room in 2 + u64::from(ignis_os::IS_PORTABLE)..22 {
         let lines = outcomes(way, short, "descriptors", room);
         let all_joined = room > 2 && lines.iter().all(|line| line == "ok");
         assert!(
@@ -112,7 +113,7 @@ fn a_rank_can_start_no_thread() {
         [(Way::LocalSocket, 0), (Way::Tcp, 0), (Way::Id, 0), (Way::LocalSocket, 1), (Way::Grow, 2)]
     {
         let lines = outcomes(way, short, "threads", 0);
-        assert!(lines.iter().all(names("ulimit -u")), "{way:?}, rank {short}: {lines:#?}");
+        assert!(lines.iter().all(names(THREAD_LIMIT)), "{way:?}, rank {short}: {lines:#?}");
     }
 }
 

@@ -5,6 +5,9 @@ use ignis::{Communicator, Op, Result};
 use crate::job::{Job, all_say, as_rank, check_sum, listen, say, transports};
 use crate::seccomp::forbid;
 
+/// The setting that an error names when no thread can be started.
+pub const THREAD_LIMIT: &str = if ignis_os::IS_PORTABLE { "kern.num_taskthreads" } else { "ulimit -u" };
+
 fn set_limit(resource: u32, value: u64) {
     let limit = libc::rlimit { rlim_cur: value, rlim_max: value };
     // SAFETY: the structure lives through the call, which only reads it.
@@ -63,10 +66,13 @@ fn a_rank_at_a_limit_does_without_or_names_the_limit_to_all() {
     let cases = [
         ("descriptors", "ulimit -n", rooms(&[0, 3, 6], 24, 1)),
         ("address space", "ulimit -v", rooms(&[4_000, 13_000], 32_000, 500)),
-        ("threads", "ulimit -u", vec![0]),
+        ("threads", THREAD_LIMIT, vec![0]),
     ];
     for transport in transports() {
-        for (resource, limit, rooms) in &cases {
+        // POSIX does not say how much address space a process uses, so that back end cannot name the limit.
+        for (resource, limit, rooms) in
+            cases.iter().filter(|case| !ignis_os::IS_PORTABLE || case.0 != "address space")
+        {
             for room in rooms {
                 let job = Job::new(3).with("IGNIS_TRANSPORT", &transport).with("RESOURCE", resource);
                 let mut ranks = job.with("ROOM", room).with("RUST_BACKTRACE", 0).start_all();

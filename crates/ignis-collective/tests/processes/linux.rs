@@ -69,8 +69,12 @@ fn a_local_job_listens_on_no_more_than_it_needs() {
 fn a_rank_with_no_shared_memory_uses_tcp_and_says_why() {
     as_rank(|rank| {
         if rank == 1 || rank == 5 {
-            let error = if std::env::var_os("IS_FULL").is_some() { libc::ENOSPC } else { libc::EPERM };
-            forbid(if rank == 1 { libc::SYS_memfd_create } else { libc::SYS_fallocate }, error);
+            let (call, when_full) = match rank {
+                _ if ignis_os::IS_PORTABLE => (libc::SYS_ftruncate, libc::ENOMEM),
+                1 => (libc::SYS_memfd_create, libc::ENOSPC),
+                _ => (libc::SYS_fallocate, libc::ENOSPC),
+            };
+            forbid(call, if std::env::var_os("IS_FULL").is_some() { when_full } else { libc::EPERM });
         }
         let mut comm = Communicator::from_env()?;
         say(links(&comm));
@@ -174,7 +178,11 @@ fn extra_memory_is_bounded_and_nothing_is_left_behind() {
         comm.all_to_all(&mut output)?;
         comm.start_barrier()?.wait()?;
         comm.group().send(&input, (rank + 1) % 8, 0).receive(&mut output, (rank + 7) % 8, 0).run()?;
-        assert!(status_kib("VmHWM:") - before.0 < 32 << 10, "{} KiB more", status_kib("VmHWM:") - before.0);
+        // The POSIX back end keeps a copy for resending even within a host, and that has a bound for each peer.
+        let keeps_copies = ignis_os::IS_PORTABLE && links(&comm).contains('t');
+        let (more, most) =
+            (status_kib("VmHWM:") - before.0, (32 + if keeps_copies { 7 * 16 } else { 0 }) << 10);
+        assert!(more < most, "{more} KiB more");
         comm.close()?;
         while (count("fd"), count("task")) != (before.1, before.2) {
             std::thread::sleep(Duration::from_millis(10));

@@ -93,7 +93,10 @@ pub fn on_processes(layout: &Layout, job_of: impl Fn(usize) -> Job) -> Vec<Strin
 pub fn in_process(program: Program, layout: &Layout, rank: usize) -> ignis::Result<()> {
     #[cfg(target_os = "linux")]
     for (ranks, call) in [
-        (&layout.without_shared_memory, libc::SYS_memfd_create),
+        (
+            &layout.without_shared_memory,
+            if ignis_os::IS_PORTABLE { libc::SYS_ftruncate } else { libc::SYS_memfd_create },
+        ),
         (&layout.without_kernel_copy, libc::SYS_process_vm_readv),
     ] {
         if ranks.contains(&rank) {

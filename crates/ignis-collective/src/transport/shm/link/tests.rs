@@ -174,7 +174,9 @@ fn a_short_message_is_refused_until_an_unfinished_one_is_done() {
 #[test]
 fn a_zero_copy_send_lasts_until_it_is_read_and_is_an_error_once_revoked() {
     let (private, mapped) = (vec![0u8; BYTES], Mapped::new(0, BYTES));
-    for (payload, kind) in [(&private[..], PULL), (mapped.bytes(), MAP)] {
+    // The POSIX back end cannot read another process's private memory.
+    let kinds = [(&private[..], PULL), (mapped.bytes(), MAP)];
+    for (payload, kind) in kinds.into_iter().skip(ignis_os::IS_PORTABLE.into()) {
         let ([mut sender, mut reader], mut cursor, mut into) =
             (pair(), Cursor::default(), Vec::with_capacity(BYTES));
         sender.send(&[1, 2, 3], payload, ZeroCopy::Preferred, &mut cursor).unwrap();
