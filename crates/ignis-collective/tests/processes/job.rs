@@ -168,8 +168,9 @@ impl Rank {
     #[track_caller]
     pub fn tell(&mut self, line: impl std::fmt::Display) {
         if writeln!(self.child.stdin.as_mut().unwrap(), "{line}").is_err() {
+            let fate = self.child.wait();
             let [said, logged] = [&self.lines, &self.log].map(|lines| Vec::from_iter(lines.try_iter()));
-            panic!("the rank has ended; it said {said:#?}, and logged {logged:#?}");
+            panic!("the rank has ended ({fate:?}); it said {said:#?}, and logged {logged:#?}");
         }
     }
 

@@ -135,11 +135,11 @@ pub fn frozen_initiators_cannot_keep_a_region(setup: Setup) -> Result<()> {
 }
 
 /// On a loaded machine, an agent with a short peer timeout may give up an owner that is only slow.
-fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+fn patiently<T>(peer: &mut Peer, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let mut outcome = None;
-    eventually("an attempt that is in time", || {
+    peer.wait_for("an attempt that is in time", || {
         let is_late = |error: &ignis::Error| matches!(error.kind(), PeerLost | ErrorKind::Connection);
-        !outcome.insert(attempt()).as_ref().is_err_and(is_late)
+        !outcome.insert(attempt()).as_ref().inspect_err(|error| eprintln!("{error:?}")).is_err_and(is_late)
     });
     outcome.unwrap()
 }
@@ -148,14 +148,14 @@ pub fn a_remote_region_outlives_a_long_freeze(setup: Setup) -> Result<()> {
     let peer_timeout = Duration::from_millis(if setup.link == Link::Provider { 2000 } else { 300 });
     let (mut peer, user) = (Peer::start(), setup.builder().peer_timeout(peer_timeout).agent("user")?);
     let (ticket, mine) = (peer.serve(BULK), Buffer::new(&user, setup.user, &[0; BULK], Access::Local)?);
-    let remote = patiently(|| user.open(&ticket))?;
+    let remote = patiently(&mut peer, || user.open(&ticket))?;
     peer.freeze();
     // A note needs the owner on every path.
     for transfer in BOTH.map(|direction| mine.start(direction, &remote, None, Some(b"note"))) {
         fails(transfer?.wait(), PeerLost, NAME);
     }
     peer.thaw();
-    patiently(|| setup.round_trip(&mine, &remote))
+    patiently(&mut peer, || setup.round_trip(&mine, &remote))
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn rdma_goes_on_however_often_a_late_peer_is_cut_off() {
             drop(region.take_back(0..0)?);
             region.poke(&[0; 8]);
             peer.thaw();
-            eventually("the writer's bytes", || region.peek(0..8) != [0; 8]);
+            peer.wait_for("the writer's bytes", || region.peek(0..8) != [0; 8]);
         }
         let _taken = region.take_back(0..8)?;
         peer.both_fail("InUse");

@@ -1,6 +1,7 @@
 //! Agents in a process of their own, which a test commands, freezes and kills.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use ignis::Result;
 use ignis::transfer::{Access, Agent, Path, Piece};
@@ -60,6 +61,10 @@ pub fn obey(setup: Setup) -> Result<()> {
             ["outcome"] => {
                 started.rotate_left(1);
                 say(describe(started[started.len() - 1].0.wait()));
+            }
+            ["ended"] => {
+                let ended = started.iter().filter(|it| it.0.is_done()).map(|it| describe(it.0.wait()));
+                say(format!("{:?}", Vec::from_iter(ended)));
             }
             ["again"] => {
                 started.iter().try_for_each(|(_, mine, remote)| setup.round_trip(mine, remote))?;
@@ -145,6 +150,22 @@ impl Peer {
             start("write");
             Ok(())
         })
+    }
+
+    /// Polls until `condition`, which needs the peer's work, holds. A failure says what has become of the peer.
+    #[track_caller]
+    pub fn wait_for(&mut self, what: &str, mut condition: impl FnMut() -> bool) {
+        let begun = Instant::now();
+        while !condition() {
+            // Asking moves its transfers, which would hide a stall if it were done sooner.
+            if begun.elapsed() >= TIME_LIMIT || self.0.child.try_wait().unwrap().is_some() {
+                panic!(
+                    "gave up waiting for {what}; the peer's transfers that have ended: {}",
+                    self.ask("ended")
+                );
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 
     /// Asserts that its read and its write have failed with this kind.
