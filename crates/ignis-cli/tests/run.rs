@@ -242,6 +242,18 @@ mod signals {
         assert_eq!(launcher.wait().unwrap().code(), Some(130));
     }
 
+    /// A service or a CI job runs in an orphaned process group, where a rank's exit could raise SIGHUP.
+    #[test]
+    fn a_rank_that_ends_leaves_the_stopped_processes_of_a_service_alone() {
+        let script = r#"sleep 120 >&- 2>&- & kill -STOP $!; "$0" run -n 2 sleep 0.3; ran=$?
+            sleep 0.1; kill -KILL $!; wait $!; echo "$ran $?""#;
+        let mut service = Command::new("sh");
+        service.args(["-c", script]).arg(ignis("run").get_program());
+        // SAFETY: `setsid` may be called between a fork and an exec.
+        unsafe { service.pre_exec(|| Ok(_ = rustix::process::setsid()?)) };
+        assert_eq!(ends_with(0, &mut service).out.trim(), "0 137");
+    }
+
     #[test]
     fn a_rank_does_not_outlive_its_keeper() {
         let ran = ends_with(137, ignis("run -n 1 sh -c").arg("kill -KILL $PPID; sleep 1; echo survived"));

@@ -51,8 +51,10 @@ unsafe fn supervise(command: libc::pid_t, blocked: &libc::sigset_t) -> ! {
     // SAFETY: no descriptor is used again, and every pointer is to a live local or a literal.
     unsafe {
         libc::prctl(libc::PR_SET_NAME, c"ignis-keeper".as_ptr());
-        // In a group of its own, the subreaper survives a kill of the launcher's whole group.
-        libc::setpgid(0, 0);
+        // Outside the launcher's process group, the subreaper survives a kill of that whole group. It must leave the
+        // session too. As a parent in another group of the same session, it would keep a service's group from being
+        // orphaned until the command exits, and Linux sends SIGHUP to a newly orphaned group with a stopped process.
+        libc::setsid();
         close_all_descriptors();
         let mut status = 0;
         loop {
