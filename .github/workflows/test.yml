@@ -85,10 +85,10 @@ jobs:
               assert (data == 2).all()
           END
           ignis run -n 2 python "$RUNNER_TEMP/total.py"
-      - run: python -m pytest -rs python/tests/test_rdma.py
+      - run: python -m pytest -rsfE python/tests/test_rdma.py
       # These tests fork their ranks.
       - if: runner.os != 'Windows'
-        run: python -m pytest -rs python/tests/test_communicator.py
+        run: python -m pytest -rsfE python/tests/test_communicator.py
 
   oldest-rust:
     runs-on: ubuntu-latest
