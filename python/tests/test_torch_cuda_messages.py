@@ -113,20 +113,28 @@ def test_a_small_send_arrives_although_its_rank_exits_at_once():
 
 
 def test_a_group_that_is_dropped_leaves_no_thread():
+    checked = multiprocessing.Event()
+
     def body(rank):
+        def new_threads():
+            return [it.name for it in set(threading.enumerate()) - before if it.name != "ignis-futures"]
+
         start_cuda()
         _routes.PATIENCE_SECONDS = 0
         group, before = create_across_jobs(store(), rank, 2, TIMEOUT), set(threading.enumerate())
         # Rank 1 makes no route, so rank 0's is left waiting for it.
         (group.recv([torch.zeros(4)], 0, 0) if rank else group.send([full(1)], 1, 0)).wait()
         group.allreduce([torch.zeros(1)]).wait()
-        threads = [it for it in set(threading.enumerate()) - before if it.name != "ignis-futures"]
-        assert bool(threads) == (rank == 0)
+        assert bool(new_threads()) == (rank == 0)
+        # Rank 1 stays, because its leaving would end rank 0's threads as well.
+        assert rank == 0 or checked.wait(60)
         del group
         gc.collect()
-        for thread in threads:
-            thread.join(20)
-            assert not thread.is_alive()
+        deadline = time.monotonic() + 20
+        while new_threads() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert not new_threads()
+        checked.set()
 
     with file_stores() as store:
         on_processes(2, body)
