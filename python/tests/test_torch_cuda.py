@@ -1,5 +1,6 @@
 """The backend's collectives on CUDA tensors: streams, failures and graphs."""
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -47,11 +48,12 @@ pytestmark = needs_cuda
 @as_gpu_ranks(ranks=3)
 def test_collectives_blocking_or_not_with_copies_on_the_right_stream(rank):
     connect()
-    for async_op in (False, True):
+    # The first launch of one of PyTorch's kernels waits for the whole GPU, so the first turn holds nothing up.
+    for async_op, is_held in ((False, False), (False, True), (True, True)):
         summed, root, block = strided(0, 0), strided(rank, 7), strided(0)
         gathered, swapped = [strided(0) for _ in range(3)], full(0, 3)
         own, parts, mine = full(rank + 1, 2), [full(rank + it, 1) for it in range(3)], full(rank, 3)
-        with stalled():
+        with stalled() if is_held else contextlib.nullcontext():
             summed.copy_(own)
             works = [
                 dist.all_reduce(summed, async_op=async_op),

@@ -167,6 +167,10 @@ def _environment(options: Options, built: Path) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
         "PYTHONUNBUFFERED": "1",
     }
+    if not options.rehearsal:
+        # Where PyTorch was installed without bytecode and cannot be written to, each import would compile it anew.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        environment["PYTHONPYCACHEPREFIX"] = str(built.with_name("bytecode"))
     if not layout.WINDOWS:
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     if options.rehearsal:

@@ -15,7 +15,7 @@ from .machine import Machine
 from .rows import Failure, Outcome, Result, Row
 
 #: Most tests start up to four processes, and each of those has a context on the GPU.
-TESTS_AT_ONCE = 4
+TESTS_AT_ONCE = min(max((os.cpu_count() or 1) // 2, 4), 8)
 
 
 @dataclass

@@ -212,6 +212,7 @@ exports! {
     }
 
     fn cuGraphInstantiateWithFlags(executable: Out<u64>, graph: u64, _flags: u64) {
+        refuse_during_capture("cuGraphInstantiateWithFlags")?;
         executable.set(EXECUTABLES.add(GRAPHS.get(graph)?))
     }
 

@@ -18,9 +18,10 @@ INLINE Team whole_grid() { return {u64(blockIdx.x) * THREADS + threadIdx.x, u64(
 // Copies or reduces, as the Step at `address` says.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) ignis_step(u64 address, u64 number) {
     __shared__ Step step;
-    // The step lies in host memory, so each block fetches it only once.
+    // The step lies in host memory, so each block fetches it only once. It was written before the stream's wait ended,
+    // so the loads may be cached. Volatile loads would cross the bus one block at a time, in more than 1 µs each.
     if (threadIdx.x < sizeof(Step) / 8) {
-        reinterpret_cast<u64 *>(&step)[threadIdx.x] = at<volatile u64>(address, threadIdx.x);
+        reinterpret_cast<u64 *>(&step)[threadIdx.x] = at<u64>(address, threadIdx.x);
     }
     __syncthreads();
     if (step.number != number) return;
@@ -49,7 +50,7 @@ struct Outputs {
 // Poisons the outputs of the call that ends with stage `number`, if the host has said that the call failed.
 extern "C" __global__ void __launch_bounds__(THREADS) ignis_poison(const Outputs outputs) {
     __shared__ u64 first_failed;
-    if (threadIdx.x == 0) first_failed = at<volatile u64>(outputs.first_failed);
+    if (threadIdx.x == 0) first_failed = at<u64>(outputs.first_failed);
     __syncthreads();
     if (first_failed == 0 || outputs.number < first_failed) return;
     EACH(i, 16) poison(outputs.parts[i].address, outputs.parts[i].bytes, whole_grid());

@@ -67,13 +67,14 @@ fn processes_on_one_gpu_leave_the_waiting_to_the_host() {
 #[test]
 fn many_calls_in_flight_keep_their_order() {
     Job::threads(3).in_each_way().run(|this| {
-        let streams = [Stream::new(this.comm.device()).unwrap(), Stream::new(this.comm.device()).unwrap()];
+        // A third stream for each rank would outnumber the GPU's 8 hardware queues.
+        let streams = [&this.stream, &Stream::new(this.comm.device()).unwrap()];
         let (lens, mut random) = ([1, 100, 300, 4200], fastrand::Rng::with_seed(5));
         let (buffers, mut expected) = (lens.map(|len| this.upload(&vec![1u64; len])), [1u64; 4]);
         this.host.barrier().unwrap();
         for _ in 0..16 {
             let which = random.usize(..4);
-            this.comm.all_reduce(&mut raw(&buffers[which]), Op::Sum, &streams[random.usize(..2)]).unwrap();
+            this.comm.all_reduce(&mut raw(&buffers[which]), Op::Sum, streams[random.usize(..2)]).unwrap();
             expected[which] *= 3;
         }
         for ((buffer, value), len) in buffers.iter().zip(expected).zip(lens) {

@@ -110,7 +110,7 @@ static void pinned_pointers_follow_stream_order(struct gpu *gpus, ncclComm_t *co
 }
 
 static void captured_calls_replay(struct gpu *gpus, ncclComm_t *comms) {
-    CUgraph graph;
+    CUgraph captured[RANKS];
     CUgraphExec graphs[RANKS];
     EACH_RANK {
         OK(cuCtxSetCurrent(gpus[rank].context));
@@ -119,11 +119,12 @@ static void captured_calls_replay(struct gpu *gpus, ncclComm_t *comms) {
     GROUPED(ncclSend(in, COUNT, ncclFloat, (rank + 1) % RANKS, comm, stream) ||
             ncclRecv(out, COUNT, ncclFloat, (rank + 3) % RANKS, comm, stream));
     GROUPED(ncclAllReduce(out, out, COUNT, ncclFloat, ncclSum, comm, stream) || !in);
+    EACH_RANK OK(cuCtxSetCurrent(gpus[rank].context) || cuStreamEndCapture(gpus[rank].stream, &captured[rank]));
+    /* The driver instantiates no graph while this thread is still capturing another. */
     EACH_RANK {
         OK(cuCtxSetCurrent(gpus[rank].context));
-        OK(cuStreamEndCapture(gpus[rank].stream, &graph));
-        OK(cuGraphInstantiateWithFlags(&graphs[rank], graph, 0));
-        OK(cuGraphDestroy(graph));
+        OK(cuGraphInstantiateWithFlags(&graphs[rank], captured[rank], 0));
+        OK(cuGraphDestroy(captured[rank]));
     }
     /* The last turn leaves each rank's input as it was. */
     for (int turn = 3; turn >= 1; turn--) {
