@@ -13,9 +13,14 @@
 #include <string.h>
 #include <time.h>
 
-enum op { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, OPS };
-static const char *const op_names[OPS] = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"};
+/* IN_PLACE and VARIED are all-reduces; VARIED changes its count at every call. EXCHANGE sends round a ring. */
+enum op { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, REDUCE, GATHER, SCATTER, EXCHANGE, IN_PLACE, VARIED, OPS };
+static const char *const op_names[OPS] = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "reduce",
+                                          "gather", "scatter", "exchange", "in_place", "varied"};
 static int rank, ranks;
+
+static int next(void) { return (rank + 1) % ranks; }
+static int previous(void) { return (rank + ranks - 1) % ranks; }
 
 static void check(int status) {
     if (status) { fprintf(stderr, "rank %d: call failed with %d\n", rank, status); exit(1); }
@@ -30,7 +35,12 @@ static void max_over_ranks(double *v, int n) { check(MPI_Allreduce(MPI_IN_PLACE,
 static void run(enum op op, float *in, float *out, size_t n) {
     int part = n / ranks;
     switch (op) {
-    case ALL_REDUCE: check(MPI_Allreduce(in, out, n, MPI_FLOAT, MPI_SUM, WORLD)); break;
+    case ALL_REDUCE: case VARIED: check(MPI_Allreduce(in, out, n, MPI_FLOAT, MPI_SUM, WORLD)); break;
+    case IN_PLACE: check(MPI_Allreduce(MPI_IN_PLACE, in, n, MPI_FLOAT, MPI_MAX, WORLD)); break;
+    case REDUCE: check(MPI_Reduce(in, out, n, MPI_FLOAT, MPI_SUM, 0, WORLD)); break;
+    case GATHER: check(MPI_Gather(in, part, MPI_FLOAT, out, part, MPI_FLOAT, 0, WORLD)); break;
+    case SCATTER: check(MPI_Scatter(in, part, MPI_FLOAT, out, part, MPI_FLOAT, 0, WORLD)); break;
+    case EXCHANGE: check(MPI_Sendrecv(in, n, MPI_FLOAT, next(), 0, out, n, MPI_FLOAT, previous(), 0, WORLD, MPI_STATUS_IGNORE)); break;
     case ALL_GATHER: check(MPI_Allgather(in, part, MPI_FLOAT, out, part, MPI_FLOAT, WORLD)); break;
     case REDUCE_SCATTER: check(MPI_Reduce_scatter_block(in, out, part, MPI_FLOAT, MPI_SUM, WORLD)); break;
     case BROADCAST: check(MPI_Bcast(rank ? out : in, n, MPI_FLOAT, 0, WORLD)); break;
@@ -46,7 +56,17 @@ static void max_over_ranks(double *v, int n) { check(ncclAllReduce(v, v, n, F64,
 static void run(enum op op, float *in, float *out, size_t n) {
     size_t part = n / ranks;
     switch (op) {
-    case ALL_REDUCE: check(ncclAllReduce(in, out, n, F32, SUM, comm, 0)); break;
+    case ALL_REDUCE: case VARIED: check(ncclAllReduce(in, out, n, F32, SUM, comm, 0)); break;
+    case IN_PLACE: check(ncclAllReduce(in, in, n, F32, MAX, comm, 0)); break;
+    case REDUCE: check(ncclReduce(in, out, n, F32, SUM, 0, comm, 0)); break;
+    case GATHER: check(ncclGather(in, out, part, F32, 0, comm, 0)); break;
+    case SCATTER: check(ncclScatter(in, out, part, F32, 0, comm, 0)); break;
+    case EXCHANGE:
+        check(ncclGroupStart());
+        check(ncclSend(in, n, F32, next(), comm, 0));
+        check(ncclRecv(out, n, F32, previous(), comm, 0));
+        check(ncclGroupEnd());
+        break;
     case ALL_GATHER: check(ncclAllGather(in, out, part, F32, comm, 0)); break;
     case REDUCE_SCATTER: check(ncclReduceScatter(in, out, part, F32, SUM, comm, 0)); break;
     case BROADCAST: check(ncclBroadcast(rank ? out : in, rank ? out : in, n, F32, 0, comm, 0)); break;
@@ -77,8 +97,11 @@ static float summed(size_t i, int round) { return value(0, i, round) * ranks + 7
 
 static float expected(enum op op, size_t i, size_t part, int round) {
     switch (op) {
-    case ALL_REDUCE: return summed(i, round);
-    case ALL_GATHER: return value(i / part, i % part, round);
+    case ALL_REDUCE: case REDUCE: case VARIED: return summed(i, round);
+    case IN_PLACE: return value(ranks - 1, i, round);
+    case SCATTER: return value(0, rank * part + i, round);
+    case EXCHANGE: return value(previous(), i, round);
+    case ALL_GATHER: case GATHER: return value(i / part, i % part, round);
     case REDUCE_SCATTER: return summed(rank * part + i, round);
     case BROADCAST: return value(0, i, round);
     default: return value(i / part, rank * part + i % part, round);
@@ -95,12 +118,14 @@ static void measure(enum op op, size_t bytes) {
     for (int round = 0; round < warm + rounds; round++) {
         for (size_t i = 0; i < n; i++) in[i] = value(rank, i, round);
         max_over_ranks(&fence, 1);
+        size_t count = n;
         double begun = now_us();
-        for (int k = 0; k < batch; k++) run(op, in, out, n);
+        for (int k = 0; k < batch; k++) run(op, in, out, count = op == VARIED ? n - (round * batch + k) % 41 % n : n);
         times[round] = (now_us() - begun) / batch;
-        size_t results = op == REDUCE_SCATTER ? part : op == BROADCAST && !rank ? 0 : n;
+        int gets_none = rank ? op == REDUCE || op == GATHER : op == BROADCAST;
+        size_t results = gets_none ? 0 : op == REDUCE_SCATTER || op == SCATTER ? part : count;
         for (size_t i = 0; i < results; i += round == warm ? 1 : 13)
-            if (out[i] != expected(op, i, part, round)) { fprintf(stderr, "%s: wrong at %zu\n", op_names[op], i); exit(1); }
+            if ((op == IN_PLACE ? in : out)[i] != expected(op, i, part, round)) { fprintf(stderr, "%s: wrong at %zu\n", op_names[op], i); exit(1); }
     }
     max_over_ranks(times + warm, rounds);
     qsort(times + warm, rounds, sizeof *times, ascending);
@@ -113,8 +138,11 @@ int main(int argc, char **argv) {
     if (argc != 4) return 2;
     ranks = atoi(argv[1]);
     start();
-    for (enum op op = 0; op < OPS; op++)
-        if (strstr(argv[2], op_names[op]))
-            for (char *size = argv[3]; *size; size += *size == ',') measure(op, strtoull(size, &size, 10));
+    for (char *name, *rest = argv[2]; (name = strsep(&rest, ","));) {
+        enum op op = 0;
+        while (op < OPS && strcmp(name, op_names[op])) op++;
+        if (op == OPS) { fprintf(stderr, "no operation is named %s\n", name); return 2; }
+        for (char *size = argv[3]; *size; size += *size == ',') measure(op, strtoull(size, &size, 10));
+    }
     return finish();
 }

@@ -37,5 +37,6 @@ pub fn modelled_times(
         in_place: false,
     };
     let topology = Topology::uniform(hosts, ranks_per_host);
-    algorithm::candidates(&request, &topology).map(|(plan, time)| (plan.name().into(), time)).collect()
+    let links = crate::transport::capabilities(&topology, std::iter::empty());
+    algorithm::candidates(&request, &topology, links).map(|(plan, time)| (plan.name().into(), time)).collect()
 }

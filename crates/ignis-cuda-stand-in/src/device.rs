@@ -12,6 +12,8 @@ use crate::{Out, Outcome, require, valid};
 const FIRST_CONTEXT: u64 = 0x100;
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
+/// A bit for each device whose context has been made.
+static RETAINED: AtomicU32 = AtomicU32::new(0);
 /// For each device, a bit per peer whose memory it has enabled.
 static PEERS: [AtomicU32; MOST_DEVICES] = [const { AtomicU32::new(0) }; MOST_DEVICES];
 /// For each device, the error with which a fault has ruined its context.
@@ -133,7 +135,12 @@ exports! {
         can.set((device != peer && MACHINE.reaches(index(device)?, index(peer)?)).into())
     }
 
+    fn cuDevicePrimaryCtxGetState(device: CUdevice, flags: Out<u32>, active: Out<i32>) {
+        flags.set(0).and(active.set((RETAINED.load(SeqCst) >> index(device)? & 1) as i32))
+    }
+
     fn cuDevicePrimaryCtxRetain(context: Out<u64>, device: CUdevice) {
+        RETAINED.fetch_or(1 << index(device)?, SeqCst);
         context.set(context_of(index(device)?))
     }
 

@@ -73,6 +73,7 @@ entry_points! {
     cuDeviceTotalMem "_v2"(bytes: *mut usize, device: CUdevice);
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: CUdevice);
     cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
+    cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
 
     cuCtxPushCurrent "_v2"(context: CUcontext);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ignis::dynamic::{
     Call, Collective, Communicator, ElementType, GroupCall, Message, Region, Regions, Route, Work,
+    is_cuda_unused,
 };
 use ignis::{Op, Result, Source, cuda};
 
@@ -25,6 +26,12 @@ pub struct Arguments {
     pub root: c_int,
 }
 
+/// Whether a call's buffers are in ordinary host memory, without asking the driver about them.
+#[inline]
+fn is_on_host(stream: Stream) -> bool {
+    if stream.is_null() { is_cuda_unused() } else { !cuda::available() }
+}
+
 /// # Safety
 /// The buffers and the stream are valid for [`submit`], and so is any scalar that the operator points to.
 #[inline(always)]
@@ -33,12 +40,12 @@ pub unsafe fn collective(which: Collective, given: Arguments, comm: Handle, stre
     let communicator = comm.ready().inspect_err(group::fail)?;
     // Passing a call from one form to the next would take a good part of a small one's time.
     if !group::is_open()
-        && !cuda::available()
+        && is_on_host(stream)
         && let Some(op) = operators::built_in(given.op)
         && let Ok(call) = &describe(which, given, op, communicator.host().size())
     {
-        // SAFETY: with no GPU the buffers are in host memory, which is the call's until this returns.
-        return unsafe { communicator.run(call, None) };
+        // SAFETY: the buffers are in host memory, which is the call's until this returns.
+        return unsafe { communicator.run_on_host(call) };
     }
     // SAFETY: the buffers, the stream and the operator's scalar are valid, as this function requires.
     unsafe { any_collective(which, given, &comm, stream) }
@@ -106,8 +113,17 @@ pub unsafe fn message(sends: bool, buffer: Buffer, peer: c_int, comm: Handle, st
         Ok((communicator, Message::new(route, 0, data_type, region)))
     };
     let (communicator, message) = describe().inspect_err(group::fail)?;
-    // SAFETY: the buffer and the stream stay valid as long as `submit` needs.
-    unsafe { submit(communicator, Work::message(message), stream) }
+    if !is_on_host(stream) {
+        // SAFETY: the buffer and the stream stay valid as long as `submit` needs.
+        unsafe { submit(communicator, Work::message(message), stream) }
+    } else if group::is_open() {
+        group::defer_message(communicator, message, stream)
+    } else {
+        // SAFETY: the buffer is in host memory, which is the call's until this returns.
+        unsafe { communicator.run_message(message, None) }
+            .map(drop)
+            .map_err(|error| communicator.report(error))
+    }
 }
 
 /// Runs a call, or adds it to this thread's open group.

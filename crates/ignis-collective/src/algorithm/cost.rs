@@ -6,7 +6,7 @@
 use crate::model::request::{Blocks, Request};
 use crate::model::signature::Collective;
 use crate::model::topology::Topology;
-use crate::transport::{self, Capabilities};
+use crate::transport::Capabilities;
 
 /// The most that either scratch area holds.
 pub(super) const SCRATCH_BYTES: usize = 4 << 20;
@@ -29,7 +29,17 @@ impl Capabilities {
     /// A round in which the busiest rank exchanges `messages` messages of `bytes` each.
     pub(super) fn round(self, messages: f64, bytes: f64) -> f64 {
         let latency = if messages > 0.0 { self.latency } else { 0.0 };
-        latency + messages * (self.per_message + bytes * self.per_byte)
+        latency + self.work(messages, bytes)
+    }
+
+    fn work(self, messages: f64, bytes: f64) -> f64 {
+        messages * (self.per_message + bytes * self.per_byte)
+    }
+
+    /// The same links between ranks that share no cache.
+    pub(super) fn far(self) -> Self {
+        let factor = self.across_caches;
+        Self { latency: self.latency * factor, per_message: self.per_message * factor, ..self }
     }
 }
 
@@ -44,6 +54,7 @@ pub(super) struct Model<'a> {
     pub is_even: bool,
     /// Whether there are several domains, the blocks are even, and any order of reduction is allowed.
     pub may_reorder_across_domains: bool,
+    pub depends_on_order: bool,
     /// Whether the blocks of all ranks fit in one scratch area together.
     pub fits_in_scratch: bool,
     pub count: usize,
@@ -60,11 +71,10 @@ pub(super) struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(request: &Request, topology: &'a Topology) -> Self {
-        let Request { collective, data_type, op, ref blocks, .. } = *request;
-        let [local, remote] = transport::capabilities(topology);
+    pub fn new(request: &Request, topology: &'a Topology, [local, remote]: [Capabilities; 2]) -> Self {
+        let Request { collective, ref blocks, .. } = *request;
         let (count, is_even) = (blocks.of(0, false).len(), matches!(blocks, Blocks::Even(_)));
-        let needs_rank_order = collective.reduces() && topology.serial && op.depends_on_order(data_type);
+        let depends_on_order = request.depends_on_order();
         // On one host the choice cannot change the result, so there it may depend on the processors.
         let oversubscription = if topology.one_host { topology.places[0].oversubscription } else { 1 };
         let (element_size, partial_size) = (request.element_size(), request.partial_size());
@@ -74,7 +84,10 @@ impl<'a> Model<'a> {
             remote,
             collective,
             is_even,
-            may_reorder_across_domains: topology.domains.len() > 1 && is_even && !needs_rank_order,
+            may_reorder_across_domains: topology.domains.len() > 1
+                && is_even
+                && !(depends_on_order && topology.serial),
+            depends_on_order,
             fits_in_scratch: count.saturating_mul(partial_size * topology.size()) <= SCRATCH_BYTES,
             count,
             element_size,
@@ -101,19 +114,30 @@ impl<'a> Model<'a> {
     pub fn all_to_all(&self, bytes: f64) -> f64 {
         let local = self.topology.largest_domain as f64;
         let remote = self.remote.round(self.ranks - local, bytes * local);
-        self.oversubscription * (self.local.round(local - 1.0, bytes) + remote) + self.context_switches()
+        self.oversubscription * (self.local_round(bytes) + remote) + self.context_switches()
     }
 
     /// A round between one rank and all the others.
     pub fn one_to_all(&self, bytes: f64) -> f64 {
         let local = self.topology.largest_domain as f64;
-        let round = self.local.round(local - 1.0, bytes) + self.remote.round(self.ranks - local, bytes);
+        let round = self.local_round(bytes) + self.remote.round(self.ranks - local, bytes);
         round + self.context_switches()
     }
 
     /// A round between each leader and the other ranks of its domain.
     pub fn within_domains(&self, bytes: f64) -> f64 {
-        self.local.round(self.topology.largest_domain as f64 - 1.0, bytes) + self.context_switches()
+        self.local_round(bytes) + self.context_switches()
+    }
+
+    /// A message between one rank and each other rank of its domain.
+    fn local_round(&self, bytes: f64) -> f64 {
+        let Topology { domains, largest_domain, .. } = self.topology;
+        // Across domains the choice can change the result, so there it must not depend on how the ranks are bound.
+        let near = if domains.len() == 1 { self.topology.tree().smallest_cache } else { *largest_domain };
+        match (largest_domain - near) as f64 {
+            0.0 => self.local.round(near as f64 - 1.0, bytes),
+            far => self.local.far().round(far, bytes) + self.local.work(near as f64 - 1.0, bytes),
+        }
     }
 
     /// Every rank reduces `bytes` from each of the others.
@@ -127,7 +151,8 @@ impl<'a> Model<'a> {
         self.domains.log2().ceil() * self.remote.round(1.0, bytes)
     }
 
-    fn context_switches(&self) -> f64 {
+    /// What a rank waits in each round, until its peers have had their turns on its processor.
+    pub fn context_switches(&self) -> f64 {
         (self.oversubscription - 1.0) * CONTEXT_SWITCH
     }
 }

@@ -67,8 +67,9 @@ pub(super) fn reduce_parts(view: &RankView, schedule: &mut Schedule, part: impl 
 
 /// Sends `own` to every peer, and receives `block(r)` from each peer `r`.
 pub(super) fn all_gather(view: &RankView, schedule: &mut Schedule, own: Span, block: impl Fn(usize) -> Span) {
+    let zero_copy = if own.area == Area::Staging { ZeroCopy::Shared } else { ZeroCopy::Mapped };
     for peer in view.peers() {
-        schedule.send(peer, own);
+        schedule.send_as(peer, own, zero_copy);
     }
     // An all-gather in place already has this rank's block.
     if !(view.request.in_place && view.request.collective == Collective::AllGather) {

@@ -5,7 +5,9 @@
 //! sends the result to its local ranks. A small reduce-scatter runs as an all-reduce.
 
 use super::cost::SCRATCH_BYTES;
-use super::{Algorithm, Area, Collective, Estimate, Model, Operand, RankView, Schedule, Span, Topology};
+use super::{
+    Algorithm, Area, Collective, Estimate, Model, Operand, RankView, Schedule, Span, Topology, shared_buffer,
+};
 
 /// The hierarchical algorithms differ only in how the leaders all-reduce.
 pub(super) struct Hierarchical {
@@ -77,9 +79,7 @@ impl Algorithm for Hierarchical {
             schedule.reduce(own.scratch(Area::Partial), view.operands(local_ranks.iter().copied(), own));
             schedule.end_round();
             self.between_domains(view, schedule, own.scratch(Area::Partial), result);
-            for &peer in local_ranks.iter().filter(|&&peer| peer != view.rank) {
-                schedule.send(peer, result);
-            }
+            shared_buffer::send_to_local_ranks(view, schedule, result);
         } else {
             schedule.end_round();
         }

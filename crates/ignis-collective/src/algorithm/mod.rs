@@ -8,10 +8,13 @@
 
 mod bruck;
 mod chain;
+mod combining_tree;
 mod compressed;
 mod cost;
 mod direct;
 mod hierarchical;
+#[cfg(test)]
+mod many_cores_tests;
 mod recursive_doubling;
 mod recursive_halving;
 mod reduce_broadcast;
@@ -40,6 +43,7 @@ use crate::model::compression::Compression;
 use crate::model::request::Request;
 use crate::model::signature::Collective;
 use crate::model::topology::Topology;
+use crate::transport::Capabilities;
 
 /// Each rank's slice of a fragment is a multiple of this many elements, for the vector units.
 const FRAGMENT_GRAIN: usize = 64;
@@ -51,6 +55,7 @@ const ALGORITHMS: &[&dyn Algorithm] = &[
     &shared_buffer::SharedBuffer,
     &reduce_broadcast::ReduceBroadcast,
     &tree::BinomialTree,
+    &combining_tree::CombiningTree,
     &chain::Chain,
     &ring::FlatRing,
     &recursive_doubling::RECURSIVE_DOUBLING,
@@ -107,8 +112,12 @@ pub(crate) fn check(settings: &Settings) -> Result<&'static str> {
 }
 
 /// A plan from each algorithm that applies, with its modelled time in microseconds.
-pub(crate) fn candidates(request: &Request, topology: &Topology) -> impl Iterator<Item = (Plan, f64)> {
-    let model = Model::new(request, topology);
+pub(crate) fn candidates(
+    request: &Request,
+    topology: &Topology,
+    links: [Capabilities; 2],
+) -> impl Iterator<Item = (Plan, f64)> {
+    let model = Model::new(request, topology, links);
     // Compression applies only between domains. Its blocks must not straddle fragments.
     let (algorithms, grain) = match request.compression.filter(|_| topology.domains.len() > 1) {
         Some(Compression::Int8) => (&[&compressed::COMPRESSED as &dyn Algorithm][..], ignis_reduce::BLOCK),
@@ -127,21 +136,24 @@ pub(crate) fn candidates(request: &Request, topology: &Topology) -> impl Iterato
 /// Plans the calls of one communicator. Every rank's planner makes the same choices.
 pub(crate) struct Planner {
     topology: Arc<Topology>,
+    /// The links within a domain, and those between domains.
+    pub links: [Capabilities; 2],
     forced: Option<&'static str>,
 }
 
 impl Planner {
     /// The settings have passed [`check`].
-    pub fn new(topology: Arc<Topology>, settings: &Settings) -> Self {
-        Self { topology, forced: check(settings).ok().filter(|&name| name != "auto") }
+    pub fn new(topology: Arc<Topology>, links: [Capabilities; 2], settings: &Settings) -> Self {
+        Self { topology, links, forced: check(settings).ok().filter(|&name| name != "auto") }
     }
 
     /// The forced algorithm's plan if that applies, and otherwise the plan with the least modelled time.
     pub fn choose(&self, request: &Request) -> Plan {
         let is_forced = |plan: &Plan| self.forced.is_some_and(|name| name == plan.name());
-        let best = candidates(request, &self.topology).min_by(|(one, one_time), (other, other_time)| {
-            is_forced(other).cmp(&is_forced(one)).then(one_time.total_cmp(other_time))
-        });
+        let best =
+            candidates(request, &self.topology, self.links).min_by(|(one, one_time), (other, other_time)| {
+                is_forced(other).cmp(&is_forced(one)).then(one_time.total_cmp(other_time))
+            });
         best.expect("every collective has an algorithm that always applies").0
     }
 

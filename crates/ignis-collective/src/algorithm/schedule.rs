@@ -123,7 +123,7 @@ impl Schedule {
         self.send_as(peer, from, ZeroCopy::Mapped);
     }
 
-    /// With any mode above `ZeroCopy::Mapped`, the peer must copy the message rather than reduce it.
+    /// With `ZeroCopy::Any` or a mode above it, the peer must copy the message rather than reduce it.
     pub(super) fn send_as(&mut self, peer: usize, from: Span, zero_copy: ZeroCopy) {
         self.sends.push(Send { peer, from, zero_copy });
     }

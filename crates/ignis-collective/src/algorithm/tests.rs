@@ -251,7 +251,7 @@ fn expected(request: &Request, size: usize, count: usize, rank: usize) -> Vec<Te
     }
 }
 
-fn request(collective: Collective, root: usize, count: usize) -> Request {
+pub(super) fn request(collective: Collective, root: usize, count: usize) -> Request {
     Request {
         collective,
         data_type: DataType::Bf16,
@@ -268,11 +268,18 @@ fn settings(algorithm: &str) -> Settings {
     Choices { named: [("IGNIS_ALGORITHM", algorithm.into())].into(), ..Choices::default() }.resolve().0
 }
 
-fn planner(topology: Topology, algorithm: &str) -> Planner {
-    Planner::new(Arc::new(topology), &settings(algorithm))
+pub(super) fn planner(topology: Topology, algorithm: &str) -> Planner {
+    let links = crate::transport::capabilities(&topology, std::iter::empty());
+    Planner::new(Arc::new(topology), links, &settings(algorithm))
 }
 
-fn check_plan(mut plan: Plan, request: &Request, planner: &Planner, in_place: fn(usize) -> bool, case: &str) {
+pub(super) fn check_plan(
+    mut plan: Plan,
+    request: &Request,
+    planner: &Planner,
+    in_place: fn(usize) -> bool,
+    case: &str,
+) {
     let (count, size) = (request.blocks.of(0, false).len(), planner.topology.size());
     if plan.fragment_len != usize::MAX {
         let len = if request.compression.is_some() { 12 * BLOCK } else { 7 };
@@ -283,7 +290,7 @@ fn check_plan(mut plan: Plan, request: &Request, planner: &Planner, in_place: fn
     for (me, rank) in run(plan, &requests, planner).iter().enumerate() {
         let expected = expected(request, size, count, me);
         let mut result = rank.read(Span::new(Area::Output, 0..expected.len()));
-        if !planner.topology.serial {
+        if !planner.topology.serial || request.collective.reduces() && !request.depends_on_order() {
             for terms in &mut result {
                 terms.sort();
             }
@@ -311,14 +318,12 @@ fn every_plan_ends_with_the_right_result_on_any_topology_in_place_or_not() {
         let size = random.usize(1..=14);
         let (hosts, scattered) = (random.usize(1..=size), random.bool());
         let hosts = (0..size).map(|rank| if scattered { random.usize(..hosts) } else { rank * hosts / size });
-        let places = hosts
-            .map(|host| Place { domain: host, host, oversubscription: 1, is_throttled: false })
-            .collect();
+        let places = hosts.map(|host| Place::on_host(host)).collect();
         let planner = planner(Topology::new(places, seed % 4 == 0), "auto");
         for collective in Collective::ALL {
             let count = if collective == Collective::Barrier { 0 } else { [0, 1, 5, 17][random.usize(..4)] };
             let request = request(collective, random.usize(..size), count);
-            for (plan, _) in candidates(&request, &planner.topology) {
+            for (plan, _) in candidates(&request, &planner.topology, planner.links) {
                 for in_place in [|_| false, |_| true, |rank| rank % 2 == 0] {
                     check_plan(plan, &request, &planner, in_place, &format!("seed {seed}"));
                 }
@@ -334,7 +339,7 @@ fn the_compressed_pipeline_ends_with_the_right_result_on_uneven_hosts() {
     let algorithm = &compressed::Compressed { shortest_slice: BLOCK };
     let short_chunks = Plan { algorithm, fragment_len: 0, fragments: 0 };
     for hosts in [&[0, 1][..], &[0, 1, 1], &[0, 1, 0, 1, 0], &[0, 0, 1, 1, 2, 2], &[0, 1, 2, 3, 0]] {
-        let place = |&host| Place { domain: host, host, oversubscription: 1, is_throttled: false };
+        let place = |&host| Place::on_host(host);
         let planner = planner(Topology::new(hosts.iter().map(place).collect(), false), "auto");
         for count in [0, 1, 15 * BLOCK + 3] {
             let request =
@@ -385,7 +390,7 @@ fn scratch_is_bounded_whatever_the_count() {
         let exact =
             Collective::ALL.into_iter().flat_map(|it| [request(it, 0, 40_000), request(it, 0, 5 << 32)]);
         for request in exact.chain([compressed]) {
-            for (plan, _) in candidates(&request, &planner.topology) {
+            for (plan, _) in candidates(&request, &planner.topology, planner.links) {
                 planner.write(&plan, &request, 1, 0, &mut schedule);
                 assert!(schedule.extent(Area::Partial) * 4 <= cost::SCRATCH_BYTES, "{plan:?}");
                 assert!(schedule.extent(Area::Staging) * 2 <= cost::SCRATCH_BYTES, "{plan:?}");
@@ -408,7 +413,7 @@ fn names_are_read_as_people_type_them() {
 #[test]
 fn a_forced_algorithm_leaves_the_calls_that_it_cannot_do_to_the_usual_choice() {
     let choice = |algorithm, collective, serial| {
-        let topology = Topology { serial, ..Topology::uniform(4, 2) };
+        let topology = Topology::new(Topology::uniform(4, 2).places, serial);
         planner(topology, algorithm).choose(&request(collective, 0, 100)).name()
     };
     assert_ne!(choice("auto", Collective::AllReduce, false), "ring");

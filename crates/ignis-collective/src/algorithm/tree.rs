@@ -4,7 +4,7 @@
 //! the tree, and each exchanges data directly with the other ranks of its domain.
 
 use super::cost::PIPELINE_BYTES;
-use super::{Algorithm, Area, Collective, Estimate, Model, Operand, RankView, Schedule, Span};
+use super::{Algorithm, Area, Collective, Estimate, Model, Operand, RankView, Schedule, Span, shared_buffer};
 
 pub(super) struct BinomialTree;
 
@@ -76,10 +76,7 @@ impl Shape {
         for child in children {
             schedule.send(child, data);
         }
-        let zero_copy = view.zero_copy_to_idle(view.local_ranks().len() - 1);
-        for &peer in view.local_ranks().iter().filter(|&&peer| peer != leader) {
-            schedule.send_as(peer, data, zero_copy);
-        }
+        shared_buffer::send_to_local_ranks(view, schedule, data);
         if !view.request.in_place {
             schedule.copy(data, view.output());
         }

@@ -25,7 +25,7 @@ impl Communicator {
     /// so ranks that send to each other use a [`group`](Self::group).
     pub fn send<B: Data + ?Sized>(&self, buffer: &B, to: usize, tag: u32) -> Result<()> {
         // SAFETY: the buffer is borrowed until the call has ended.
-        unsafe { self.inner.queue(Work::message(sending(buffer, to, tag))) }?.wait(None).map(drop)
+        unsafe { self.inner.run_message(sending(buffer, to, tag), None) }.map(drop)
     }
 
     /// Receives a message of exactly the buffer's length and type, from a rank or from [`Source::Any`].
@@ -37,7 +37,7 @@ impl Communicator {
         tag: u32,
     ) -> Result<Received> {
         // SAFETY: the buffer is borrowed until the call has ended.
-        unsafe { self.inner.queue(Work::message(receiving(buffer, from.into(), tag))) }?.wait(None)
+        unsafe { self.inner.run_message(receiving(buffer, from.into(), tag), None) }
     }
 
     /// Receives a message of the buffer's type and at most its length, with one tag or with [`Tag::Any`].
@@ -52,8 +52,7 @@ impl Communicator {
         tag: impl Into<Tag>,
     ) -> Result<Received> {
         // SAFETY: the buffer is borrowed until the call has ended.
-        unsafe { self.inner.queue(Work::message(receiving_up_to(buffer, from.into(), tag.into()))) }?
-            .wait(None)
+        unsafe { self.inner.run_message(receiving_up_to(buffer, from.into(), tag.into()), None) }
     }
 
     /// Starts [`send`](Self::send), and returns at once.
@@ -172,10 +171,9 @@ impl<'a> Group<'a> {
 
     /// Runs them all, and returns what each receive took. One bad argument refuses the whole group.
     pub fn run(self) -> Result<Vec<Received>> {
-        // SAFETY: the buffers are borrowed until `wait` returns, which is once every message has ended.
-        let pending = unsafe { self.communicator.inner.queue(Work::Messages(self.messages[..].into()))? };
-        pending.wait(None)?;
-        let calls = self.messages.iter().zip(&pending.calls);
-        calls.filter(|(it, _)| matches!(it.route, Route::From(_))).map(|(_, call)| call.wait(None)).collect()
+        let mut all = Vec::new();
+        let note = |message: &Message, received| all.extend((!message.is_send()).then_some(received));
+        // SAFETY: the buffers are borrowed until every message has ended.
+        unsafe { self.communicator.inner.run_messages(&self.messages, None, note) }.map(|()| all)
     }
 }

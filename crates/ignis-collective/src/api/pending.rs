@@ -100,9 +100,9 @@ impl<B: Send + 'static, T> Future for Pending<B, T> {
 
 impl<B: Send + 'static, T> Drop for Pending<B, T> {
     fn drop(&mut self) {
-        if let Some(buffers) = self.buffers.take() {
-            // A typed call is a single one. Whichever thread ends it drops the buffers.
-            self.call.calls[0].keep(buffers);
+        // A typed call is a single one. Whichever thread ends it drops the buffers.
+        if let Some((call, buffers)) = self.call.calls.first().zip(self.buffers.take()) {
+            call.keep(buffers);
         }
     }
 }

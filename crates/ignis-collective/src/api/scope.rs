@@ -113,7 +113,9 @@ impl<'scope> Scope<'scope, '_> {
         let mut calls = self.calls.borrow_mut();
         calls.started += 1;
         let number = calls.started;
-        calls.unreported.insert(number, call.clone());
+        if !call.calls.is_empty() {
+            calls.unreported.insert(number, call.clone());
+        }
         drop(calls);
         inner.start_progress();
         Ok(Scoped { calls: &self.calls, number, call, buffers, output })

@@ -42,6 +42,7 @@ pub(super) struct RankInfo {
     /// A bit for each processor that it may run on.
     processors: Vec<u8>,
     numa_node: Option<u32>,
+    cache: Option<u32>,
     quotas: Quotas,
     /// Its own address and the rendezvous's, if it came over a network.
     route: Option<(IpAddr, IpAddr)>,
@@ -208,6 +209,7 @@ impl Client<'_> {
             sharing,
             processors,
             numa_node: ignis_os::numa::own_node(),
+            cache: ignis_os::numa::own_cache(),
             quotas: Quotas::of_this_process(),
             route: route.map(|(own, far)| (own.ip(), far.ip())).filter(|(_, far)| !far.is_loopback()),
             shared_settings: [
@@ -307,22 +309,24 @@ pub(super) fn places(infos: &[RankInfo], domains: &[usize]) -> Vec<Place> {
         /// The processors that its ranks have between them.
         processors: Vec<u8>,
     }
-    let mut hosts = HashMap::new();
+    let (mut hosts, mut indices) = (HashMap::new(), Vec::new());
     for (rank, info) in infos.iter().enumerate() {
         let new = Host { first_rank: rank, quotas: Vec::new(), processors: Vec::new() };
         let Host { quotas, processors, .. } = hosts.entry(info.host).or_insert(new);
+        indices.push(quotas.len());
         quotas.push(&info.quotas);
         processors.resize(processors.len().max(info.processors.len()), 0);
         processors.iter_mut().zip(&info.processors).for_each(|(all, own)| *all |= own);
     }
-    let place = |(info, &domain): (&RankInfo, &usize)| {
+    let place = |((info, &domain), index_on_host): ((&RankInfo, &usize), usize)| {
         let Host { first_rank, quotas, processors } = &hosts[&info.host];
         let processors = processors.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
         let crowding = info.quotas.crowding(quotas, processors);
         let oversubscription = quotas.len().div_ceil(processors.max(1)).max(crowding);
-        Place { domain, host: *first_rank, oversubscription, is_throttled: crowding > 1 }
+        let (host, is_throttled, node, cache) = (*first_rank, crowding > 1, info.numa_node, info.cache);
+        Place { domain, host, oversubscription, is_throttled, index_on_host, node, cache }
     };
-    infos.iter().zip(domains).map(place).collect()
+    infos.iter().zip(domains).zip(indices).map(place).collect()
 }
 
 /// Listens beyond loopback only if some rank is on another host, or an address is forwarded.

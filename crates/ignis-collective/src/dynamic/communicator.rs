@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ignis_memory::cuda::Stream;
 
 use super::pending::{Buffers, Kept};
-use super::{Call, Interrupted, Work};
+use super::{Call, Interrupted, Message, Work};
 use crate::gpu::{DeviceCall, DeviceExecutor};
 use crate::runtime::{Executor, HostCommunicator};
 use crate::{Error, ErrorKind, Result, lock};
@@ -129,6 +129,12 @@ impl Communicator {
             Work::Messages(messages) => messages.iter().try_for_each(|it| self.executor().check_message(it)),
             Work::Refused(error) => Err(error.clone()),
         }
+    }
+
+    /// As `check`, for one send or receive.
+    #[inline]
+    pub fn check_message(&self, message: &Message) -> Result<()> {
+        self.executor().check_message(message)
     }
 
     /// Uses up the number of a collective that the binding has refused. Otherwise this rank's next

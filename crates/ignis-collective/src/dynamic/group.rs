@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ignis_memory::cuda::{self, Device, Located, Stream};
 use smallvec::SmallVec;
 
-use super::{Communicator, Pending, Region, Regions, Work};
+use super::{Call, Communicator, Pending, Region, Regions, Work};
 use crate::gpu::{DeviceCall, DeviceExecutor, await_stream};
 use crate::{ErrorKind, Result};
 
@@ -74,16 +74,27 @@ impl Communicator {
                 work if follows_gpu || work.place().is_some() => {
                     run_group(vec![GroupCall { communicator: Arc::clone(self), work, stream }])
                 }
-                Work::Collective(call) => {
-                    self.count_on_host(true);
-                    self.run(&call, None)
+                Work::Collective(call) => self.run_on_host(&call),
+                Work::Messages(messages) => {
+                    self.run_messages(&messages, None, |_, _| ()).map_err(|error| self.report(error))
                 }
                 work => {
-                    self.count_on_host(work.is_collective());
+                    self.count_on_host(true);
                     self.wait_for(self.queue(work))
                 }
             }
         }
+    }
+
+    /// As `run_alone`, for a process that [does not use CUDA](cuda::is_unused).
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[inline]
+    pub unsafe fn run_on_host(&self, call: &Call) -> Result<()> {
+        self.count_on_host(true);
+        // SAFETY: the caller leaves the memory to the call until this returns.
+        unsafe { self.run(call, None) }
     }
 
     #[inline]

@@ -48,3 +48,4 @@ impl Collective {
         }
     }
 }
+pub use ignis_memory::cuda::is_unused as is_cuda_unused;

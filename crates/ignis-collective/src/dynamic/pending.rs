@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use ignis_memory::cuda::{Event, Stream};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Communicator, ElementType, Fit, Interrupted, Message, Payload, Region, Route, Work};
 use crate::gpu::{DeviceSettings, OnFailure};
@@ -16,7 +16,9 @@ use crate::{DataType, ErrorKind, Received, Result, Source, Tag, lock};
 /// Calls on host memory that were queued together. Dropping this changes nothing about them.
 #[derive(Clone, Default)]
 pub struct Pending {
+    /// Those that did not end as they were queued.
     pub(crate) calls: SmallVec<[CallHandle; 1]>,
+    count: usize,
     rank: usize,
 }
 
@@ -49,7 +51,7 @@ impl Pending {
     /// Cancels the receives that have matched no message, and never waits. Returns whether every call is cancelled.
     /// Those have ended with `Cancelled`, and their memory is untouched.
     pub fn cancel(&self) -> bool {
-        self.calls.iter().filter(|call| call.cancel()).count() == self.calls.len().max(1)
+        self.calls.iter().filter(|call| call.cancel()).count() == self.count.max(1)
     }
 
     /// The message of a receive with [`Fit::Allocated`], once it has ended well. It can be taken once.
@@ -133,24 +135,25 @@ impl Drop for Kept {
 }
 
 impl Communicator {
-    /// Queues a call on host memory. It advances once it is waited for, or after `start_progress`.
+    /// Queues a call on host memory. Unless it is short and ends at once, it advances once it is waited for, or after
+    /// `start_progress`.
     /// One bad argument refuses all of a call's messages.
     ///
     /// # Safety
     /// The call's memory is valid. Nothing else writes its input, or uses its output, until it has ended.
     pub unsafe fn queue(&self, work: Work) -> Result<Pending> {
-        let executor = self.executor();
+        let (executor, count) =
+            (self.executor(), if let Work::Messages(all) = &work { all.len() } else { 1 });
         let calls = match work {
             // SAFETY: the caller leaves the memory to the collective until it has ended.
-            Work::Collective(call) => [unsafe { executor.queue(call)? }].into(),
-            // SAFETY: the caller leaves the memory to the message until it has ended.
-            Work::Messages(one) if one.len() == 1 => [unsafe { executor.queue_message(one[0])? }].into(),
-            Work::Messages(ref messages) => {
-                self.check(&work)?;
-                // SAFETY: the caller leaves the memory to the messages until they have ended. If one is
-                // refused although it passed the check, shutting down ends the others.
-                let queued = messages.iter().map(|&message| unsafe { executor.queue_message(message) });
-                queued.collect::<Result<_>>().inspect_err(|_| self.shut_down())?
+            Work::Collective(call) => unsafe { executor.start(&call)? }.into_iter().collect(),
+            Work::Messages(messages) => {
+                let mut ended: SmallVec<[_; 2]> = smallvec![None; messages.len()];
+                // SAFETY: the caller leaves the memory to the messages until they have ended.
+                unsafe {
+                    executor.exchange(&messages, false, &mut ended)?;
+                    self.queue_the_rest(&messages, &ended)?
+                }
             }
             Work::ScaledByDevice(..) => unreachable!("the call's factor sends it to a GPU"),
             Work::Refused(error) => {
@@ -158,7 +161,61 @@ impl Communicator {
                 return Err(error);
             }
         };
-        Ok(Pending { calls, rank: self.host.rank() })
+        Ok(Pending { calls, count, rank: self.host.rank() })
+    }
+
+    /// Runs sends and receives together, and gives `each` what every one reports, in order. It returns the first error
+    /// once all have ended.
+    ///
+    /// # Safety
+    /// Their memory is valid. Nothing else writes what is sent, or uses what is received into, until this returns.
+    #[inline]
+    pub unsafe fn run_messages(
+        &self,
+        messages: &[Message],
+        interrupted: Interrupted<'_>,
+        mut each: impl FnMut(&Message, Received),
+    ) -> Result<()> {
+        let mut ended: SmallVec<[_; 2]> = smallvec![None; messages.len()];
+        // SAFETY: the caller leaves the memory to the messages, and all have ended before this returns.
+        unsafe {
+            self.executor().exchange(messages, true, &mut ended)?;
+            if ended.iter().any(Option::is_none) {
+                let calls = self.queue_the_rest(messages, &ended)?;
+                let waits = ended.iter_mut().filter(|it| it.is_none()).zip(calls);
+                let outcomes = waits.map(|(ended, call)| call.wait(interrupted).map(|it| *ended = Some(it)));
+                outcomes.fold(Ok(()), Result::and)?;
+            }
+        }
+        messages.iter().zip(ended.iter().flatten()).for_each(|(message, &received)| each(message, received));
+        Ok(())
+    }
+
+    /// As `run_messages`, for one.
+    ///
+    /// # Safety
+    /// As for `run_messages`.
+    #[inline]
+    pub unsafe fn run_message(&self, message: Message, interrupted: Interrupted<'_>) -> Result<Received> {
+        let mut outcome = Received::nothing(self.host.rank());
+        // SAFETY: the caller leaves the memory to the message until this returns.
+        unsafe { self.run_messages(&[message], interrupted, |_, received| outcome = received) }
+            .map(|()| outcome)
+    }
+
+    /// Queues the messages that have not ended. If one is refused although it passed its check, shutting down ends the others.
+    ///
+    /// # Safety
+    /// As for `queue`.
+    unsafe fn queue_the_rest(
+        &self,
+        messages: &[Message],
+        ended: &[Option<Received>],
+    ) -> Result<SmallVec<[CallHandle; 1]>> {
+        let rest = messages.iter().zip(ended).filter(|it| it.1.is_none());
+        // SAFETY: the caller leaves the memory to the messages until they have ended.
+        let queued = rest.map(|(&message, _)| unsafe { self.executor().queue_message(message) });
+        queued.collect::<Result<_>>().inspect_err(|_| self.shut_down())
     }
 
     /// Describes the message that a receive would take, and leaves it. Unless it `waits`, there may be none.
@@ -180,8 +237,9 @@ impl Communicator {
     }
 
     /// Makes queued calls advance with nobody waiting for them.
+    #[inline]
     pub fn start_progress(&self) {
-        self.executor().wake_progress_thread();
+        self.executor().start_progress();
     }
 
     /// Holds `buffers` until `pending` has ended and `free_finished` is called.

@@ -274,7 +274,9 @@ impl Peer {
             _ => return false,
         };
         if own != Some(id) {
+            let node_of = |rank: usize| open.roster.topology.places[rank].node;
             let spec = LinkSpec {
+                peer_node: node_of(contact.rank).filter(|&node| Some(node) != node_of(open.roster.rank)),
                 id: link_id(port, contact.rank, lane),
                 peer_id: link_id(contact.port, open.roster.rank, lane),
                 topology: Arc::clone(&open.roster.topology),

@@ -10,7 +10,7 @@ use crate::base::settings::Settings;
 use crate::base::{hex, lock};
 use crate::model::topology::Topology;
 use crate::net::{self, Key, SilenceLimits};
-use crate::transport::TRANSPORTS;
+use crate::transport::{self, Capabilities, TRANSPORTS};
 
 pub(crate) struct Roster {
     pub rank: usize,
@@ -59,6 +59,11 @@ impl Roster {
             TRANSPORTS[index].needs_shared_memory() == self.topology.share_memory(ranks[0], ranks[1])
                 && ranks.iter().all(|&rank| has(rank, index))
         })
+    }
+
+    /// What the links within a domain are like, and then those between domains.
+    pub fn capabilities(&self) -> [Capabilities; 2] {
+        transport::capabilities(&self.topology, self.members.iter().map(|member| &member.0.transports[..]))
     }
 
     pub fn transport_between(&self, ranks: [usize; 2]) -> &'static str {

@@ -116,10 +116,12 @@ impl Message {
         Self { route, tag: tag.into(), element: element.into(), region, fit: Fit::Exact, timeout: None }
     }
 
+    #[inline]
     pub(crate) fn is_send(&self) -> bool {
         matches!(self.route, Route::To(_))
     }
 
+    #[inline]
     pub(crate) fn peer(&self) -> Option<usize> {
         match self.route {
             Route::To(rank) | Route::From(Source::Rank(rank)) => Some(rank),
@@ -127,16 +129,19 @@ impl Message {
         }
     }
 
+    #[inline]
     pub(crate) fn tag(&self) -> Option<u32> {
         if let Tag::Value(tag) = self.tag { Some(tag) } else { None }
     }
 
+    #[inline]
     pub(crate) fn signature(&self) -> Signature {
         let (tag, bytes) = (self.tag().unwrap_or(0), self.region.bytes);
         Signature::message(self.is_send(), self.element, self.peer(), tag, bytes)
             .receiving(self.tag, self.fit)
     }
 
+    #[inline]
     pub(crate) fn check(&self, size: usize) -> Result<()> {
         self.peer().map(|peer| check_rank("peer", peer, size)).transpose()?;
         if self.is_send() && self.tag == Tag::Any {

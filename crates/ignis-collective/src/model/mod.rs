@@ -4,6 +4,7 @@ pub mod call;
 pub mod compression;
 pub mod element;
 pub mod message;
+pub mod rank_tree;
 pub mod recorder;
 pub mod request;
 pub mod signature;

@@ -76,6 +76,11 @@ impl Request {
         self.element_size().max(self.data_type.partial_size())
     }
 
+    /// Whether it is a reduction whose bits depend on the order of the operands.
+    pub fn depends_on_order(&self) -> bool {
+        self.collective.reduces() && self.op.depends_on_order(self.data_type)
+    }
+
     pub fn kernel(&self) -> Kernel {
         let kernel = match self.pair {
             Some(pair) => Kernel::for_pairs(pair, self.data_type, self.op),

@@ -2,6 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::OnceLock;
+
+use super::rank_tree::RankTree;
+
 /// One rank's place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Place {
@@ -13,6 +17,18 @@ pub(crate) struct Place {
     pub oversubscription: usize,
     /// Whether the ranks outnumber the processors that a CPU quota pays for.
     pub is_throttled: bool,
+    /// Its index among the job's ranks on that host.
+    pub index_on_host: usize,
+    /// Its NUMA node and its L3 cache, if it is bound within one.
+    pub node: Option<u32>,
+    pub cache: Option<u32>,
+}
+
+impl Place {
+    /// A rank on `host` that has a processor of its own, and shares memory with the host's other ranks.
+    pub fn on_host(host: usize) -> Self {
+        Self { domain: host, host, oversubscription: 1, ..Self::default() }
+    }
 }
 
 #[derive(Debug)]
@@ -31,6 +47,7 @@ pub(crate) struct Topology {
     pub one_host: bool,
     /// Whether floating-point reductions must add the ranks in order.
     pub serial: bool,
+    tree: OnceLock<RankTree>,
 }
 
 impl Topology {
@@ -59,18 +76,21 @@ impl Topology {
             places,
             domains,
             positions,
+            tree: OnceLock::new(),
         }
     }
 
     /// `hosts` hosts with `ranks_per_host` ranks each, and processors for all.
     pub fn uniform(hosts: usize, ranks_per_host: usize) -> Self {
-        let place = |rank| Place {
-            domain: rank / ranks_per_host,
-            host: rank / ranks_per_host,
-            oversubscription: 1,
-            is_throttled: false,
-        };
-        Self::new((0..hosts * ranks_per_host).map(place).collect(), false)
+        Self::new(
+            (0..hosts * ranks_per_host).map(|rank| Place::on_host(rank / ranks_per_host)).collect(),
+            false,
+        )
+    }
+
+    /// The ranks as a tree, for a topology of one domain.
+    pub fn tree(&self) -> &RankTree {
+        self.tree.get_or_init(|| RankTree::new(&self.places))
     }
 
     #[inline]

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use super::booleans::Booleans;
 use super::completion::Completion;
+use super::deferral::{Deferral, Request};
 use super::delivery::{Receipts, deliver_at_exit, warn};
-use super::engine::{Begun, Blocking, Engine, Submission};
+use super::engine::{Begun, Engine, Launched, Patience, Submission};
 use super::external::ExternalCalls;
 use super::handle::CallHandle;
 use super::progress::ProgressThread;
@@ -22,7 +23,7 @@ use crate::membership::Input;
 use crate::model::call::{Call, Checked};
 use crate::model::message::{Message, Route};
 use crate::model::signature::Signature;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::{Error, ErrorKind, Received, Result, lock};
 
 /// A communicator's calls, on untyped memory and from any thread.
 pub struct Executor {
@@ -33,6 +34,7 @@ pub struct Executor {
     resources: Mutex<Option<Resources>>,
     /// Whether the progress thread looks after the calls, and so must hear when a caller stops running the engine.
     pub(super) is_in_background: AtomicBool,
+    pub(super) deferral: Deferral,
     /// How many threads are dropping the memory of calls that have ended.
     releasing: AtomicUsize,
     /// In nanoseconds. The largest value means none.
@@ -118,6 +120,7 @@ impl Executor {
                 progress: None,
             })),
             is_in_background: AtomicBool::new(false),
+            deferral: Deferral::new(),
             releasing: AtomicUsize::new(0),
             timeout: AtomicU64::new(0),
             external: OnceLock::new(),
@@ -190,7 +193,7 @@ impl Executor {
             let Some(mut engine) = self.try_engine() else {
                 return self.run_in_full(None, call, None, interrupted);
             };
-            match engine.repeat(call) {
+            match engine.repeat(call, Patience::Blocking) {
                 Ok(()) if engine.callbacks.is_empty() => {
                     // This is what dropping the guard would do, less what would keep it from being inlined.
                     ManuallyDrop::new(engine).unlock();
@@ -216,9 +219,9 @@ impl Executor {
         // SAFETY: the call's memory stays valid until it has ended, here or in the wait below.
         let handle = unsafe {
             match engine.map(|mut engine| engine.run(call, begun, self.timeout(), interrupted.is_some())) {
-                Some(Blocking::Ended(outcome)) => return outcome,
-                Some(Blocking::Paused(completion)) => CallHandle { executor: Arc::clone(self), completion },
-                Some(Blocking::Busy) | None => self.queue(call.clone())?,
+                Some(Launched::Ended(outcome)) => return outcome,
+                Some(Launched::InFlight(completion)) => CallHandle { executor: Arc::clone(self), completion },
+                Some(Launched::Busy) | None => self.queue(call.clone())?,
             }
         };
         handle.wait(interrupted).map(drop)
@@ -239,12 +242,61 @@ impl Executor {
         Ok(self.submit(|completion| Submission::Collective(Some(call), completion)))
     }
 
+    /// As `queue`, but it begins the call if no other is in flight. Returns `None` if that has ended it.
+    ///
+    /// # Safety
+    /// As for `queue`.
+    #[inline]
+    pub(crate) unsafe fn start(self: &Arc<Self>, call: &Call) -> Result<Option<CallHandle>> {
+        self.state.check_process()?;
+        // SAFETY: the call's memory stays valid until it has ended, here or through its handle.
+        let begin = |mut engine: EngineGuard<'_>| unsafe {
+            match engine.repeat(call, Patience::Starting) {
+                Ok(()) => Launched::Ended(Ok(())),
+                Err(begun) => engine.launch(call, begun, self.timeout()),
+            }
+        };
+        match self.try_engine().map_or(Launched::Busy, begin) {
+            Launched::Ended(outcome) => outcome.map(|()| None),
+            Launched::InFlight(completion) => Ok(Some(CallHandle { executor: Arc::clone(self), completion })),
+            // SAFETY: the memory stays valid until the call has ended.
+            Launched::Busy => unsafe { self.queue(call.clone()) }.map(Some),
+        }
+    }
+
+    /// Checks sends and receives, and ends those that the fast path can, which then have an entry in `ended`. The caller
+    /// queues the others in their order. Receives are tried only for a caller that `waits`.
+    ///
+    /// # Safety
+    /// As for `run`.
+    #[inline]
+    pub(crate) unsafe fn exchange(
+        &self,
+        messages: &[Message],
+        waits: bool,
+        ended: &mut [Option<Received>],
+    ) -> Result<()> {
+        messages.iter().try_for_each(|message| self.check_message(message))?;
+        for message in messages {
+            if let Route::To(receiver) = message.route {
+                self.state.check_receiver(receiver);
+            }
+        }
+        if let Some(mut engine) = self.try_engine() {
+            let patience = if waits { Patience::Blocking } else { Patience::Starting };
+            // SAFETY: the messages have been checked, and their memory is left to them meanwhile.
+            unsafe { engine.exchange(messages, patience, ended) };
+        }
+        Ok(())
+    }
+
     /// Checks a collective without making it, so that a group can be refused before any of it is queued.
     pub fn check_call(&self, call: &Call) -> Result<()> {
         call.clone().check(self.state.rank, self.state.topology.size()).map(drop)
     }
 
     /// Checks a send or a receive, so that a group can be refused before any of it is queued.
+    #[inline]
     pub fn check_message(&self, message: &Message) -> Result<()> {
         self.state.check_process().and_then(|()| message.check(self.state.topology.size()))
     }
@@ -277,13 +329,27 @@ impl Executor {
         CallHandle { executor: Arc::clone(self), completion }
     }
 
-    /// Makes queued calls advance with nobody waiting for them.
+    /// Makes queued calls advance with nobody waiting for them, if need be after [a delay](super::deferral).
+    #[inline]
+    pub(crate) fn start_progress(self: &Arc<Self>) {
+        if self.state.outstanding() > 0 {
+            self.deferral.start(|request| self.tell_progress_thread(request));
+        }
+    }
+
+    /// As `start_progress`, with no delay.
     pub fn wake_progress_thread(self: &Arc<Self>) {
+        self.tell_progress_thread(Request::Advance);
+    }
+
+    fn tell_progress_thread(self: &Arc<Self>, request: Request) {
         let mut resources = lock(&self.resources);
         let added = resources.as_mut().map(|Resources { port, progress, .. }| {
             match progress {
-                Some(thread) => thread.add(self),
-                None => progress.insert(ProgressThread::for_rank(port.thread(), &self.state)?).add(self),
+                Some(thread) => thread.add(self, request),
+                None => {
+                    progress.insert(ProgressThread::for_rank(port.thread(), &self.state)?).add(self, request)
+                }
             }
             Ok(())
         });
@@ -338,6 +404,11 @@ impl Executor {
     /// Whether no thread is at work on a call.
     pub(super) fn is_at_rest(&self) -> bool {
         self.state.outstanding() == 0 && self.engine.try_lock().is_ok()
+    }
+
+    /// Whether calls are in flight, and no thread is at work on them.
+    pub(super) fn is_unattended(&self) -> bool {
+        self.state.outstanding() > 0 && self.engine.try_lock().is_ok()
     }
 
     /// Waits until the data of the calls that have ended is delivered, for a rank that can be given no error.

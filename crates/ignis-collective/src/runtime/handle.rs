@@ -47,6 +47,7 @@ impl CallHandle {
         const YIELD_FOR: Duration = Duration::from_micros(50);
         let (executor, mut begun) = (&self.executor, None);
         executor.state.check_process()?;
+        executor.deferral.wait();
         loop {
             if let Some(outcome) = self.completion.outcome() {
                 return outcome.clone();
@@ -73,6 +74,7 @@ impl CallHandle {
     /// Waits until one of `calls` has ended, for at most `limit`. It runs the engine if they all share one.
     pub fn wait_for_any(calls: &[&Self], limit: Duration) {
         let Some(Self { executor, .. }) = calls.first() else { return };
+        executor.deferral.wait();
         let has_ended = || calls.iter().any(|call| !call.is_running());
         if has_ended() {
             return;
@@ -154,8 +156,15 @@ impl CallHandle {
         if let Err(error) = self.executor.state.check_process() {
             return Some(Err(error));
         }
+        self.rely_on_progress_thread();
         self.completion.sleep(limit);
         self.completion.outcome().cloned()
+    }
+
+    fn rely_on_progress_thread(&self) {
+        if !self.is_done() && self.executor.deferral.give_up() {
+            self.executor.wake_progress_thread();
+        }
     }
 
     /// Gives a send or a receive a new timeout, which runs from now.
@@ -169,6 +178,7 @@ impl CallHandle {
     /// For futures. Needs the progress thread.
     pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<Received>> {
         self.executor.state.check_process()?;
+        self.rely_on_progress_thread();
         self.completion.poll(context.waker()).cloned().map_or(Poll::Pending, Poll::Ready)
     }
 

@@ -7,6 +7,7 @@
 mod booleans;
 mod communicator;
 mod completion;
+mod deferral;
 mod delivery;
 mod engine;
 mod executor;

@@ -18,6 +18,7 @@ use ignis_os::fork::{ForkSafe, Generation};
 use ignis_os::job::bind_to_processor;
 use ignis_os::process::{allowed_processors, current_processor};
 
+use super::deferral::{Finding, LOOK_EVERY, Request};
 use super::engine::{Advice, YieldPolicy};
 use super::{Executor, State};
 use crate::base::lock;
@@ -51,6 +52,7 @@ struct Shared {
 #[derive(Default)]
 struct Inbox {
     added: Vec<Arc<Executor>>,
+    watched: Vec<Weak<Executor>>,
     /// The keys of parked communicators to try again.
     resumed: Vec<usize>,
     is_asleep: bool,
@@ -105,10 +107,13 @@ impl ProgressThread {
         Ok(thread)
     }
 
-    /// Has the thread advance a communicator until it has no call in flight.
-    pub fn add(&self, executor: &Arc<Executor>) {
+    /// Has the thread advance a communicator until it has no call in flight, or watch it.
+    pub(super) fn add(&self, executor: &Arc<Executor>, request: Request) {
         self.0.caller_processor.store(current_processor().unwrap_or(NO_PROCESSOR), Relaxed);
-        self.0.change(|inbox| inbox.added.push(Arc::clone(executor)));
+        self.0.change(|inbox| match request {
+            Request::Advance => inbox.added.push(Arc::clone(executor)),
+            Request::Watch => inbox.watched.push(Arc::downgrade(executor)),
+        });
     }
 
     pub fn resume(&self, executor: &Executor) {
@@ -126,6 +131,8 @@ struct Worker {
     shared: Arc<Shared>,
     active: BTreeMap<usize, Arc<Executor>>,
     parked: BTreeMap<usize, (Arc<Executor>, WaitSet, Instant)>,
+    watched: Vec<Weak<Executor>>,
+    next_look: Instant,
     /// When the thread may next try the parked communicators, and whether a wake-up is waiting for that.
     next_check: Instant,
     was_woken: bool,
@@ -144,6 +151,8 @@ impl Worker {
             shared,
             active,
             parked,
+            watched: Vec::new(),
+            next_look: next_check,
             next_check,
             was_woken: false,
             yield_policy,
@@ -155,6 +164,9 @@ impl Worker {
 
     fn run(mut self) {
         while !(self.shared.has_news.load(Relaxed) && self.take_inbox()) {
+            if !self.watched.is_empty() && Instant::now() >= self.next_look {
+                self.look();
+            }
             let mut should_yield = true;
             let mut active = std::mem::take(&mut self.active);
             active.retain(|_, executor| self.take_turn(executor, &mut should_yield));
@@ -177,14 +189,14 @@ impl Worker {
     /// Returns whether the thread should end.
     fn take_inbox(&mut self) -> bool {
         self.shared.has_news.store(false, SeqCst);
-        let Inbox { added, resumed, has_ended, .. } = std::mem::take(&mut *lock(&self.shared.inbox));
+        let Inbox { added, watched, resumed, has_ended, .. } = std::mem::take(&mut *lock(&self.shared.inbox));
         let resumed: Vec<_> =
             resumed.iter().filter_map(|key| self.parked.remove(key)).map(|parked| parked.0).collect();
-        for executor in added.into_iter().chain(resumed) {
-            executor.is_in_background.store(true, SeqCst);
-            self.parked.remove(&key(&executor));
-            self.active.insert(key(&executor), executor);
+        added.into_iter().chain(resumed).for_each(|executor| self.activate(executor));
+        if self.watched.is_empty() {
+            self.next_look = Instant::now() + LOOK_EVERY;
         }
+        self.watched.extend(watched);
         let wanted = self.shared.caller_processor.load(Relaxed);
         if self.shared.follows_caller
             && ![self.bound_to, NO_PROCESSOR].contains(&wanted)
@@ -193,6 +205,23 @@ impl Worker {
             self.bound_to = wanted;
         }
         has_ended
+    }
+
+    fn activate(&mut self, executor: Arc<Executor>) {
+        executor.is_in_background.store(true, SeqCst);
+        self.parked.remove(&key(&executor));
+        self.active.insert(key(&executor), executor);
+    }
+
+    fn look(&mut self) {
+        for executor in std::mem::take(&mut self.watched).iter().filter_map(Weak::upgrade) {
+            match executor.deferral.look(|| !executor.is_idle(), || executor.is_unattended()) {
+                Finding::Nothing => self.watched.push(Arc::downgrade(&executor)),
+                Finding::LeftAlone => self.activate(executor),
+                Finding::Quiet => {}
+            }
+        }
+        self.next_look = Instant::now() + LOOK_EVERY;
     }
 
     /// Gives a communicator one pass. Returns whether it stays active.
@@ -233,7 +262,8 @@ impl Worker {
         drop(inbox);
         match self.next_check.checked_duration_since(Instant::now()).filter(|_| self.parked.len() >= 8) {
             Some(pause) => self.was_woken |= self.shared.sleeper.sleep(&WaitSet::new(pause)),
-            None => self.check_parked(Duration::MAX),
+            None if self.watched.is_empty() => self.check_parked(Duration::MAX),
+            None => self.check_parked(self.next_look.saturating_duration_since(Instant::now())),
         }
         lock(&self.shared.inbox).is_asleep = false;
     }

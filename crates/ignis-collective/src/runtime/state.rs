@@ -109,7 +109,7 @@ impl State {
         Self {
             rank: roster.rank,
             topology: Arc::clone(&roster.topology),
-            planner: Planner::new(Arc::clone(&roster.topology), &roster.settings),
+            planner: Planner::new(Arc::clone(&roster.topology), roster.capabilities(), &roster.settings),
             recorder: FlightRecorder::new(),
             traffic: roster.members.iter().map(|_| Traffic::default()).collect(),
             fallbacks: Mutex::default(),

@@ -81,12 +81,7 @@ impl Meeting {
         let shortest = limits.peer_timeout.min(other.profile.peer_timeout).max(SHORTEST_PEER_TIMEOUT);
         let (domain, host) =
             (usize::from(route != Route::Local), usize::from(own.profile.host != other.profile.host));
-        let places = [(0, 0), (domain, host)].map(|(domain, host)| Place {
-            domain,
-            host,
-            oversubscription: 1,
-            ..Place::default()
-        });
+        let places = [(0, 0), (domain, host)].map(|(domain, host)| Place { domain, ..Place::on_host(host) });
         let mut settings = settings.clone();
         settings.encrypt |= other.profile.encrypts;
         let service = Self {

@@ -31,6 +31,8 @@ pub(crate) enum ZeroCopy {
     Never,
     /// Only from memory that the peer can map, or that a card can read.
     Mapped,
+    /// As `Mapped`, however short it is, for a payload that so many peers read that copying it to each would cost more.
+    Shared,
     /// From any memory. The peer must take the payload with [`Link::receive`].
     Any,
     /// As `Any`, for a reader that has nothing else to do and so should get the first bytes early.

@@ -30,7 +30,7 @@ pub(crate) use self::link::{Cursor, Direction, Header, Lane, Link, LinkSlot, Vie
 pub(crate) use self::rdma::report as rdma_cards;
 pub use self::rdma::{CardReport, CardTraffic, traffic as rdma_traffic};
 pub(crate) use self::rdma::{MOST_CARDS, OneSided, RdmaPeer, ReadableGpuMemory, RemoteRead};
-pub(crate) use self::shm::{LEAST_CHUNK, ShmLink};
+pub(crate) use self::shm::{LEAST_CHUNK, LEAST_MAPPED, ShmLink};
 pub(crate) use self::sleep::{Sleeper, WaitSet};
 #[cfg(any(test, fuzzing))]
 pub use self::stream::multipath::harness::segments;
@@ -63,16 +63,10 @@ pub(crate) trait TransportFactory: Sync {
         false
     }
 
-    /// The default is TCP on 25 Gb/s Ethernet. Other values change the plans, and with them the bits of results.
-    fn capabilities(&self, _topology: &Topology) -> Capabilities {
-        let per_byte = 1.0 / 3_000.0;
-        Capabilities {
-            latency: 10.0,
-            per_message: 4.0,
-            per_byte,
-            chunk_bytes: 512 << 10,
-            prefers_chunks: false,
-        }
+    /// What its links are like for a rank whose [`Transport::address`] is `address`. Other values change the plans,
+    /// and with them the bits of results.
+    fn capabilities(&self, _topology: &Topology, _address: &[u8]) -> Capabilities {
+        Capabilities::TCP
     }
 
     /// Checks its own settings, and describes them. Communicators share it only if their descriptions are equal.
@@ -201,6 +195,8 @@ pub(crate) struct LinkSpec {
     pub id: u64,
     pub peer_id: u64,
     pub topology: Arc<Topology>,
+    /// The peer's NUMA node, if it is bound to one that this rank is not.
+    pub peer_node: Option<u32>,
     /// Wakes whichever thread waits on the link's communicator.
     pub waker: Waker,
 }
@@ -215,19 +211,40 @@ pub(crate) struct Capabilities {
     /// A rank's work to send one message and receive one.
     pub per_message: f64,
     pub per_byte: f64,
+    /// How many times as much the first two are between ranks that share no cache.
+    pub across_caches: f64,
     /// The most bytes that the link takes in one piece.
     pub chunk_bytes: usize,
     /// Whether an exchange is faster chunk by chunk, in step with the peer, than as one zero-copy message.
     pub prefers_chunks: bool,
 }
 
-/// The capabilities of the links within a shared-memory domain, and then of those between domains. Every rank
-/// must plan alike whatever it has fallen back to, so these are those of the first transport of each kind.
-pub(crate) fn capabilities(topology: &Topology) -> [Capabilities; 2] {
-    [true, false].map(|is_local| {
-        let first = TRANSPORTS.iter().find(|factory| factory.needs_shared_memory() == is_local);
-        first.expect("there is a transport of each kind").capabilities(topology)
-    })
+impl Capabilities {
+    /// TCP on 25 Gb/s Ethernet.
+    const TCP: Self = Self {
+        latency: 10.0,
+        per_message: 4.0,
+        per_byte: 1.0 / 3_000.0,
+        across_caches: 1.0,
+        chunk_bytes: 512 << 10,
+        prefers_chunks: false,
+    };
+}
+
+/// The capabilities of the links within a shared-memory domain, and then of those between domains.
+///
+/// `ranks` has each rank's addresses, as [`open`] orders them. A round lasts as long as its slowest link, so the rank
+/// whose best transport is the slowest counts. All ranks must plan alike, so a later fallback changes nothing.
+pub(crate) fn capabilities<'a>(
+    topology: &Topology,
+    ranks: impl Iterator<Item = &'a [Option<Vec<u8>>]>,
+) -> [Capabilities; 2] {
+    let best = |addresses: &[Option<Vec<u8>>]| {
+        let mut remote = TRANSPORTS.iter().zip(addresses).filter(|(it, _)| !it.needs_shared_memory());
+        remote.find_map(|(factory, address)| Some(factory.capabilities(topology, address.as_ref()?)))
+    };
+    let slowest = ranks.filter_map(best).max_by(|one, other| one.per_byte.total_cmp(&other.per_byte));
+    [shm::Factory.capabilities(topology, &[]), slowest.unwrap_or(Capabilities::TCP)]
 }
 
 /// The transport that `IGNIS_TRANSPORT` names, unless it is `auto`.

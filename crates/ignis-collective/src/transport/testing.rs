@@ -43,6 +43,8 @@ pub struct Pair {
     pub ends: Vec<Arc<dyn Connection>>,
     mail: [Arc<Mutex<Vec<Vec<u8>>>>; 2],
     alive: Arc<()>,
+    /// The NUMA node on which each end takes the other to be.
+    pub peer_node: Option<u32>,
 }
 
 impl Pair {
@@ -89,8 +91,13 @@ impl Pair {
     /// Opens both ends of a link, for a communicator of `ranks` ranks on one host.
     pub fn open(&self, id: u64, ranks: usize) -> [LinkSlot; 2] {
         let topology = Arc::new(Topology::uniform(1, ranks));
-        let spec =
-            || LinkSpec { id, peer_id: id, topology: Arc::clone(&topology), waker: Waker::noop().clone() };
+        let spec = || LinkSpec {
+            id,
+            peer_id: id,
+            peer_node: self.peer_node,
+            topology: Arc::clone(&topology),
+            waker: Waker::noop().clone(),
+        };
         let (mut openings, mut links) =
             ([0, 1].map(|end| Arc::clone(&self.ends[end]).open(spec())), [None, None]);
         soon(|| {

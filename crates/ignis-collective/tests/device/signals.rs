@@ -64,10 +64,10 @@ fn processes_on_one_gpu_leave_the_waiting_to_the_host() {
 }
 
 /// Sizes from one element to several launches follow each other, on two streams, with nothing in between.
+/// The ranks are processes, because ranks of one process that share a GPU must keep to one stream each.
 #[test]
 fn many_calls_in_flight_keep_their_order() {
-    Job::threads(3).in_each_way().run(|this| {
-        // A third stream for each rank would outnumber the GPU's 8 hardware queues.
+    Job::processes(3).in_each_way().run(|this| {
         let streams = [&this.stream, &Stream::new(this.comm.device()).unwrap()];
         let (lens, mut random) = ([1, 100, 300, 4200], fastrand::Rng::with_seed(5));
         let (buffers, mut expected) = (lens.map(|len| this.upload(&vec![1u64; len])), [1u64; 4]);

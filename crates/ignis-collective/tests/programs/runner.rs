@@ -8,7 +8,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use ignis::raw::{self, Regions, Route, Started};
+use ignis::dynamic::{Pending, Work};
+use ignis::raw::{self, Regions, Route};
 use ignis::{Communicator, DataType, Received, Source};
 
 use crate::buffers::{Buffer, Pool};
@@ -29,7 +30,7 @@ struct Prepared {
 
 struct InFlight {
     call: Prepared,
-    started: Started,
+    started: Pending,
     /// How many calls the rank will have made when it waits for this one.
     due: usize,
 }
@@ -102,7 +103,7 @@ impl<'a> Runner<'a> {
                 // SAFETY: `prepared` owns the call's memory, and nothing touches it until the call has ended.
                 |comm, _| unsafe { comm.raw().run(&call, None) }.map(|()| None),
                 // SAFETY: `make` keeps `prepared` untouched until the call has ended, or leaks its memory.
-                |comm, _| unsafe { comm.raw().queue(call.clone()) },
+                |comm, _| unsafe { comm.dynamic().queue(Work::Collective(call.clone())) },
             )?;
         }
         Ok(())
@@ -162,7 +163,9 @@ impl<'a> Runner<'a> {
             |comm, buffers| {
                 let (data_type, region) = (DataType::U8, buffers[0].region());
                 // SAFETY: `make` keeps the buffer untouched until the call has ended, or leaks it.
-                unsafe { comm.raw().queue_message(raw::Message::new(route, tag, data_type, region)) }
+                unsafe {
+                    comm.dynamic().queue(Work::message(raw::Message::new(route, tag, data_type, region)))
+                }
             },
         )
     }
@@ -201,7 +204,7 @@ impl<'a> Runner<'a> {
         &mut self,
         mut call: Prepared,
         block: impl FnOnce(&Communicator, &mut [Buffer]) -> ignis::Result<Option<Received>>,
-        start: impl FnOnce(&Communicator, &mut [Buffer]) -> ignis::Result<Started>,
+        start: impl FnOnce(&Communicator, &mut [Buffer]) -> ignis::Result<Pending>,
     ) -> Result<(), Failure> {
         let Prepared { at, choice, .. } = call;
         if choice.wait == Wait::Alone {
@@ -213,7 +216,7 @@ impl<'a> Runner<'a> {
         let comm = self.communicator(at);
         if let Wait::After(later) | Wait::PolledAfter(later) = choice.wait {
             let started = start(comm, &mut call.buffers).map_err(failed(at))?;
-            comm.raw().wake_progress_thread();
+            comm.dynamic().start_progress();
             self.in_flight.push(InFlight { call, started, due: self.calls_made + later });
         } else {
             let received = block(comm, &mut call.buffers).map_err(failed(at))?;

@@ -24,13 +24,14 @@ macro_rules! algorithms {
 algorithms! {
     bruck on tcp: all_gather;
     chain on tcp: broadcast reduce;
+    combining_tree on shm: all_reduce reduce broadcast all_gather barrier;
     direct on shm: all_reduce reduce all_gather reduce_scatter gather scatter all_to_all barrier scan exclusive_scan;
     recursive_doubling on tcp: all_reduce reduce_scatter barrier scan exclusive_scan;
     recursive_halving on tcp: all_reduce reduce_scatter barrier;
     reduce_broadcast on tcp: all_reduce barrier;
     reduce_scatter_gather on shm: all_reduce reduce scan exclusive_scan;
     ring on tcp: all_reduce all_gather reduce_scatter barrier;
-    shared_buffer on shm: all_reduce all_gather;
+    shared_buffer on shm: all_reduce all_gather broadcast;
     tree on tcp: broadcast reduce;
 }
 

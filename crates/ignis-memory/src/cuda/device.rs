@@ -136,6 +136,15 @@ impl Device {
         })
     }
 
+    /// Whether anything in the process has made the GPU's primary context, or the driver does not say.
+    pub(super) fn has_primary_context(self) -> bool {
+        let (mut flags, mut is_active) = (0, 0);
+        // SAFETY: the call writes only the two locals.
+        let asked =
+            unsafe { self.0.driver.cuDevicePrimaryCtxGetState(self.0.raw, &mut flags, &mut is_active) };
+        asked.is_err() || is_active != 0
+    }
+
     /// An attribute, or 0 if the driver does not know it.
     pub(crate) fn attribute(self, attribute: u32) -> u32 {
         let mut value = 0;
@@ -176,6 +185,7 @@ impl Device {
             return Ok(context as CUcontext);
         }
         reserve_standard();
+        super::usage::note_use();
         let mut context = ptr::null_mut();
         // SAFETY: the call writes only `context`. Threads that race here get the same context.
         unsafe { self.0.driver.cuDevicePrimaryCtxRetain(&mut context, self.0.raw)? };

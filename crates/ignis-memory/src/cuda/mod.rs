@@ -26,6 +26,7 @@ mod memory;
 mod offer;
 mod share;
 mod stream;
+mod usage;
 mod vmm;
 
 pub use buffer::{Allocation, DeviceBuffer, ReadOnlyBuffer};
@@ -45,6 +46,7 @@ pub use {
     host::{HostBlock, Registration},
     launch::Word,
     memory::DeviceMemory,
+    usage::is_unused,
 };
 
 /// The driver's structures and constants for sharing memory, under their names in `cuda.h`.

@@ -54,3 +54,15 @@ pub fn commit(start: NonNull<u8>, range: Range<usize>) -> io::Result<()> {
         _ => Ok(()),
     }
 }
+
+pub fn prefer_node(start: NonNull<u8>, len: usize, node: u32) {
+    const BITS: usize = libc::c_ulong::BITS as usize;
+    let mut mask = vec![0 as libc::c_ulong; node as usize / BITS + 1];
+    mask[node as usize / BITS] = 1 << (node as usize % BITS);
+    // The kernel reads one bit fewer than it is told. A refusal, as in a container, only leaves the pages farther off.
+    let bits = mask.len() * BITS + 1;
+    // SAFETY: the call reads only the mask, and changes no contents.
+    unsafe {
+        libc::syscall(libc::SYS_mbind, start.as_ptr(), len, libc::MPOL_PREFERRED, mask.as_ptr(), bits, 0)
+    };
+}

@@ -68,6 +68,14 @@ impl Mapping {
         sys::commit(self.start, range.start..range.end.min(self.len))
     }
 
+    /// Asks that the pages which the segment gets from now on lie on a NUMA node. Only Linux does so.
+    pub fn prefer_node(&self, node: u32) {
+        #[cfg(linux)]
+        sys::prefer_node(self.start, self.len, node);
+        #[cfg(not(linux))]
+        let _ = node;
+    }
+
     /// The first byte, on a page boundary.
     #[inline]
     pub fn start(&self) -> *mut u8 {

@@ -18,7 +18,8 @@ pub struct Work {
 
 impl Work {
     pub fn for_all(request: &Request, topology: &Arc<Topology>) -> Vec<Self> {
-        let planner = Planner::new(Arc::clone(topology), &Choices::default().resolve().0);
+        let links = crate::transport::capabilities(topology, std::iter::empty());
+        let planner = Planner::new(Arc::clone(topology), links, &Choices::default().resolve().0);
         let (plan, mut schedule) = (planner.choose(request), Schedule::default());
         let for_rank = |rank| {
             let mut rounds = Vec::new();

@@ -9,7 +9,9 @@ use ignis_reduce::{Fold, Kernel, Store};
 
 use self::epilogue::Epilogue;
 use super::conversion::Converter;
+use super::fast_path::{Position, Starts};
 use super::links::Links;
+use super::plan_cache::Bases;
 use super::scratch::{Scratch, lack_of_memory};
 use crate::algorithm::{Area, Operand, Plan, Receive, Round, Schedule, Span};
 use crate::base::log::log_later;
@@ -19,7 +21,7 @@ use crate::model::request::{Blocks, Request};
 use crate::model::signature::{Signature, mismatch};
 use crate::runtime::State;
 use crate::transport::Lane::Collectives as LANE;
-use crate::transport::{Cursor, Direction, Header};
+use crate::transport::{Cursor, Direction, Header, LEAST_MAPPED, ZeroCopy};
 use crate::{Error, ErrorKind, Result};
 
 /// Local work is done in pieces of this many bytes, so that the links are served meanwhile.
@@ -152,7 +154,10 @@ impl ScheduleRunner {
         for (area, scratch) in [Area::Partial, Area::Staging].into_iter().zip(&mut self.scratch) {
             let memory = &mut self.areas[area as usize];
             let shared = area == Area::Staging && links.state.topology.largest_domain > 2;
-            let bytes = self.schedule.extent(area) << memory.shift;
+            let is_mapped =
+                shared && self.schedule.sends.iter().any(|send| send.zero_copy == ZeroCopy::Shared);
+            let bytes =
+                (self.schedule.extent(area) << memory.shift).max(if is_mapped { LEAST_MAPPED } else { 0 });
             let refused = |error| lack_of_memory(bytes, "scratch memory", error, &links.state);
             memory.start = scratch.reserve(bytes, shared).map_err(refused)?.expose_provenance();
         }
@@ -162,23 +167,28 @@ impl ScheduleRunner {
         Ok(())
     }
 
-    /// Takes over a call whose first sends the fast path has made, without waking their receivers.
-    pub fn skip_sends(&mut self, made: usize, links: &mut Links) {
-        for index in 0..made {
+    /// Takes over a call from the fast path, which has not woken the receivers of its latest sends.
+    pub fn resume(&mut self, Position { round, send }: Position, links: &mut Links) {
+        self.round = round;
+        let round = &self.schedule.rounds[round];
+        for index in round.sends.start..send {
             self.sent[index] = Cursor::at(self.locate(self.schedule.sends[index].from, 0).1);
         }
-        if let Some(round) = self.schedule.rounds.first() {
-            links.wake(LANE, self.peers(round));
-        }
+        links.wake(LANE, self.peers(round));
     }
 
-    /// A request's schedule and kernel, if it was the last to run and had one fragment. A call that another
-    /// thread queued may have run since.
-    pub fn whole_schedule(&self, request: &Request) -> Option<(&Schedule, Kernel)> {
-        self.planned
-            .as_ref()
-            .filter(|planned| planned.plan.fragments == 1 && planned.request == *request)
-            .map(|planned| (&self.schedule, planned.kernel))
+    /// The schedule and the kernel of the call that has just begun, if it has one fragment.
+    #[inline]
+    pub fn whole_schedule(&self) -> Option<(&Schedule, Kernel)> {
+        let planned = self.planned.as_ref().filter(|planned| planned.plan.fragments == 1);
+        planned.map(|planned| (&self.schedule, planned.kernel))
+    }
+
+    /// The areas of a call with these buffers. Scratch memory only grows, so it serves every call that has been planned.
+    #[inline]
+    pub fn starts(&self, [input, output]: Bases) -> Starts {
+        let scratch = |area: Area| std::ptr::with_exposed_provenance_mut(self.areas[area as usize].start);
+        [input, output, scratch(Area::Partial), scratch(Area::Staging)]
     }
 
     #[inline]

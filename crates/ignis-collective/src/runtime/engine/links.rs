@@ -21,6 +21,15 @@ pub struct Blocked {
     pub direction: Direction,
 }
 
+/// How long the fast path waits for a peer.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Patience {
+    /// The caller has nothing else to do.
+    Blocking,
+    /// The caller is only starting the call, so this is less than it takes to hand one to the progress thread.
+    Starting,
+}
+
 pub struct Links {
     pub state: Arc<State>,
     receipts: Arc<Receipts>,
@@ -65,26 +74,43 @@ impl Links {
         link
     }
 
-    /// The collectives' link to a peer, if it is open and uses shared memory.
+    /// The link to a peer, if it is open and uses shared memory.
     #[inline]
-    pub fn shared(&mut self, peer: usize) -> Option<&mut ShmLink> {
-        if let LinkSlot::Shm(link) = &mut self.table[peer][Lane::Collectives as usize] {
-            Some(link)
-        } else {
-            None
+    pub fn shared(&mut self, lane: Lane, peer: usize) -> Option<&mut ShmLink> {
+        if let LinkSlot::Shm(link) = &mut self.table[peer][lane as usize] { Some(link) } else { None }
+    }
+
+    /// As `shared`, once a frame has come. It gives up after some microseconds, and leaves the wait to the passes.
+    #[inline]
+    pub fn await_frame(&mut self, lane: Lane, peer: usize, patience: Patience) -> Option<&mut ShmLink> {
+        let LinkSlot::Shm(link) = &mut self.table[peer][lane as usize] else { return None };
+        let (polls, mut yields) = match (patience, self.is_oversubscribed) {
+            (Patience::Blocking, false) => (16384, 0),
+            (Patience::Blocking, true) => (1, 16),
+            (Patience::Starting, false) => (4096, 0),
+            (Patience::Starting, true) => (1, 0),
+        };
+        while yields > 0 && !link.has_frame() {
+            yields = if self.yield_policy.give_way() { yields - 1 } else { 0 };
         }
+        (0..polls).any(|_| link.has_frame()).then_some(link)
     }
 
     #[inline]
-    pub fn wake_shared(&mut self, one: impl Iterator<Item = usize>, other: impl Iterator<Item = usize>) {
+    pub fn wake_shared(
+        &mut self,
+        lane: Lane,
+        one: impl Iterator<Item = usize>,
+        other: impl Iterator<Item = usize>,
+    ) {
         fence(Ordering::SeqCst);
         for peer in one {
-            if let Some(link) = self.shared(peer) {
+            if let Some(link) = self.shared(lane, peer) {
                 link.wake_peer();
             }
         }
         for peer in other {
-            if let Some(link) = self.shared(peer) {
+            if let Some(link) = self.shared(lane, peer) {
                 link.wake_peer();
             }
         }
@@ -152,8 +178,11 @@ impl Links {
     /// Moves this thread to a processor of its own. The system puts ranks that wake each other on the same one,
     /// and is slow to spread threads that keep yielding.
     pub fn spread_out(&self) {
-        if self.is_oversubscribed && !self.yield_policy.is_backed_off() {
-            ignis_os::process::move_to_processor(self.state.topology.positions[self.state.rank].1);
+        if std::env::var_os("NOSPREAD").is_none()
+            && self.is_oversubscribed
+            && !self.yield_policy.is_backed_off()
+        {
+            ignis_os::process::move_to_processor(self.state.topology.places[self.state.rank].index_on_host);
         }
     }
 

@@ -4,12 +4,14 @@
 //! code runs: wakers and destructors are collected in `callbacks`, and log lines are deferred. And no panic unwinds
 //! out of it: every entry catches one, and fails the engine, which lets go of that memory.
 
+mod caller;
 mod collective;
 mod conversion;
 mod fast_path;
 mod links;
 mod messages;
 mod movement;
+mod plan_cache;
 mod scratch;
 mod timeouts;
 mod waiting;
@@ -22,10 +24,12 @@ use std::time::Duration;
 
 use ignis_os::cpu::ticks;
 
+pub(super) use self::caller::{Begun, Launched};
 use self::collective::{Progress, ScheduleRunner};
-use self::fast_path::{CacheKey, PlanCache};
 use self::links::Links;
+pub(super) use self::links::Patience;
 use self::messages::Matcher;
+use self::plan_cache::PlanCache;
 use self::timeouts::{MessageReview, Timer};
 use self::waiting::Backoff;
 pub(super) use self::waiting::{Advice, INTERRUPT_EVERY};
@@ -35,12 +39,12 @@ use super::delivery::Receipts;
 use super::state::{State, closed};
 use crate::base::clock::RunningClock;
 use crate::membership::{Input, Stall};
-use crate::model::call::{Call, Checked};
+use crate::model::call::Checked;
 use crate::model::message::Message;
 use crate::model::recorder::Entry;
 use crate::model::signature::Signature;
 use crate::transport::Lane;
-use crate::{Error, ErrorKind, Received, Result};
+use crate::{Error, ErrorKind, Received};
 
 /// A call that waits its turn. Whoever submits it keeps its memory valid until its completion is finished.
 pub(crate) enum Submission {
@@ -51,18 +55,6 @@ pub(crate) enum Submission {
     Withdrawal(Arc<Completion>),
     /// Whether the rank is waiting to close, and so will make no more calls.
     Closing(bool),
-}
-
-/// A call that the fast path began: its entry in the recorder, and how many of its sends were made.
-pub(super) type Begun = (Entry, usize);
-
-/// How far [`Engine::run`] got.
-pub(super) enum Blocking {
-    Ended(Result<()>),
-    /// The call is under way, and the engine must be unlocked before it is driven on.
-    Paused(Arc<Completion>),
-    /// Other calls are in flight, so this one has not begun and must be queued.
-    Busy,
 }
 
 /// Sends and receives that have ended, with their numbers.
@@ -150,118 +142,40 @@ impl Engine {
         outcome
     }
 
-    /// Runs a collective by its cached plan. If it has none, or does not end at once, `run` must go on from the error.
-    ///
-    /// # Safety
-    /// The call's memory is valid, and its output unshared, until the call has ended.
-    #[inline]
-    pub(super) unsafe fn repeat(&mut self, call: &Call) -> Result<(), Option<Begun>> {
-        let work = |engine: &mut Self| {
-            engine.attend();
-            let is_ready = engine.links.state.outstanding() == 0 && engine.failure.is_none();
-            let (key, bases) = CacheKey::of(call).filter(|_| is_ready).ok_or(None)?;
-            let plan = engine.plan_cache.find(&key).ok_or(None)?;
-            let entry = engine.links.state.recorder.collectives.enter(plan.signature);
-            // SAFETY: `key` and `bases` describe the call, whose memory is valid and whose output is unshared.
-            let began = unsafe { plan.run(bases, entry, &mut engine.links) }.map_err(|sent| (entry, sent))?;
-            engine.mark_ended(entry.sequence, began, false);
-            Ok(())
-        };
-        self.catching_panics(work).unwrap_or(Err(None))
-    }
-
-    /// Runs a collective that `repeat` has not ended, on the calling thread.
-    ///
-    /// # Safety
-    /// As for `repeat`.
-    pub(super) unsafe fn run(
-        &mut self,
-        call: &Call,
-        begun: Option<Begun>,
-        timeout: Option<Duration>,
-        is_interruptible: bool,
-    ) -> Blocking {
-        if begun.is_none() && self.links.state.outstanding() > 0 {
-            return Blocking::Busy;
-        }
-        // SAFETY: `run`'s caller keeps the memory valid until the call has ended.
-        self.catching_panics(|engine| unsafe { engine.run_in_full(call, begun, timeout, is_interruptible) })
-            .unwrap_or_else(|| Blocking::Ended(self.failure.clone().map_or(Ok(()), Err)))
-    }
-
-    /// Checks, plans and runs a call.
-    ///
-    /// # Safety
-    /// As for `run`. No other call is in flight.
-    unsafe fn run_in_full(
-        &mut self,
-        call: &Call,
-        begun: Option<Begun>,
-        timeout: Option<Duration>,
-        is_interruptible: bool,
-    ) -> Blocking {
-        let state = &self.links.state;
-        let sequence = state.recorder.collectives.entered() + u64::from(begun.is_none());
-        let checked = Call { timeout: call.timeout.or(timeout), ..call.clone() }
-            .check(state.rank, state.topology.size());
-        // SAFETY: the memory stays valid until the call has ended, whether here or through its completion.
-        unsafe {
-            match (&checked, begun) {
-                (Ok(checked), Some((entry, sent))) => {
-                    self.start(checked, entry, None);
-                    self.runner.skip_sends(sent, &mut self.links);
-                }
-                (checked, _) => self.begin(checked.as_ref().ok(), None),
-            }
-        }
-        let checked = match checked {
-            Ok(checked) => checked,
-            Err(error) => return Blocking::Ended(Err(error)),
-        };
-        self.drive(
-            |engine| engine.running.as_ref().is_none_or(|running| running.completion.is_some()),
-            is_interruptible,
-        );
-        if let Some(Running { completion: completion @ None, .. }) = &mut self.running {
-            return Blocking::Paused(Arc::clone(completion.insert(self.links.state.new_completion())));
-        } else if let Some(error) =
-            self.failure.as_ref().filter(|_| self.links.state.recorder.completed() < sequence)
-        {
-            return Blocking::Ended(Err(error.clone()));
-        }
-        if let Some((key, (schedule, kernel))) =
-            CacheKey::of(call).filter(|_| begun.is_none()).zip(self.runner.whole_schedule(&checked.request))
-        {
-            self.plan_cache.insert(key, &checked, schedule, kernel, &self.links);
-        }
-        Blocking::Ended(Ok(()))
-    }
-
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.running.is_none() && self.queue.is_empty() && self.matcher.posted.is_empty()
     }
 
+    /// Returns the call's entry if it is now running.
+    ///
     /// # Safety
     /// The call's memory stays valid until it ends or the engine fails.
     #[inline]
-    unsafe fn begin(&mut self, call: Option<&Checked>, completion: Option<Arc<Completion>>) {
+    unsafe fn begin(&mut self, call: Option<&Checked>, completion: Option<Arc<Completion>>) -> Option<Entry> {
         if self.failure.is_some() {
-            return self.report(completion);
+            self.report(completion);
+            return None;
         }
         let recorder = &self.links.state.recorder;
         let entry = recorder.collectives.enter(call.map_or(Signature::REFUSED, |call| call.signature));
         let Some(call) = call else {
             self.mark_ended(entry.sequence, ticks(), false);
-            return self.report(completion);
+            self.report(completion);
+            return None;
         };
         // SAFETY: `begin`'s caller keeps the memory valid until the call ends or the engine fails.
-        unsafe { self.start(call, entry, completion) };
+        unsafe { self.start(call, entry, completion) }
     }
 
     /// # Safety
     /// As for `begin`.
-    unsafe fn start(&mut self, call: &Checked, entry: Entry, completion: Option<Arc<Completion>>) {
+    unsafe fn start(
+        &mut self,
+        call: &Checked,
+        entry: Entry,
+        completion: Option<Arc<Completion>>,
+    ) -> Option<Entry> {
         let timer = Timer::new(call.timeout);
         self.running = Some(Running {
             completion,
@@ -274,9 +188,8 @@ impl Engine {
         });
         self.backoff.reset();
         // SAFETY: `start`'s caller keeps the memory valid until the call ends or the engine fails.
-        if let Err(error) = unsafe { self.runner.begin(call, entry, &self.links) } {
-            self.fail(error);
-        }
+        let begun = unsafe { self.runner.begin(call, entry, &self.links) };
+        begun.map(|()| entry).map_err(|error| self.fail(error)).ok()
     }
 
     #[inline]

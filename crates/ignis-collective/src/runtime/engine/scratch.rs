@@ -9,6 +9,7 @@ use ignis_os::shared::SharedRegion;
 
 use crate::Error;
 use crate::runtime::State;
+use crate::transport::LEAST_MAPPED;
 
 /// Scratch memory only grows, and the plans bound how far.
 pub enum Scratch {
@@ -32,7 +33,10 @@ impl Scratch {
             Self::Shared(region) => region.mapping().size(),
         };
         if held < bytes {
-            let bytes = bytes.next_power_of_two().max(64 << 10);
+            // Shared memory takes a descriptor, which a communicator that makes only small calls does without.
+            let is_small = bytes <= LEAST_MAPPED / 2;
+            let bytes = if is_small { LEAST_MAPPED / 2 } else { bytes.next_power_of_two().max(64 << 10) };
+            let shared = shared && !is_small;
             *self = Self::default();
             *self = match shared.then(|| SharedRegion::new(bytes).ok()).flatten() {
                 Some(region) => Self::Shared(region),

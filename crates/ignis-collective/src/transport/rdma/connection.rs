@@ -58,7 +58,13 @@ impl Connection for RdmaConnection {
     fn open(self: Arc<Self>, spec: LinkSpec) -> Opening {
         let mut openings = [0, 1 << LINK_ID_BITS].map(|flag| {
             let (topology, waker) = (Arc::clone(&spec.topology), spec.waker.clone());
-            let spec = LinkSpec { id: spec.id | flag, peer_id: spec.peer_id | flag, topology, waker };
+            let spec = LinkSpec {
+                id: spec.id | flag,
+                peer_id: spec.peer_id | flag,
+                peer_node: None,
+                topology,
+                waker,
+            };
             Arc::clone(&self.stream).open(spec)
         });
         Box::new(move || {

@@ -39,13 +39,14 @@ pub use self::card::{CardTraffic, traffic};
 pub(crate) use self::gpu::{RdmaPeer, ReadableGpuMemory, RemoteRead};
 pub(crate) use self::one_sided::OneSided;
 use self::options::Options;
-use self::pairing::History;
+use self::pairing::{History, Listed};
 pub use self::survey::CardReport;
 pub(crate) use self::survey::report;
 use super::tcp::Tcp;
-use super::{Connected, OpenOptions, Setup, Transport, TransportFactory};
+use super::{Capabilities, Connected, OpenOptions, Setup, Transport, TransportFactory};
 use crate::base::log::log;
 use crate::base::settings::Settings;
+use crate::model::topology::Topology;
 use crate::{Error, ErrorKind, Result};
 
 const NOT_ENCRYPTED: &str = "IGNIS_ENCRYPT is set, and a card would send in the clear";
@@ -62,6 +63,18 @@ struct Rdma {
 impl TransportFactory for Factory {
     fn name(&self) -> &'static str {
         "rdma"
+    }
+
+    /// Each of the rank's own cards counts as 100 Gb/s. The `soft` provider runs on TCP.
+    fn capabilities(&self, _: &Topology, address: &[u8]) -> Capabilities {
+        let listed = postcard::from_bytes::<Vec<Listed>>(address).unwrap_or_default();
+        match listed.iter().filter(|card| card.is_own && card.address.is_some()).count() {
+            0 => Capabilities::TCP,
+            cards => {
+                let per_byte = 1.0 / (12_000.0 * cards as f64);
+                Capabilities { latency: 3.0, per_message: 1.0, per_byte, ..Capabilities::TCP }
+            }
+        }
     }
 
     fn check(&self, settings: &Settings) -> Result<String> {

@@ -172,14 +172,14 @@ impl Connection for ShmConnection {
         Factory.name()
     }
 
-    fn open(self: Arc<Self>, LinkSpec { id, peer_id, topology, waker }: LinkSpec) -> Opening {
+    fn open(self: Arc<Self>, LinkSpec { id, peer_id, topology, peer_node, waker }: LinkSpec) -> Opening {
         let (segment, shortage, regions, handles) = Default::default();
         let inbox = Arc::new(Inbox { waker, segment, shortage, regions, handles });
         lock(&self.inboxes).insert(id, Arc::downgrade(&inbox));
         let (ring_bytes, mut outgoing) = (ring_bytes(&topology), None);
         Box::new(move || {
             if outgoing.is_none() {
-                let (handle, segment) = Segment::create(ring_bytes)?;
+                let (handle, segment) = Segment::create(ring_bytes, peer_node)?;
                 match self.send(peer_id, SEGMENT, 0, &handle) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                     sent => outgoing = Some(sent.map(|()| segment)?),

@@ -14,7 +14,7 @@ mod segment;
 
 use std::sync::Arc;
 
-pub use self::link::{LEAST_CHUNK, ShmLink};
+pub use self::link::{LEAST_CHUNK, LEAST_MAPPED, ShmLink};
 pub(super) use self::ping_pong::PingPongBuffer;
 use super::{Capabilities, Connected, OpenOptions, Setup, Transport, TransportFactory};
 use crate::Result;
@@ -35,13 +35,14 @@ impl TransportFactory for Factory {
         true
     }
 
-    fn capabilities(&self, topology: &Topology) -> Capabilities {
+    fn capabilities(&self, topology: &Topology, _: &[u8]) -> Capabilities {
         let chunk_bytes = chunk_bytes(ring_bytes(topology));
         let prefers_chunks = chunk_bytes >= link::LEAST_PULLED;
         Capabilities {
             latency: 0.3,
-            per_message: 0.05,
+            per_message: 0.13,
             per_byte: 1.0 / 12_000.0,
+            across_caches: 2.0,
             chunk_bytes,
             prefers_chunks,
         }

@@ -47,8 +47,10 @@ fn segment_bytes(ring_bytes: usize) -> usize {
 }
 
 impl Segment {
-    pub fn create(ring_bytes: usize) -> io::Result<(Handle, Self)> {
+    /// The memory lies on the reader's node, if that is given. A load waits for far memory, and a store does not.
+    pub fn create(ring_bytes: usize, reader_node: Option<u32>) -> io::Result<(Handle, Self)> {
         let (handle, mapping) = segment::create_sparse(segment_bytes(ring_bytes))?;
+        reader_node.into_iter().for_each(|node| mapping.prefer_node(node));
         let this = Self { mapping, ring_bytes };
         this.commit_ring(FIRST_RING_BYTES)?;
         this.commit_ping_pong(chunk_bytes(FIRST_RING_BYTES))?;

@@ -4,6 +4,7 @@
 
 use crate::Received;
 use crate::model::element::ElementType;
+use crate::model::message::{Fit, Message};
 use crate::transport::Header;
 
 /// The largest message that is sent before its receive is posted.
@@ -18,6 +19,19 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// Whether a receive that matches the message can take it. A probe takes none.
+    #[inline]
+    pub fn fits(self, &Message { element, region, fit, .. }: &Message) -> bool {
+        let has_type = element == self.element;
+        match fit {
+            Fit::Exact => has_type && self.bytes == region.bytes,
+            Fit::UpTo => has_type && self.bytes <= region.bytes,
+            Fit::UpToBytes => self.bytes <= region.bytes,
+            Fit::Allocated { .. } => has_type && self.bytes.is_multiple_of(element.size()),
+            Fit::Probe | Fit::TryProbe => false,
+        }
+    }
+
     /// What a call that counts in elements of `element` reports.
     pub fn received(self, source: usize, element: ElementType) -> Received {
         Received { source, tag: self.tag, count: self.bytes / element.size(), bytes: self.bytes }

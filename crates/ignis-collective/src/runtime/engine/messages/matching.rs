@@ -149,23 +149,15 @@ impl Matcher {
     #[inline]
     fn commit(&mut self, id: u64, peer: usize, envelope: Envelope, rank: usize) -> Result<bool> {
         let posted = self.call(id);
-        let Message { element, region, fit, .. } = posted.message;
+        let Message { element, fit, .. } = posted.message;
         if !posted.completion.commit() {
             self.end(id, |_| Err(cancelled()));
             return Ok(false);
         }
-        let has_type = element == envelope.element;
-        let fits = match fit {
-            Fit::Exact => has_type && envelope.bytes == region.bytes,
-            Fit::UpTo => has_type && envelope.bytes <= region.bytes,
-            Fit::UpToBytes => envelope.bytes <= region.bytes,
-            Fit::Allocated { .. } => has_type && envelope.bytes.is_multiple_of(element.size()),
-            Fit::Probe | Fit::TryProbe => {
-                self.end(id, |_| Ok(envelope.received(peer, envelope.element)));
-                return Ok(false);
-            }
-        };
-        if !fits {
+        if matches!(fit, Fit::Probe | Fit::TryProbe) {
+            self.end(id, |_| Ok(envelope.received(peer, envelope.element)));
+            return Ok(false);
+        } else if !envelope.fits(&posted.message) {
             let error = misfit(&posted.message, envelope, peer, rank);
             if matches!(fit, Fit::Exact | Fit::UpToBytes) {
                 return Err(error);

@@ -10,6 +10,7 @@ mod frame;
 mod index;
 mod matching;
 mod reading;
+mod short;
 mod window;
 mod writing;
 

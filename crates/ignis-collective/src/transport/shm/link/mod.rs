@@ -45,7 +45,7 @@ const KIND_BITS: u32 = 2;
 
 const INLINE_BYTES: usize = 32;
 /// A zero-copy payload costs an acknowledgement. Below these sizes, copying twice costs less.
-const LEAST_MAPPED: usize = 16 << 10;
+pub const LEAST_MAPPED: usize = 16 << 10;
 pub const LEAST_PULLED: usize = 32 << 10;
 /// A pipeline is cut no finer than this.
 pub const LEAST_CHUNK: usize = 8 << 10;
@@ -291,7 +291,9 @@ impl Link for ShmLink {
             self.send_reply(header, payload.len(), buffer, cursor);
         } else if payload.len() <= INLINE_BYTES {
             self.send_inline(header, payload, cursor);
-        } else if payload.len() < LEAST_MAPPED || zero_copy == ZeroCopy::Never {
+        } else if payload.len() < LEAST_MAPPED && zero_copy != ZeroCopy::Shared
+            || zero_copy == ZeroCopy::Never
+        {
             self.send_chunk(header, payload, zero_copy, cursor);
         } else {
             self.send_large(header, payload, zero_copy, cursor);

@@ -22,10 +22,9 @@ impl ShmLink {
     /// Returns false if there is no room, if another message is unfinished, or if the payload is better read in place.
     ///
     /// # Safety
-    /// `payload` is valid for `bytes`, which is at most a chunk.
+    /// `payload` is valid for `bytes`.
     #[inline]
     pub unsafe fn send_short(&mut self, header: &Header, payload: *const u8, bytes: usize) -> bool {
-        debug_assert!(bytes <= super::chunk_bytes(self.outgoing.ring_bytes()));
         if self.is_sending || bytes >= LEAST_MAPPED && SharedRegion::containing(payload, bytes).is_some() {
             return false;
         }
@@ -67,6 +66,13 @@ impl ShmLink {
     #[inline]
     pub fn has_frame(&self) -> bool {
         self.reader.label(&self.incoming.control().ring).is_some()
+    }
+
+    /// The header in the next frame, unless a message is being read. It stays until `take_short`.
+    #[inline]
+    pub fn next_header(&self) -> Option<Header> {
+        let frame = self.reader.peek(&self.incoming.control().ring).filter(|_| self.left == 0)?;
+        Some(std::array::from_fn(|index| frame.words[index]))
     }
 
     /// The payload of the next frame, if that is the whole of the expected message. It stays until `take_short`.

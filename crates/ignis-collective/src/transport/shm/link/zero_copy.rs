@@ -35,7 +35,7 @@ impl ShmLink {
         let ring_bytes = self.outgoing.ring_bytes();
         // Two copies through the ring are faster than the kernel's one, which pins every page, unless the ring is small.
         let gains = match zero_copy {
-            ZeroCopy::Never | ZeroCopy::Mapped => false,
+            ZeroCopy::Never | ZeroCopy::Mapped | ZeroCopy::Shared => false,
             ZeroCopy::Any | ZeroCopy::Pipelined => {
                 chunk_bytes(ring_bytes) < LEAST_PULLED && payload.len() > 2 * ring_bytes
             }

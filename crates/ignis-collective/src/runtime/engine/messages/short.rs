@@ -1,0 +1,74 @@
+//! The fast path: a send or a receive of one frame over shared memory, which ends at once and is never posted.
+
+use super::frame::{Envelope, Frame, LARGEST_EAGER};
+use super::window::weight;
+use super::{LANE, Links, Matcher};
+use crate::Received;
+use crate::model::message::{Fit, Message};
+use crate::runtime::engine::Patience;
+use crate::transport::Direction;
+
+impl Matcher {
+    /// Returns whether the message is sent. The caller then wakes its receiver.
+    ///
+    /// # Safety
+    /// The send has been checked, and its memory is valid.
+    #[inline]
+    pub unsafe fn send_short(&mut self, send: &Message, links: &mut Links) -> bool {
+        let (Some(peer), Some(tag), region) = (send.peer(), send.tag(), send.region) else { return false };
+        let Some(Some(state)) = self.peers.get_mut(peer) else { return false };
+        let envelope = Envelope { element: send.element, tag, bytes: region.bytes };
+        if region.bytes > LARGEST_EAGER || !state.outbox.is_empty() || !state.window.take(envelope) {
+            return false;
+        }
+        let id = links.state.recorder.messages.entered() + 1;
+        let header = Frame::Eager(envelope, id).pack();
+        // SAFETY: the send's memory is valid.
+        let sent = links
+            .shared(LANE, peer)
+            .and_then(|link| unsafe { link.send_short(&header, region.start, region.bytes).then_some(link) });
+        let Some(link) = sent else {
+            state.window.credit(weight(region.bytes));
+            return false;
+        };
+        link.prepare_to_send(region.bytes, false);
+        links.state.recorder.messages.enter(send.signature());
+        links.state.traffic[peer].count(Direction::Send, region.bytes);
+        state.note_movement(Some(id));
+        true
+    }
+
+    /// Takes the peer's next frame if it comes soon, and is the whole of a message that fits. Also returns whether the
+    /// peer may need waking.
+    ///
+    /// # Safety
+    /// The receive has been checked, its memory is valid and unshared, and no call is posted.
+    #[inline]
+    pub unsafe fn receive_short(&mut self, receive: &Message, links: &mut Links) -> Option<(Received, bool)> {
+        let (peer, region) = (receive.peer()?, receive.region);
+        let state = self.peers.get_mut(peer)?.as_mut()?;
+        let is_long = receive.fit == Fit::Exact && region.bytes > LARGEST_EAGER;
+        let has_buffer = matches!(receive.fit, Fit::Exact | Fit::UpTo | Fit::UpToBytes);
+        // A message that has come already may be the one to take.
+        if is_long || !has_buffer || receive.element.is_rust_bool() || !self.arrivals.is_empty() {
+            return None;
+        }
+        let link = links.await_frame(LANE, peer, Patience::Blocking)?;
+        let header = link.next_header()?;
+        let Frame::Eager(envelope, _) = Frame::unpack(header)? else { return None };
+        if receive.tag().is_some_and(|tag| tag != envelope.tag) || !envelope.fits(receive) {
+            return None;
+        }
+        let payload = link.peek_short(&header, envelope.bytes)?;
+        if envelope.bytes > 0 {
+            // SAFETY: the message fits the receive's memory, and lies in the link until it is taken.
+            unsafe { region.start.copy_from_nonoverlapping(payload, envelope.bytes) };
+        }
+        let tells = link.take_short(envelope.bytes, false);
+        state.closing = None;
+        links.state.recorder.messages.enter(receive.signature());
+        links.state.traffic[peer].count(Direction::Receive, envelope.bytes);
+        self.release(peer, weight(envelope.bytes), links);
+        Some((envelope.received(peer, receive.element), tells))
+    }
+}
