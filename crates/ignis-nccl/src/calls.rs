@@ -104,25 +104,41 @@ type Buffer = (*const u8, usize, c_int);
 
 /// # Safety
 /// The buffer and the stream are valid for [`submit`].
+#[inline(always)]
 pub unsafe fn message(sends: bool, buffer: Buffer, peer: c_int, comm: Handle, stream: Stream) -> Result<()> {
-    let comm = comm.get().inspect_err(group::fail)?;
     let describe = || {
-        let (communicator, data_type) = (comm.ready()?, abi::data_type(buffer.2)?.into());
+        let data_type = abi::data_type(buffer.2)?.into();
         let (region, peer) = (region(buffer.0, buffer.1, 1, data_type)?, abi::natural("peer", peer)?);
         let route = if sends { Route::To(peer) } else { Route::From(Source::Rank(peer)) };
-        Ok((communicator, Message::new(route, 0, data_type, region)))
+        Ok(Message::new(route, 0, data_type, region))
     };
-    let (communicator, message) = describe().inspect_err(group::fail)?;
-    if !is_on_host(stream) {
+    match (describe(), is_on_host(stream)) {
+        (Ok(message), true) if group::is_open() && group::defer_message(comm, message) => Ok(()),
         // SAFETY: the buffer and the stream stay valid as long as `submit` needs.
-        unsafe { submit(communicator, Work::message(message), stream) }
-    } else if group::is_open() {
-        group::defer_message(communicator, message, stream)
-    } else {
-        // SAFETY: the buffer is in host memory, which is the call's until this returns.
-        unsafe { communicator.run_message(message, None) }
-            .map(drop)
-            .map_err(|error| communicator.report(error))
+        (message, is_on_host) => unsafe { any_message(message, is_on_host, comm, stream) },
+    }
+}
+
+/// # Safety
+/// The buffer and the stream are valid for [`submit`].
+#[inline(never)]
+unsafe fn any_message(
+    message: Result<Message>,
+    is_on_host: bool,
+    comm: Handle,
+    stream: Stream,
+) -> Result<()> {
+    let comm = comm.get().inspect_err(group::fail)?;
+    let (communicator, message) =
+        comm.ready().and_then(|ready| Ok((ready, message?))).inspect_err(group::fail)?;
+    // SAFETY: the buffer and the stream stay valid as long as `submit` needs, and so until a call on the host returns.
+    unsafe {
+        match is_on_host && !group::is_open() {
+            true => {
+                communicator.run_message(message, None).map(drop).map_err(|error| communicator.report(error))
+            }
+            false => submit(communicator, Work::message(message), stream),
+        }
     }
 }
 

@@ -39,6 +39,11 @@ impl Handle {
     }
 
     #[inline]
+    pub fn is_of(self, comm: &Arc<Comm>) -> bool {
+        self.0 == Arc::as_ptr(comm)
+    }
+
+    #[inline]
     pub fn get(self) -> Result<Arc<Comm>> {
         if self == Self::NULL {
             return Err(invalid("the communicator is null"));

@@ -3,17 +3,17 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use ignis::dynamic::{Communicator, GroupCall, Message, Work, refuse_group, run_group};
+use ignis::dynamic::{GroupCall, Message, Work, refuse_group, run_group};
 use ignis::{Error, Result};
 
-use crate::abi::Stream;
+use crate::comm::{Comm, Handle};
 use crate::creation::{self, Creation};
 use crate::status::{Status, misuse};
 
 #[derive(Default)]
 struct Group {
     /// A group that only exchanges host memory on one communicator has these, and no `calls`.
-    exchanging: Option<Arc<Communicator>>,
+    exchanging: Option<Arc<Comm>>,
     messages: Vec<Message>,
     calls: Vec<GroupCall>,
     creations: Vec<Creation>,
@@ -24,9 +24,10 @@ struct Group {
 impl Group {
     /// The calls, among which the messages take their places.
     fn calls(&mut self) -> &mut Vec<GroupCall> {
-        if let Some(communicator) = self.exchanging.take() {
+        if let Some(communicator) = self.exchanging.take().as_ref().and_then(|comm| comm.communicator().ok())
+        {
             let call = |message| GroupCall {
-                communicator: Arc::clone(&communicator),
+                communicator: Arc::clone(communicator),
                 work: Work::message(message),
                 stream: std::ptr::null_mut(),
             };
@@ -55,20 +56,20 @@ pub fn defer(call: GroupCall) {
     GROUP.with_borrow_mut(|group| group.calls().push(call));
 }
 
-/// As [`defer`], for a send or a receive that is known to be in host memory. It also checks the message.
+/// As [`defer`], for a send or a receive in host memory, if the group has only such calls on `comm`. Returns whether it
+/// has taken the message, which it does only if that is good.
 #[inline]
-pub fn defer_message(communicator: &Arc<Communicator>, message: Message, stream: Stream) -> Result<()> {
+pub fn defer_message(comm: Handle, message: Message) -> bool {
     GROUP.with_borrow_mut(|group| {
-        if group.calls.is_empty()
-            && Arc::ptr_eq(group.exchanging.get_or_insert_with(|| Arc::clone(communicator)), communicator)
-        {
-            group.messages.push(message);
-        } else {
-            let (communicator, work) = (Arc::clone(communicator), Work::message(message));
-            group.calls().push(GroupCall { communicator, work, stream });
+        if group.exchanging.is_none() && group.calls.is_empty() {
+            group.exchanging = comm.get().ok();
         }
-    });
-    communicator.check_message(&message).inspect_err(fail)
+        let exchanging = group.exchanging.as_ref().filter(|exchanging| comm.is_of(exchanging));
+        let is_good =
+            exchanging.is_some_and(|it| it.ready().is_ok_and(|it| it.check_message(&message).is_ok()));
+        group.messages.extend(is_good.then_some(message));
+        is_good
+    })
 }
 
 pub fn defer_creation(creation: Creation) {
@@ -91,16 +92,15 @@ pub unsafe fn end() -> Result<Status> {
         return Ok(Status::Success);
     }
     let exchange = GROUP.with_borrow_mut(|group| {
-        let communicator =
-            group.exchanging.take_if(|_| group.error.is_none() && group.creations.is_empty())?;
-        Some((communicator, std::mem::take(&mut group.messages)))
+        let is_whole = group.error.is_none() && group.creations.is_empty();
+        Some((group.exchanging.take_if(|_| is_whole)?, std::mem::take(&mut group.messages)))
     });
-    if let Some((communicator, mut messages)) = exchange {
+    if let Some((comm, mut messages)) = exchange {
         // SAFETY: the messages are in host memory, which is valid until this returns.
-        let outcome = unsafe { communicator.run_messages(&messages, None, |_, _| ()) };
+        let outcome = unsafe { comm.communicator()?.run_messages(&messages, None, &mut |_, _| ()) };
         messages.clear();
         GROUP.with_borrow_mut(|group| group.messages = messages);
-        return outcome.map(Status::from).map_err(|error| communicator.report(error));
+        return outcome.map(Status::from).map_err(|error| comm.report(error));
     }
     let mut group = GROUP.take();
     let (calls, Group { creations, error, .. }) = (std::mem::take(group.calls()), group);

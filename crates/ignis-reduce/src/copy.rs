@@ -7,12 +7,11 @@ use crate::kernel::LINE;
 
 /// Below this many bytes, the fence that follows non-temporal stores costs more than they save.
 const WORTH_STREAMING: usize = 4 << 10;
-/// From this size on, the source is seldom in the core's cache, and `memcpy` stalls at every page.
-const WORTH_PREFETCHING: usize = 64 << 10;
 /// How far ahead to prefetch. Processors do not prefetch past the end of a page by themselves.
 const AHEAD: usize = 4 << 10;
 
-/// Copies bytes, past the cache if `streamed`.
+/// Copies bytes, past the cache if `streamed`. Otherwise it is `memcpy`, whose string instructions overwrite whole lines
+/// without first fetching them from another core.
 ///
 /// # Safety
 /// `from` is readable and `into` is writable for `bytes` bytes, and the two do not overlap.
@@ -20,10 +19,10 @@ const AHEAD: usize = 4 << 10;
 pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool) {
     // SAFETY: both ranges are valid and disjoint, and the processor has its best instruction set.
     unsafe {
-        if bytes < if streamed { WORTH_STREAMING } else { WORTH_PREFETCHING } {
+        if !streamed || bytes < WORTH_STREAMING {
             copy_nonoverlapping(from, into, bytes);
         } else {
-            InstructionSet::best().copier(streamed)(from, into, bytes);
+            InstructionSet::best().streamer()(from, into, bytes);
         }
     }
 }
@@ -32,11 +31,7 @@ pub unsafe fn copy(from: *const u8, into: *mut u8, bytes: usize, streamed: bool)
 /// Both ranges are valid and disjoint, `bytes` is at least a line, and the processor has `I`.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub(crate) unsafe fn copy_by_lines<I: Instructions, const STREAMS: bool>(
-    from: *const u8,
-    into: *mut u8,
-    bytes: usize,
-) {
+pub(crate) unsafe fn stream_by_lines<I: Instructions>(from: *const u8, into: *mut u8, bytes: usize) {
     let mut at = into.addr().wrapping_neg() % LINE;
     // SAFETY: both ranges are valid for `0..bytes`, which the steps cover, and whole lines are aligned.
     unsafe {
@@ -50,18 +45,12 @@ pub(crate) unsafe fn copy_by_lines<I: Instructions, const STREAMS: bool>(
                 into.add(at).cast::<[f32; LINE / 4]>(),
                 from.add(at).cast::<[f32; LINE / 4]>().read_unaligned(),
             );
-            if STREAMS {
-                I::stream(to, line)
-            } else {
-                to.write(line)
-            }
+            I::stream(to, line);
             at += LINE;
         }
         copy_nonoverlapping(from.add(at), into.add(at), bytes - at);
     }
-    if STREAMS {
-        finish_streaming();
-    }
+    finish_streaming();
 }
 
 #[cfg(test)]
@@ -72,12 +61,12 @@ mod tests {
     fn every_loop_copies_exactly_its_range_at_any_alignment() {
         let source: Vec<u8> = (0..WORTH_STREAMING + 3 * LINE).map(|index| (index % 251) as u8).collect();
         for set in InstructionSet::ALL.iter().filter(|set| set.is_available()) {
-            for (offset, streamed) in (0..LINE).flat_map(|offset| [(offset, false), (offset, true)]) {
+            for offset in 0..LINE {
                 let (from, bytes) = (offset * 7 % LINE, WORTH_STREAMING + offset * 3 % LINE);
                 let (mut got, mut expected) = (vec![255; source.len()], vec![255; source.len()]);
                 expected[offset..][..bytes].copy_from_slice(&source[from..][..bytes]);
                 // SAFETY: both ranges lie inside their vectors.
-                unsafe { set.copier(streamed)(source[from..].as_ptr(), got[offset..].as_mut_ptr(), bytes) };
+                unsafe { set.streamer()(source[from..].as_ptr(), got[offset..].as_mut_ptr(), bytes) };
                 assert!(got == expected, "{set}, {bytes} bytes from {from} to {offset}");
             }
         }

@@ -83,17 +83,13 @@ impl InstructionSet {
         float_mode::with_default(|| unsafe { std::hint::black_box(function)(work) });
     }
 
-    /// The loop for long copies.
-    pub(crate) fn copier(self, streamed: bool) -> unsafe fn(*const u8, *mut u8, usize) {
-        match (self, streamed) {
+    /// The loop for copies that bypass the cache.
+    pub(crate) fn streamer(self) -> unsafe fn(*const u8, *mut u8, usize) {
+        match self {
             #[cfg(target_arch = "x86_64")]
-            (Self::Avx2, false) => x86::copy_avx2::<false>,
+            Self::Avx2 => x86::copy_avx2,
             #[cfg(target_arch = "x86_64")]
-            (Self::Avx2, true) => x86::copy_avx2::<true>,
-            #[cfg(target_arch = "x86_64")]
-            (Self::Avx512, false) => x86::copy_avx512::<false>,
-            #[cfg(target_arch = "x86_64")]
-            (Self::Avx512, true) => x86::copy_avx512::<true>,
+            Self::Avx512 => x86::copy_avx512,
             _ => std::ptr::copy_nonoverlapping,
         }
     }
@@ -181,7 +177,7 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::*;
-    use crate::copy::copy_by_lines;
+    use crate::copy::stream_by_lines;
 
     macro_rules! instruction_set {
         ($name:ident, $fold:ident, $copy:ident, $run:ident, $features:literal, $halves:ty, $singles:ty, $widen:ident, $narrow:ident, $stream:ident) => {
@@ -198,9 +194,9 @@ mod x86 {
             /// # Safety
             /// The ranges are valid, disjoint and at least a line long, and the processor has these features.
             #[target_feature(enable = $features)]
-            pub unsafe fn $copy<const STREAMS: bool>(from: *const u8, into: *mut u8, bytes: usize) {
+            pub unsafe fn $copy(from: *const u8, into: *mut u8, bytes: usize) {
                 // SAFETY: the caller passes valid, disjoint ranges, on a processor that has these features.
-                unsafe { copy_by_lines::<$name, STREAMS>(from, into, bytes) }
+                unsafe { stream_by_lines::<$name>(from, into, bytes) }
             }
 
             /// # Safety

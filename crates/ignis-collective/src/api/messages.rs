@@ -172,7 +172,7 @@ impl<'a> Group<'a> {
     /// Runs them all, and returns what each receive took. One bad argument refuses the whole group.
     pub fn run(self) -> Result<Vec<Received>> {
         let mut all = Vec::new();
-        let note = |message: &Message, received| all.extend((!message.is_send()).then_some(received));
+        let note = &mut |message: &Message, received| all.extend((!message.is_send()).then_some(received));
         // SAFETY: the buffers are borrowed until every message has ended.
         unsafe { self.communicator.inner.run_messages(&self.messages, None, note) }.map(|()| all)
     }

@@ -76,7 +76,7 @@ impl Communicator {
                 }
                 Work::Collective(call) => self.run_on_host(&call),
                 Work::Messages(messages) => {
-                    self.run_messages(&messages, None, |_, _| ()).map_err(|error| self.report(error))
+                    self.run_messages(&messages, None, &mut |_, _| ()).map_err(|error| self.report(error))
                 }
                 work => {
                     self.count_on_host(true);

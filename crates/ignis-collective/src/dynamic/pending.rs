@@ -169,19 +169,22 @@ impl Communicator {
     ///
     /// # Safety
     /// Their memory is valid. Nothing else writes what is sent, or uses what is received into, until this returns.
-    #[inline]
     pub unsafe fn run_messages(
         &self,
         messages: &[Message],
         interrupted: Interrupted<'_>,
-        mut each: impl FnMut(&Message, Received),
+        each: &mut dyn FnMut(&Message, Received),
     ) -> Result<()> {
-        let mut ended: SmallVec<[_; 2]> = smallvec![None; messages.len()];
+        let (mut few, mut many) = ([None; 2], Vec::new());
+        let ended = few.get_mut(..messages.len()).unwrap_or_else(|| {
+            many.resize(messages.len(), None);
+            &mut many
+        });
         // SAFETY: the caller leaves the memory to the messages, and all have ended before this returns.
         unsafe {
-            self.executor().exchange(messages, true, &mut ended)?;
+            self.executor().exchange(messages, true, ended)?;
             if ended.iter().any(Option::is_none) {
-                let calls = self.queue_the_rest(messages, &ended)?;
+                let calls = self.queue_the_rest(messages, ended)?;
                 let waits = ended.iter_mut().filter(|it| it.is_none()).zip(calls);
                 let outcomes = waits.map(|(ended, call)| call.wait(interrupted).map(|it| *ended = Some(it)));
                 outcomes.fold(Ok(()), Result::and)?;
@@ -199,7 +202,7 @@ impl Communicator {
     pub unsafe fn run_message(&self, message: Message, interrupted: Interrupted<'_>) -> Result<Received> {
         let mut outcome = Received::nothing(self.host.rank());
         // SAFETY: the caller leaves the memory to the message until this returns.
-        unsafe { self.run_messages(&[message], interrupted, |_, received| outcome = received) }
+        unsafe { self.run_messages(&[message], interrupted, &mut |_, received| outcome = received) }
             .map(|()| outcome)
     }
 
@@ -207,6 +210,7 @@ impl Communicator {
     ///
     /// # Safety
     /// As for `queue`.
+    #[inline(never)]
     unsafe fn queue_the_rest(
         &self,
         messages: &[Message],

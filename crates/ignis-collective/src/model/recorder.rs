@@ -64,7 +64,7 @@ impl Calls {
         self.entered.load(Acquire)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn enter(&self, signature: Signature) -> Entry {
         let previous = self.entered.load(Relaxed);
         let history = signature.extend(self.slot(previous).history.load(Relaxed) as u32);

@@ -84,6 +84,16 @@ impl EngineGuard<'_> {
             self.executor.hand_back();
         }
     }
+
+    /// As dropping it, but with the usual case inlined.
+    #[inline(always)]
+    fn release(self) {
+        if self.callbacks.is_empty() {
+            // SAFETY: the guard is never used or dropped afterwards.
+            unsafe { ManuallyDrop::new(self).unlock() };
+            log::flush();
+        }
+    }
 }
 
 impl Drop for EngineGuard<'_> {
@@ -188,19 +198,15 @@ impl Executor {
     pub unsafe fn run(self: &Arc<Self>, call: &Call, interrupted: Interrupted<'_>) -> Result<()> {
         self.state.check_process()?;
         // SAFETY: the call's memory stays valid until this returns, which is after the call has ended either way.
-        // A guard that is unlocked here is never used or dropped.
         unsafe {
             let Some(mut engine) = self.try_engine() else {
                 return self.run_in_full(None, call, None, interrupted);
             };
             match engine.repeat(call, Patience::Blocking) {
-                Ok(()) if engine.callbacks.is_empty() => {
-                    // This is what dropping the guard would do, less what would keep it from being inlined.
-                    ManuallyDrop::new(engine).unlock();
-                    log::flush();
+                Ok(()) => {
+                    engine.release();
                     Ok(())
                 }
-                Ok(()) => Ok(()),
                 Err(begun) => self.run_in_full(Some(engine), call, begun, interrupted),
             }
         }
@@ -251,10 +257,12 @@ impl Executor {
         self.state.check_process()?;
         // SAFETY: the call's memory stays valid until it has ended, here or through its handle.
         let begin = |mut engine: EngineGuard<'_>| unsafe {
-            match engine.repeat(call, Patience::Starting) {
+            let launched = match engine.repeat(call, Patience::Starting) {
                 Ok(()) => Launched::Ended(Ok(())),
                 Err(begun) => engine.launch(call, begun, self.timeout()),
-            }
+            };
+            engine.release();
+            launched
         };
         match self.try_engine().map_or(Launched::Busy, begin) {
             Launched::Ended(outcome) => outcome.map(|()| None),
@@ -286,6 +294,7 @@ impl Executor {
             let patience = if waits { Patience::Blocking } else { Patience::Starting };
             // SAFETY: the messages have been checked, and their memory is left to them meanwhile.
             unsafe { engine.exchange(messages, patience, ended) };
+            engine.release();
         }
         Ok(())
     }

@@ -32,7 +32,7 @@ impl Engine {
     ///
     /// # Safety
     /// The call's memory is valid, and its output unshared, until the call has ended.
-    #[inline]
+    #[inline(always)]
     pub(in crate::runtime) unsafe fn repeat(
         &mut self,
         call: &Call,
@@ -187,7 +187,8 @@ impl Engine {
             let mut wakes = false;
             for (message, ended) in messages.iter().zip(&mut *ended).filter(|it| it.0.is_send()) {
                 // SAFETY: the send's memory is valid.
-                has_sent_all = has_sent_all && unsafe { matcher.send_short(message, links) };
+                has_sent_all =
+                    has_sent_all && unsafe { matcher.send_short(message, messages.len() > 1, links) };
                 *ended = has_sent_all.then(|| Received::nothing(links.state.rank));
                 wakes |= has_sent_all;
             }

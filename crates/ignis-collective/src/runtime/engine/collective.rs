@@ -12,7 +12,7 @@ use super::conversion::Converter;
 use super::fast_path::{Position, Starts};
 use super::links::Links;
 use super::plan_cache::Bases;
-use super::scratch::{Scratch, lack_of_memory};
+use super::scratch::{Scratch, lack_of_memory, outgrows_cache};
 use crate::algorithm::{Area, Operand, Plan, Receive, Round, Schedule, Span};
 use crate::base::log::log_later;
 use crate::model::call::{Checked, Region};
@@ -60,8 +60,7 @@ impl Planned {
         let plan = state.planner.choose(&request);
         log_later!(TRACE, "{} runs as {plan:?}", call.signature);
         // Streaming stores save fetching the output, but in place its cache lines have just been read anyway.
-        let footprint = (call.input.bytes + call.output.bytes).saturating_mul(state.topology.largest_domain);
-        let streams = !request.in_place && footprint > ignis_os::cpu::caches().shared;
+        let streams = !request.in_place && outgrows_cache(call.input.bytes + call.output.bytes, state);
         let kernel = request.kernel();
         Self { request, plan, kernel, streams, fragment: usize::MAX }
     }

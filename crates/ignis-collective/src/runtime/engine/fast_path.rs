@@ -57,11 +57,17 @@ struct Step {
     count: Option<usize>,
 }
 
+#[derive(Default)]
 struct Round {
-    sends: Range<usize>,
-    arrivals: Range<usize>,
-    own: Range<usize>,
-    steps: Range<usize>,
+    /// The index in the schedule of the first of `sends`.
+    first_send: usize,
+    sends: Vec<(usize, Part)>,
+    /// From and to this rank's own memory. They need no peer, and making one twice does no harm.
+    copies: Vec<[Part; 2]>,
+    /// Operands that lie in this rank's memory.
+    own: Vec<(usize, Part)>,
+    arrivals: Vec<Arrival>,
+    steps: Vec<Step>,
 }
 
 /// A schedule in bytes, for any call with one cache key.
@@ -69,11 +75,8 @@ pub struct ShortPlan {
     pub signature: Signature,
     kernel: Kernel,
     rounds: Vec<Round>,
-    sends: Vec<(usize, Part)>,
-    arrivals: Vec<Arrival>,
-    /// Operands that lie in this rank's memory.
-    own: Vec<(usize, Part)>,
-    steps: Vec<Step>,
+    has_sends: bool,
+    has_arrivals: bool,
     /// Filled in by each call.
     operands: Vec<ignis_reduce::Operand>,
 }
@@ -84,7 +87,7 @@ unsafe impl Send for ShortPlan {}
 /// Whether a call that runs `schedule` as its only fragment can take the fast path.
 pub fn is_short(call: &Checked, schedule: &Schedule, state: &State) -> bool {
     // A link cuts longer messages into pieces, or answers them in place, and that is faster.
-    let is_pipelined = matches!(call.request.collective, Collective::Broadcast | Collective::Scatter);
+    let is_pipelined = call.request.collective == Collective::Broadcast;
     let most = if is_pipelined || schedule.rounds.len() > 1 { LEAST_CHUNK } else { usize::MAX };
     let longest = state.planner.links[0].chunk_bytes.min(most);
     let fits = |span: Span| span.len * element_size(call, span.area) <= longest;
@@ -98,6 +101,16 @@ fn element_size(call: &Checked, area: Area) -> usize {
     if area == Area::Partial { call.request.partial_size() } else { call.request.element_size() }
 }
 
+impl Round {
+    fn clear(&mut self) {
+        self.sends.clear();
+        self.copies.clear();
+        self.own.clear();
+        self.arrivals.clear();
+        self.steps.clear();
+    }
+}
+
 impl ShortPlan {
     /// The schedule has passed [`is_short`]. The plan takes over the memory of `recycled`.
     pub fn new(
@@ -107,24 +120,13 @@ impl ShortPlan {
         kernel: Kernel,
         recycled: Option<Self>,
     ) -> Self {
-        fn emptied<T>(mut items: Vec<T>) -> Vec<T> {
-            items.clear();
-            items
-        }
-        let (rounds, sends, arrivals, own, steps, operands) = recycled.map_or_else(Default::default, |old| {
-            (
-                emptied(old.rounds),
-                emptied(old.sends),
-                emptied(old.arrivals),
-                emptied(old.own),
-                emptied(old.steps),
-                old.operands,
-            )
-        });
-        let mut plan =
-            Self { signature: call.signature, kernel, rounds, sends, arrivals, own, steps, operands };
-        let nothing = ignis_reduce::Operand { start: std::ptr::null(), partial: false };
-        plan.operands.resize(schedule.operands.len(), nothing);
+        let (mut rounds, mut operands) =
+            recycled.map_or_else(Default::default, |old| (old.rounds, old.operands));
+        rounds.resize_with(schedule.rounds.len(), Round::default);
+        operands.resize(
+            schedule.operands.len(),
+            ignis_reduce::Operand { start: std::ptr::null(), partial: false },
+        );
 
         let within = |start: *mut u8, base: *mut u8| start.addr().wrapping_sub(base.addr());
         let offsets = [within(call.input.start, bases[0]), within(call.output.start, bases[1]), 0, 0];
@@ -132,41 +134,46 @@ impl ShortPlan {
             let size = element_size(call, area);
             Part { area, offset: offsets[area as usize].wrapping_add(start * size), bytes: len * size }
         };
-        plan.sends.extend(schedule.sends.iter().map(|send| (send.peer, part(send.from))));
-        for round in &schedule.rounds {
-            let (arrivals, own, steps) = (plan.arrivals.len(), plan.own.len(), plan.steps.len());
-            for receive in &schedule.receives[round.receives.clone()] {
-                let Span { len, .. } = receive.into;
+        for (round, planned) in rounds.iter_mut().zip(&schedule.rounds) {
+            round.clear();
+            round.first_send = planned.sends.start;
+            round.sends.extend(
+                schedule.sends[planned.sends.clone()].iter().map(|send| (send.peer, part(send.from))),
+            );
+            for receive in &schedule.receives[planned.receives.clone()] {
+                let (into, len) = (part(receive.into), receive.into.len);
+                if let (false, Operand::Own(from)) =
+                    (receive.reduces, schedule.operands[receive.operands.start])
+                {
+                    round.copies.extend((len > 0).then(|| [part(from), into]));
+                    continue;
+                }
                 for operand in receive.operands.clone() {
-                    plan.operands[operand].partial = match schedule.operands[operand] {
+                    operands[operand].partial = match schedule.operands[operand] {
                         Operand::Own(span) => {
-                            plan.own.push((operand, part(span)));
+                            round.own.push((operand, part(span)));
                             span.area == Area::Partial
                         }
                         Operand::Peer { rank, partial } => {
                             let bytes =
                                 len * element_size(call, if partial { Area::Partial } else { Area::Input });
-                            plan.arrivals.push(Arrival { peer: rank, bytes, operand });
+                            round.arrivals.push(Arrival { peer: rank, bytes, operand });
                             partial
                         }
                     };
                 }
                 let (operands, count) = (receive.operands.clone(), receive.reduces.then_some(len));
-                plan.steps.extend((len > 0).then(|| Step { into: part(receive.into), operands, count }));
+                round.steps.extend((len > 0).then_some(Step { into, operands, count }));
             }
-            plan.rounds.push(Round {
-                sends: round.sends.clone(),
-                arrivals: arrivals..plan.arrivals.len(),
-                own: own..plan.own.len(),
-                steps: steps..plan.steps.len(),
-            });
         }
-        plan
+        let (has_sends, has_arrivals) =
+            (!schedule.sends.is_empty(), rounds.iter().any(|it| !it.arrivals.is_empty()));
+        Self { signature: call.signature, kernel, rounds, has_sends, has_arrivals, operands }
     }
 
     /// A measure of its memory.
     pub fn weight(&self) -> usize {
-        self.sends.len() + self.operands.len()
+        self.rounds.iter().map(|round| round.sends.len()).sum::<usize>() + self.operands.len()
     }
 
     /// Returns when the call began, in ticks, or else where it gave up.
@@ -184,14 +191,13 @@ impl ShortPlan {
     ) -> Result<u64, Position> {
         let (header, mut began) = (entry.header(), 0);
         for (index, round) in self.rounds.iter().enumerate() {
-            let (sends, arrivals) =
-                (&self.sends[round.sends.clone()], &self.arrivals[round.arrivals.clone()]);
+            let Round { first_send, sends, arrivals, .. } = round;
             for (made, &(peer, part)) in sends.iter().enumerate() {
                 // SAFETY: the part lies in its area.
                 let send =
                     |link: &mut ShmLink| unsafe { link.send_short(&header, part.start(starts), part.bytes) };
                 if !links.shared(LANE, peer).is_some_and(send) {
-                    return Err(Position { round: index, send: round.sends.start + made });
+                    return Err(Position { round: index, send: first_send + made });
                 }
                 links.state.traffic[peer].count(Direction::Send, part.bytes);
             }
@@ -201,26 +207,30 @@ impl ShortPlan {
             }
             for &(peer, part) in sends {
                 if let Some(link) = links.shared(LANE, peer) {
-                    link.prepare_to_send(part.bytes, !self.arrivals.is_empty());
+                    link.prepare_to_send(part.bytes, self.has_arrivals);
                 }
             }
-            for &(operand, part) in &self.own[round.own.clone()] {
+            for &(operand, part) in &round.own {
                 self.operands[operand].start = part.start(starts);
             }
             let receivers = || sends.iter().map(|send| send.0);
 
             // Sleeping peers are usually woken last. With large messages that would delay them too long.
-            if arrivals.first().is_some_and(|arrival| arrival.bytes > LEAST_CHUNK) {
+            if sends.first().is_some_and(|send| send.1.bytes > LEAST_CHUNK) {
                 links.wake_shared(LANE, receivers(), [].into_iter());
+            }
+            for [from, into] in &round.copies {
+                // SAFETY: both parts lie in their areas, and no other step of the round uses the second.
+                unsafe { into.start(starts).copy_from_nonoverlapping(from.start(starts), into.bytes) };
             }
             for arrival in arrivals {
                 self.operands[arrival.operand].start = links
                     .await_frame(LANE, arrival.peer, patience)
                     .and_then(|link| link.peek_short(&header, arrival.bytes))
-                    .ok_or(Position { round: index, send: round.sends.end })?;
+                    .ok_or(Position { round: index, send: first_send + sends.len() })?;
             }
             let ranks = links.state.topology.size() as u32;
-            for step in &self.steps[round.steps.clone()] {
+            for step in &round.steps {
                 let (into, operands) = (step.into.start(starts), &self.operands[step.operands.clone()]);
                 let store = if step.into.area == Area::Partial { Store::Partial } else { Store::Result };
                 // SAFETY: every operand is as long as `into`, and is the same memory or apart from it. The sends are done.
@@ -233,7 +243,7 @@ impl ShortPlan {
             }
             let mut wakes = !sends.is_empty();
             for arrival in arrivals {
-                let take = |link: &mut ShmLink| link.take_short(arrival.bytes, self.sends.is_empty());
+                let take = |link: &mut ShmLink| link.take_short(arrival.bytes, !self.has_sends);
                 wakes |= links.shared(LANE, arrival.peer).is_some_and(take);
                 links.state.traffic[arrival.peer].count(Direction::Receive, arrival.bytes);
             }

@@ -58,34 +58,44 @@ impl CacheKey {
 
 #[derive(Default)]
 pub struct PlanCache {
-    plans: FxHashMap<CacheKey, ShortPlan>,
     /// The oldest first.
-    keys: VecDeque<CacheKey>,
+    plans: VecDeque<(CacheKey, ShortPlan)>,
+    /// Each key's index in `plans`, plus `evicted`.
+    numbers: FxHashMap<CacheKey, usize>,
+    evicted: usize,
+    /// The index of the plan that was used last, which is found without hashing.
+    latest: usize,
     weight: usize,
 }
 
 impl PlanCache {
     #[inline]
     pub fn find(&mut self, key: &CacheKey) -> Option<&mut ShortPlan> {
-        self.plans.get_mut(key)
+        if self.plans.get(self.latest).is_none_or(|latest| latest.0 != *key) {
+            self.latest = self.numbers.get(key)? - self.evicted;
+        }
+        Some(&mut self.plans[self.latest].1)
     }
 
-    /// Keeps the plan that `make` returns, for a key that has none. It is given a plan that had to make room.
+    /// The key's plan, which `make` returns if there is none. That is given a plan that had to make room.
     pub fn insert(
         &mut self,
         key: CacheKey,
         make: impl FnOnce(Option<ShortPlan>) -> ShortPlan,
     ) -> &mut ShortPlan {
-        let mut evicted = None;
-        while self.weight > MOST_WEIGHT {
-            evicted = self.keys.pop_front().and_then(|oldest| self.plans.remove(&oldest));
-            self.weight -= evicted.as_ref().expect("the weight is that of the plans").weight() + OVERHEAD;
+        if self.find(&key).is_none() {
+            let mut recycled = None;
+            while self.weight > MOST_WEIGHT {
+                let (oldest, plan) = self.plans.pop_front().expect("the weight is that of the plans");
+                self.numbers.remove(&oldest);
+                (self.evicted, self.weight) = (self.evicted + 1, self.weight - plan.weight() - OVERHEAD);
+                recycled = Some(plan);
+            }
+            let plan = make(recycled);
+            (self.latest, self.weight) = (self.plans.len(), self.weight + plan.weight() + OVERHEAD);
+            self.numbers.insert(key, self.latest + self.evicted);
+            self.plans.push_back((key, plan));
         }
-        self.plans.entry(key).or_insert_with(|| {
-            let plan = make(evicted);
-            self.weight += plan.weight() + OVERHEAD;
-            self.keys.push_back(key);
-            plan
-        })
+        &mut self.plans[self.latest].1
     }
 }

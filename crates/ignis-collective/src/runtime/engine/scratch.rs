@@ -62,3 +62,10 @@ impl Scratch {
 pub fn lack_of_memory(bytes: usize, purpose: &str, error: io::Error, state: &State) -> Error {
     Error::system(format_args!("allocate {bytes} bytes for {purpose}"), error).on_rank(state.rank)
 }
+
+/// Whether a rank that goes through `bytes` of memory, as its neighbours do too, had better write past the cache.
+pub fn outgrows_cache(bytes: usize, state: &State) -> bool {
+    /// A virtual machine is told of a whole cache, of which other machines use most.
+    const LARGEST_SHARE: usize = 16 << 20;
+    bytes >= (ignis_os::cpu::caches().shared / state.topology.largest_domain).min(LARGEST_SHARE)
+}

@@ -61,10 +61,9 @@ impl Transport for Factory {
 /// The most bytes that a link's ring grows to, in each direction. A communicator's links share a fixed budget.
 fn ring_bytes(topology: &Topology) -> usize {
     const BUDGET: usize = 2 << 20;
-    // A ring that is larger than a core's own cache is refilled without taking cache lines back from its
-    // reader. The budget allows a ring of that size only when a domain has two ranks.
-    let shares = if topology.largest_domain > 2 { topology.largest_domain.next_power_of_two() } else { 1 };
-    (BUDGET / shares).max(segment::FIRST_RING_BYTES)
+    // A ring that is larger than this has left the cache by the time that it is used again.
+    const LARGEST: usize = 512 << 10;
+    (BUDGET / topology.largest_domain.next_power_of_two()).clamp(segment::FIRST_RING_BYTES, LARGEST)
 }
 
 /// The most that one frame carries through a ping-pong buffer or a ring.

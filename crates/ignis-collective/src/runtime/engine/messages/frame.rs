@@ -7,8 +7,10 @@ use crate::model::element::ElementType;
 use crate::model::message::{Fit, Message};
 use crate::transport::Header;
 
-/// The largest message that is sent before its receive is posted.
+/// The largest message that is always sent before its receive is posted.
 pub const LARGEST_EAGER: usize = 32 << 10;
+/// The largest that is sent so if a shared-memory link has a buffer to spare for it.
+pub const LARGEST_SHORT: usize = 128 << 10;
 
 /// What a receive needs to know of a message to match it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,14 +82,14 @@ impl Frame {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unpack([first, second, last]: Header) -> Option<Self> {
         let envelope = || {
             let element = ElementType::from_code(first as u32 >> 2)?;
             Some(Envelope { element, tag: (first >> 32) as u32, bytes: second as usize })
         };
         Some(match (first & 3, second) {
-            (EAGER, bytes) if bytes <= LARGEST_EAGER as u64 => Self::Eager(envelope()?, last),
+            (EAGER, bytes) if bytes <= LARGEST_SHORT as u64 => Self::Eager(envelope()?, last),
             (REQUEST_TO_SEND, _) => Self::RequestToSend(envelope()?, last),
             (OTHER, 0) => Self::ClearToSend(last),
             (OTHER, 1) => Self::Data(last),

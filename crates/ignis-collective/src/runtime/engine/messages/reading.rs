@@ -8,6 +8,7 @@ use super::window::weight;
 use super::{LANE, Links, Matcher};
 use crate::Result;
 use crate::base::error::garbled;
+use crate::runtime::engine::scratch::outgrows_cache;
 use crate::transport::{Direction, LinkSlot};
 
 /// Where a payload goes.
@@ -62,7 +63,8 @@ impl Matcher {
             // SAFETY: the rest of a buffer with room for `total` bytes. A receive's was checked when it matched, and
             // nothing else uses it until the receive finishes. An arrival's is the engine's until it is whole.
             let rest = unsafe { slice::from_raw_parts_mut(start.add(before).cast(), total - before) };
-            incoming.done += links.get(LANE, peer).receive(rest, false);
+            let streams = outgrows_cache(total, &links.state);
+            incoming.done += links.get(LANE, peer).receive(rest, streams);
             links.state.traffic[peer].count(Direction::Receive, incoming.done - before);
         }
         let moved = is_new || incoming.done > before;

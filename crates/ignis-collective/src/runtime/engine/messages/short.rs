@@ -1,12 +1,12 @@
 //! The fast path: a send or a receive of one frame over shared memory, which ends at once and is never posted.
 
-use super::frame::{Envelope, Frame, LARGEST_EAGER};
+use super::frame::{Envelope, Frame, LARGEST_EAGER, LARGEST_SHORT};
 use super::window::weight;
 use super::{LANE, Links, Matcher};
 use crate::Received;
 use crate::model::message::{Fit, Message};
 use crate::runtime::engine::Patience;
-use crate::transport::Direction;
+use crate::transport::{Direction, ShmLink};
 
 impl Matcher {
     /// Returns whether the message is sent. The caller then wakes its receiver.
@@ -14,11 +14,14 @@ impl Matcher {
     /// # Safety
     /// The send has been checked, and its memory is valid.
     #[inline]
-    pub unsafe fn send_short(&mut self, send: &Message, links: &mut Links) -> bool {
+    pub unsafe fn send_short(&mut self, send: &Message, expects_reply: bool, links: &mut Links) -> bool {
         let (Some(peer), Some(tag), region) = (send.peer(), send.tag(), send.region) else { return false };
         let Some(Some(state)) = self.peers.get_mut(peer) else { return false };
         let envelope = Envelope { element: send.element, tag, bytes: region.bytes };
-        if region.bytes > LARGEST_EAGER || !state.outbox.is_empty() || !state.window.take(envelope) {
+        // A longer message must not take the room in the ring on which eager sends rely.
+        let has_buffer = |link: &mut ShmLink| link.holds_buffer() && region.bytes <= LARGEST_SHORT;
+        let fits = region.bytes <= LARGEST_EAGER || links.shared(LANE, peer).is_some_and(has_buffer);
+        if !(fits && state.outbox.is_empty() && state.window.take(envelope)) {
             return false;
         }
         let id = links.state.recorder.messages.entered() + 1;
@@ -31,7 +34,7 @@ impl Matcher {
             state.window.credit(weight(region.bytes));
             return false;
         };
-        link.prepare_to_send(region.bytes, false);
+        link.prepare_to_send(region.bytes, expects_reply);
         links.state.recorder.messages.enter(send.signature());
         links.state.traffic[peer].count(Direction::Send, region.bytes);
         state.note_movement(Some(id));
@@ -47,7 +50,7 @@ impl Matcher {
     pub unsafe fn receive_short(&mut self, receive: &Message, links: &mut Links) -> Option<(Received, bool)> {
         let (peer, region) = (receive.peer()?, receive.region);
         let state = self.peers.get_mut(peer)?.as_mut()?;
-        let is_long = receive.fit == Fit::Exact && region.bytes > LARGEST_EAGER;
+        let is_long = receive.fit == Fit::Exact && region.bytes > LARGEST_SHORT;
         let has_buffer = matches!(receive.fit, Fit::Exact | Fit::UpTo | Fit::UpToBytes);
         // A message that has come already may be the one to take.
         if is_long || !has_buffer || receive.element.is_rust_bool() || !self.arrivals.is_empty() {

@@ -63,6 +63,12 @@ impl ShmLink {
         }
     }
 
+    /// Whether the next chunk will go in a ping-pong buffer, and so take no room in the ring.
+    #[inline]
+    pub fn holds_buffer(&self) -> bool {
+        !self.buffers.is_empty()
+    }
+
     #[inline]
     pub fn has_frame(&self) -> bool {
         self.reader.label(&self.incoming.control().ring).is_some()
