@@ -36,9 +36,7 @@ class Calls(Generic[Result]):
 
     _comm: NativeComm
     _waits: bool
-
-    def _stream(self) -> int:
-        return 0
+    _stream = 0
 
     def _call(
         self,
@@ -52,14 +50,12 @@ class Calls(Generic[Result]):
         counts: Counts | None = None,
         receive_counts: Counts | None = None,
         in_place: bool = True,
-        compress: Compression | None = None,
     ) -> Result:
         uneven = None
         if counts is not None or receive_counts is not None:
             uneven = (() if counts is None else counts, () if receive_counts is None else receive_counts)
-        lossy = None if compress is None else (compress, None)
-        arguments = (which, buffer, out, in_place and out is None, op, root, uneven, None, timeout, lossy)
-        return cast(Result, self._comm.collective(arguments, self._waits, self._stream()))
+        arguments = (which, buffer, out, in_place and out is None, op, root, uneven, None, timeout, None)
+        return cast(Result, self._comm.collective(arguments, self._waits, self._stream))
 
     def _messages(
         self, sends: Iterable[Message], receives: Iterable[Message], timeout: float | None
@@ -69,7 +65,7 @@ class Calls(Generic[Result]):
             every = [_message(True, *each) for each in sends] + [_message(False, *each) for each in receives]
         except (TypeError, ValueError) as error:
             raise refusal("the messages, each of which must be (buffer, peer[, tag])", error) from error
-        return cast(Pending, self._comm.messages(every, timeout, not self._waits, self._stream()))
+        return cast(Pending, self._comm.messages(every, timeout, not self._waits, self._stream))
 
     def all_reduce(
         self,
@@ -85,7 +81,10 @@ class Calls(Generic[Result]):
         With `compress="int8"`, a sum or average of f32, f16 or bf16 in host memory sends one byte for each
         element between hosts. That loses precision, but all ranks still get the same bits.
         """
-        return self._call(ALL_REDUCE, buffer, out, timeout, op=op, compress=compress)
+        # A call of `_call` would take a third of a small all-reduce's time.
+        lossy = None if compress is None else (compress, None)
+        arguments = (ALL_REDUCE, buffer, out, out is None, op, 0, None, None, timeout, lossy)
+        return self._comm.collective(arguments, self._waits, self._stream)  # type: ignore[return-value]
 
     def reduce(
         self,

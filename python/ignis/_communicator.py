@@ -234,7 +234,8 @@ class DeviceCommunicator(_Base):
         #: A live `CUstream`, such as `torch.cuda.current_stream().cuda_stream`. 0 is the default stream.
         self.stream = stream
 
-    def _stream(self) -> int:
+    @property
+    def _stream(self) -> int:  # type: ignore[override]
         return self.stream
 
     @property

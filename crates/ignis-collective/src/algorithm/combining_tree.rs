@@ -33,7 +33,7 @@ impl Algorithm for CombiningTree {
         }
         let hop = |level: &Level, bytes: f64| {
             let link = if level.crosses_caches { model.local.far() } else { model.local };
-            model.oversubscription * link.round(level.parts as f64 - 1.0, bytes) + model.context_switches()
+            link.round(level.parts as f64 - 1.0, bytes) + model.context_switches()
         };
         let concatenates = model.depends_on_order || model.collective == AllGather;
         let carried = |level: &Level| match concatenates {
@@ -53,8 +53,10 @@ impl Algorithm for CombiningTree {
             AllReduce | Reduce => levels.iter().map(|level| level.parts as f64 - 1.0).sum(),
             _ => 0.0,
         };
-        let folding = model.reduction(model.bytes) * operands / (model.ranks - 1.0);
-        Some(Estimate { max_len, time: hop(tops, carried(tops)) + rest + folding })
+        let folding = model.reduction(model.bytes) / model.oversubscription * operands / (model.ranks - 1.0);
+        // Few ranks work at once, and on average each sends and receives one message, as do those that share its processor.
+        let sharing = (model.oversubscription - 1.0) * 2.0 * model.local.work(1.0, result);
+        Some(Estimate { max_len, time: hop(tops, carried(tops)) + rest + folding + sharing })
     }
 
     fn write(&self, view: &RankView, schedule: &mut Schedule) {

@@ -32,7 +32,7 @@ impl Capabilities {
         latency + self.work(messages, bytes)
     }
 
-    fn work(self, messages: f64, bytes: f64) -> f64 {
+    pub(super) fn work(self, messages: f64, bytes: f64) -> f64 {
         messages * (self.per_message + bytes * self.per_byte)
     }
 

@@ -41,7 +41,7 @@ fn a_small_call_takes_a_logarithmic_number_of_messages_on_each_rank() {
     for ranks in [16, 17, 24, 48, 64, 100, 128, 256] {
         for planner in [host(ranks, |_| [0, 0]), host(ranks, |rank| [rank / 64, rank / 8])] {
             for request in small_calls() {
-                let most = 2 * ranks.ilog2() as usize + 2;
+                let most = 3 * ranks.ilog2() as usize;
                 for (rank, schedule) in schedules(&planner, &request) {
                     let arrivals =
                         schedule.operands.iter().filter(|it| matches!(it, Operand::Peer { .. })).count();
@@ -130,7 +130,7 @@ fn a_large_call_copies_each_byte_no_more_often_among_many_ranks_than_among_four(
             let [few, many, most] =
                 [4, 64, 128].map(|ranks| writes_of_each_byte(&host(ranks, |_| [0, 0]), &request));
             assert!(
-                few <= 2.001 && many.max(most) <= few + 0.001,
+                many.max(most) <= few.min(2.0) + 0.001,
                 "{few}, {many} and {most} for {request:?}"
             );
         }

@@ -9,6 +9,7 @@ use super::message::{Attempt, Decision, Failure, GiveUp, Message, Report, View, 
 use super::query::{ProgressQuery, compare};
 use super::stall::{Stall, StallInquiry};
 use super::subgroup::{Subgroup, Subgroups};
+use super::survey::Surveys;
 
 use crate::model::recorder::FlightRecorder;
 use crate::net::SilenceLimits;
@@ -93,6 +94,7 @@ pub struct Membership {
     pub(super) stall: Option<StallInquiry>,
     pub subgroups: Subgroups,
     query: Option<ProgressQuery>,
+    surveys: Surveys,
     agreements: BTreeMap<Attempt, Agreement>,
     /// This rank's shrinks so far. It may still be waiting for the last.
     attempts: Vec<Attempt>,
@@ -119,6 +121,7 @@ impl Membership {
             subgroups: Subgroups::default(),
             stall: None,
             query: None,
+            surveys: Surveys::default(),
             agreements: BTreeMap::new(),
             attempts: Vec::new(),
             is_shrinking: false,
@@ -188,7 +191,8 @@ impl Membership {
             }
             Input::Leave if !self.left => {
                 self.left = true;
-                self.contacts.tell_all(&Message::Goodbye(Report::of(recorder, u64::MAX)));
+                self.contacts
+                    .tell_all(&Message::Goodbye(Report::of(recorder, u64::MAX), self.surveys.verified));
             }
             Input::Leave => {}
             Input::Close => {
@@ -255,7 +259,7 @@ impl Membership {
             contact.is_told = contact.ignores_us;
             return;
         }
-        if !matches!(message, Message::Goodbye(_)) {
+        if !matches!(message, Message::Goodbye(..)) {
             self.contacts.watch(peer);
         }
         let contact = self.contacts.entry(peer);
@@ -270,13 +274,21 @@ impl Membership {
                 self.subgroups.hear(peer, subgroup, step, &mut self.contacts)
             }
             Message::Failed(failure) => self.hear_failure(failure),
-            Message::Query(last) => match &self.failure {
+            Message::Query(last) | Message::Survey(last) => match &self.failure {
                 Some(failure) => self.contacts.send(peer, Message::Failed(failure.clone())),
-                None if self.left => self.contacts.send(peer, Message::Goodbye(Report::of(recorder, last))),
+                None if self.left => self
+                    .contacts
+                    .send(peer, Message::Goodbye(Report::of(recorder, last), self.surveys.verified)),
+                None if message == Message::Survey(last) => _ = self.surveys.want(last, Some(peer), now),
                 None => self.contacts.send(peer, Message::Report(Report::of(recorder, last))),
             },
+            Message::Covered(sequence, coverage, report) => {
+                self.compare_report(peer, &report, recorder);
+                self.surveys.hear(peer, sequence, coverage);
+            }
             Message::Report(report) => self.compare_report(peer, &report, recorder),
-            Message::Goodbye(report) => {
+            Message::Goodbye(report, verified) => {
+                self.surveys.verified = self.surveys.verified.max(verified);
                 if contact.left_after.replace(report.completed).is_none() {
                     contact.since = now;
                 }
@@ -353,7 +365,11 @@ impl Membership {
         if self.failure.is_none() {
             self.look_into_stall(recorder);
         }
-        match self.query.as_mut().and_then(|query| query.advance(&mut self.contacts, recorder)) {
+        match self
+            .query
+            .as_mut()
+            .and_then(|query| query.advance(&mut self.contacts, recorder, &mut self.surveys))
+        {
             Some(Ok(())) => {
                 self.query = None;
                 for peer in self.contacts.known.keys().copied().collect::<Vec<_>>() {
@@ -366,6 +382,9 @@ impl Membership {
                 self.fail(&error, recorder);
             }
             None => {}
+        }
+        if self.failure.is_none() && !self.left {
+            self.surveys.advance(&mut self.contacts, recorder);
         }
         self.advance_agreements();
         self.subgroups.advance(&mut self.contacts, &mut self.outputs);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::contacts::{Absence, Doubt};
 use super::subgroup::{Subgroup, SubgroupStep};
+use super::survey::Coverage;
 use crate::Error;
 use crate::base::error::WireError;
 use crate::model::recorder::{Entry, FlightRecorder};
@@ -25,8 +26,11 @@ pub enum Message {
     /// Asks for a report of the calls up to this one.
     Query(u64),
     Report(Report),
-    /// The sender makes no more calls.
-    Goodbye(Report),
+    /// Asks how many ranks the receiver knows to have completed this call, and to find out about more.
+    Survey(u64),
+    Covered(u64, Coverage, Report),
+    /// The sender makes no more calls. The number is the last call that it knows all ranks to have completed.
+    Goodbye(Report, u64),
     /// The sender's last message. It has `moved_on` if it lives on in a shrunk communicator.
     Closing {
         moved_on: bool,

@@ -17,6 +17,9 @@ mod quorum;
 mod simulation;
 mod stall;
 mod subgroup;
+mod survey;
+#[cfg(test)]
+mod survey_tests;
 
 pub(crate) use agreement::Terms;
 pub(crate) use contacts::Absence;

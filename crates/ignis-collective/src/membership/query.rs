@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::contacts::Contacts;
 use super::message::{Message, Report};
+use super::survey::Surveys;
 use crate::base::error::{list, name_ranks};
 use crate::model::recorder::{Entry, FlightRecorder};
 use crate::model::signature::mismatch;
@@ -16,6 +17,11 @@ use crate::{Error, ErrorKind, Result};
 /// How long ranks have to answer once the time is up, unless a quarter of the timeout is longer.
 const ANSWER_WITHIN: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// When to ask again, for a rank that has `waited` so far.
+pub fn next_query(now: Duration, waited: Duration) -> Duration {
+    now + waited.clamp(Duration::from_millis(2), LONGEST_PAUSE)
+}
 
 /// Checks a peer's calls against this rank's.
 pub fn compare(recorder: &FlightRecorder, rank: usize, peer: usize, report: &Report) -> Result<()> {
@@ -45,6 +51,8 @@ pub struct ProgressQuery {
     due: Duration,
     /// Whether it succeeds once every rank has completed the call.
     pub verifies: bool,
+    /// Whether a survey has been given up.
+    asks_all: bool,
     begun: Duration,
     next_query: Duration,
     /// Each rank's completed calls, and its latest.
@@ -57,8 +65,19 @@ pub struct ProgressQuery {
 impl ProgressQuery {
     pub fn new(sequence: u64, limit: Duration, verifies: bool, now: Duration) -> Self {
         let due = if verifies { now.saturating_add(limit) } else { now };
-        let (answers, deadlines, idle) = Default::default();
-        Self { sequence, limit, due, verifies, begun: now, next_query: now, answers, deadlines, idle }
+        let (asks_all, answers, deadlines, idle) = Default::default();
+        Self {
+            sequence,
+            limit,
+            due,
+            verifies,
+            asks_all,
+            begun: now,
+            next_query: now,
+            answers,
+            deadlines,
+            idle,
+        }
     }
 
     pub fn hear(&mut self, peer: usize, report: &Report) {
@@ -71,8 +90,25 @@ impl ProgressQuery {
     }
 
     /// The outcome, once there is one.
-    pub fn advance(&mut self, contacts: &mut Contacts, recorder: &FlightRecorder) -> Option<Result<()>> {
+    pub fn advance(
+        &mut self,
+        contacts: &mut Contacts,
+        recorder: &FlightRecorder,
+        surveys: &mut Surveys,
+    ) -> Option<Result<()>> {
         let now = contacts.now;
+        if self.verifies && !self.asks_all && contacts.neighbours.len() + 1 < contacts.size {
+            surveys.want(self.sequence, None, now);
+            surveys.advance(contacts, recorder);
+            if surveys.verified >= self.sequence {
+                return Some(Ok(()));
+            } else if !surveys.want(self.sequence, None, now) && now < self.due {
+                // Once the time is up, only the ranks themselves can say which of them is late.
+                self.next_query = self.due.min(now + LONGEST_PAUSE);
+                return None;
+            }
+            (self.asks_all, self.next_query) = (true, now);
+        }
         if !self.verifies && recorder.completed() >= self.sequence {
             // The call has ended after all.
             self.next_query = Duration::MAX;
@@ -102,8 +138,7 @@ impl ProgressQuery {
         }
         if now >= self.next_query {
             unsettled.iter().for_each(|&peer| contacts.send(peer, Message::Query(self.sequence)));
-            let pause = (now - self.begun).min(self.limit / 4);
-            self.next_query = now + pause.clamp(Duration::from_millis(2), LONGEST_PAUSE);
+            self.next_query = next_query(now, (now - self.begun).min(self.limit / 4));
         }
         None
     }

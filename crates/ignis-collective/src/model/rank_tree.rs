@@ -1,6 +1,6 @@
 //! The ranks of one host as a tree, in which those that share an L3 cache meet first, and then those of a NUMA node.
 //!
-//! The ranks are sorted by node and cache, and that range is divided again and again into at most [`RADIX`] parts.
+//! The ranks are sorted by node and cache, and that range is divided again and again into at most [`MOST_PARTS`] parts.
 //! A part's first rank leads it. The tree has no single root: the leaders of the first division are its *tops*.
 
 #![forbid(unsafe_code)]
@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use super::topology::Place;
 
-/// A message costs about a third of a cache line's trip between cores, so a leader can take three at a time.
-const RADIX: usize = 4;
+/// Beyond this, a leader's messages take longer than another level up and down would.
+const MOST_PARTS: usize = 8;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Member {
@@ -77,7 +77,9 @@ impl RankTree {
         };
         let starts = Vec::from_iter(range.clone().filter(starts_unit).chain([range.end]));
         let units = starts.len() - 1;
-        let parts = units.min(RADIX);
+        // The fewest levels that will do, each with as few parts as will do.
+        let depth = (units - 1).max(1).ilog(MOST_PARTS) + 1;
+        let parts = (1..MOST_PARTS).find(|parts| parts.pow(depth) >= units).unwrap_or(MOST_PARTS);
         let (mut deepest, mut largest_part) = (Vec::new(), 0);
         for part in 0..parts {
             let subtree = starts[part * units / parts]..starts[(part + 1) * units / parts];

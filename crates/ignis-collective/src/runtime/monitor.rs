@@ -185,7 +185,7 @@ impl Monitor {
             PeerEvent::Unreachable(_, tried) => Input::Unreachable(rank, Absence::Refused, tried),
             PeerEvent::Message(bytes) => match postcard::from_bytes(&bytes) {
                 Ok(Control::Membership(message)) => {
-                    if matches!(message, Message::Goodbye(_)) {
+                    if matches!(message, Message::Goodbye(..)) {
                         self.state.note_departure(rank);
                     }
                     Input::Message(rank, message)

@@ -107,6 +107,21 @@ impl Writer {
         (self.head, self.capacity) = (self.tail + self.capacity, capacity as u64);
     }
 
+    #[inline]
+    fn catch_up(&mut self, ring: &Ring) {
+        let consumed = ring.consumed.0.load(Acquire).min(self.published);
+        if consumed > self.consumed {
+            (self.consumed, self.tail) = (consumed, self.heads[(consumed - 1) as usize % FRAMES]);
+        }
+    }
+
+    /// The bytes that the reader has yet to hand back.
+    #[cfg(not(loom))]
+    pub fn in_use(&mut self, ring: &Ring) -> usize {
+        self.catch_up(ring);
+        (self.head - self.tail) as usize
+    }
+
     /// Finds room for a frame and for `bytes`, at most half the area, in one piece. Returns their offset.
     /// The caller fills them, and then publishes.
     #[inline]
@@ -116,10 +131,7 @@ impl Writer {
         let start = if bytes <= to_end { self.head } else { self.head + to_end };
         let fits = |this: &Self| this.has_free_frame() && start + bytes - this.tail <= this.capacity;
         if !fits(self) {
-            let consumed = ring.consumed.0.load(Acquire).min(self.published);
-            if consumed > self.consumed {
-                (self.consumed, self.tail) = (consumed, self.heads[(consumed - 1) as usize % FRAMES]);
-            }
+            self.catch_up(ring);
             if !fits(self) {
                 return None;
             }

@@ -18,9 +18,10 @@ impl Matcher {
         let (Some(peer), Some(tag), region) = (send.peer(), send.tag(), send.region) else { return false };
         let Some(Some(state)) = self.peers.get_mut(peer) else { return false };
         let envelope = Envelope { element: send.element, tag, bytes: region.bytes };
-        // A longer message must not take the room in the ring on which eager sends rely.
-        let has_buffer = |link: &mut ShmLink| link.holds_buffer() && region.bytes <= LARGEST_SHORT;
-        let fits = region.bytes <= LARGEST_EAGER || links.shared(LANE, peer).is_some_and(has_buffer);
+        // A longer message must leave room in the ring for the sends that are promised to be eager.
+        let has_room =
+            |link: &mut ShmLink| region.bytes <= LARGEST_SHORT && link.has_room_to_spare(region.bytes);
+        let fits = region.bytes <= LARGEST_EAGER || links.shared(LANE, peer).is_some_and(has_room);
         if !(fits && state.outbox.is_empty() && state.window.take(envelope)) {
             return false;
         }

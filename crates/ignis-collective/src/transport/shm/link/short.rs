@@ -63,10 +63,11 @@ impl ShmLink {
         }
     }
 
-    /// Whether the next chunk will go in a ping-pong buffer, and so take no room in the ring.
+    /// Whether a chunk of `bytes` would leave half of the ring free.
     #[inline]
-    pub fn holds_buffer(&self) -> bool {
+    pub fn has_room_to_spare(&mut self, bytes: usize) -> bool {
         !self.buffers.is_empty()
+            || self.writer.in_use(&self.outgoing.control().ring) + bytes <= self.writer.capacity() / 2
     }
 
     #[inline]
