@@ -129,10 +129,7 @@ fn a_large_call_copies_each_byte_no_more_often_among_many_ranks_than_among_four(
             let request = Request { data_type: DataType::F32, ..request(collective, 0, count) };
             let [few, many, most] =
                 [4, 64, 128].map(|ranks| writes_of_each_byte(&host(ranks, |_| [0, 0]), &request));
-            assert!(
-                many.max(most) <= few.min(2.0) + 0.001,
-                "{few}, {many} and {most} for {request:?}"
-            );
+            assert!(many.max(most) <= few.min(2.0) + 0.001, "{few}, {many} and {most} for {request:?}");
         }
     }
 }

@@ -12,13 +12,13 @@ const THRESHOLDS: [usize; 15] = [
     4 << 10,   // slices are cut for the vector units
     8 << 10,   // the least chunk, an RDMA bounce buffer, and TCP's read-ahead
     16 << 10,  // the least mapped zero-copy payload
-    32 << 10,  // the least pulled zero-copy payload, and the largest message that is sent before its receive
+    32 << 10,  // the least pulled zero-copy payload, and the largest message that is always eager
     64 << 10,  // a chunk among 5 to 8 ranks, and to oneself
-    128 << 10, // a ping-pong buffer, and so a fragment and the longest repeat
+    128 << 10, // a ping-pong buffer, and so a fragment and the longest message on the fast path
     256 << 10, // a step of a mapped zero-copy payload or of TCP, and what is staged
-    512 << 10, // a fragment between hosts
+    512 << 10, // a fragment between hosts, and the largest ring
     1 << 20,   // a step of a pulled zero-copy payload
-    2 << 20,   // a pair's ring
+    2 << 20,   // all of a rank's rings
     4 << 20,   // scratch memory
 ];
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use ignis::{Communicator, ErrorKind, Op};
+use ignis::{Communicator, ErrorKind, Op, Transport};
 
-use crate::support::{assert_error, on_ranks};
+use crate::support::{TIME_LIMIT, assert_error, on_ranks, run_each};
 
 /// Declares a test for each algorithm: a transport on which it applies, and the collectives that it does.
 /// Over TCP each rank is a domain of its own.
@@ -93,6 +93,32 @@ fn an_unknown_name_is_refused_with_the_names_that_are_tested_here() {
     assert_error(&error, ErrorKind::InvalidSetting, &["IGNIS_ALGORITHM", "pigeon"]);
     let listed = error.to_string().replace('-', "_");
     assert_eq!(listed.split_once("one of ").unwrap().1, NAMES.join(", "));
+}
+
+/// With up to 8 ranks the tree has only its tops.
+#[test]
+fn a_combining_tree_of_two_levels_adds_floats_in_rank_order() {
+    const RANKS: usize = 13;
+    let value = |rank: usize, index: usize| [1e8f32, 1.0, -1e8, 0.3][(rank + index) % 4] * (rank + 1) as f32;
+    let builder = Communicator::builder().timeout(TIME_LIMIT).peer_timeout(TIME_LIMIT);
+    let builder = builder.transport(Transport::SharedMemory).algorithm("combining-tree");
+    run_each(&mut builder.local(RANKS).unwrap(), |comm| {
+        let rank = comm.rank();
+        for (count, root) in [(1, 0), (1, 0), (5, 6), (300, 12), (5, 6)] {
+            let of = |rank| Vec::from_iter((0..count).map(|index| value(rank, index)));
+            let sums = Vec::from_iter((0..count).map(|at| (0..RANKS).map(|it| value(it, at)).sum::<f32>()));
+            let [mut all, mut reduced, mut copied] = [rank; 3].map(of);
+            let mut gathered = vec![0.0; count * RANKS];
+            comm.all_reduce(&mut all, Op::Sum).unwrap();
+            comm.reduce(&mut reduced, Op::Sum, root).unwrap();
+            comm.broadcast(&mut copied, root).unwrap();
+            comm.all_gather((&of(rank)[..], &mut gathered[..])).unwrap();
+            comm.barrier().unwrap();
+            assert_eq!((&all, copied), (&sums, of(root)));
+            assert!(rank != root || reduced == sums);
+            assert_eq!(gathered, Vec::from_iter((0..RANKS).flat_map(of)));
+        }
+    });
 }
 
 /// On one host, floats are added in rank order, so only integers reach the algorithms that reorder a sum.

@@ -6,6 +6,7 @@ mod collectives;
 mod compression;
 mod error_bound;
 mod examples;
+mod fast_path;
 mod located;
 mod matching;
 mod messages;

@@ -175,14 +175,12 @@ impl Links {
         }
     }
 
-    /// Moves this thread to a processor of its own. The system puts ranks that wake each other on the same one,
-    /// and is slow to spread threads that keep yielding.
+    /// Spreads the ranks of a crowded host evenly over its processors. The system puts ranks that wake each other on
+    /// the same one, and is slow to spread threads that keep yielding. Ranks that share no memory gain nothing by it.
     pub fn spread_out(&self) {
-        if std::env::var_os("NOSPREAD").is_none()
-            && self.is_oversubscribed
-            && !self.yield_policy.is_backed_off()
-        {
-            ignis_os::process::move_to_processor(self.state.topology.places[self.state.rank].index_on_host);
+        let topology = &self.state.topology;
+        if self.is_oversubscribed && topology.largest_domain > 1 && !self.yield_policy.is_backed_off() {
+            ignis_os::process::move_to_processor(topology.places[self.state.rank].index_on_host);
         }
     }
 

@@ -216,3 +216,21 @@ fn credits_hold_back_a_sender_and_what_it_sent_outlives_it() {
     last.iter().for_each(|payload| assert!(receive(&mut other) == *payload));
     soon(|| (other.header().is_none() && matches!(other, LinkSlot::Broken(_))).then_some(()));
 }
+
+#[test]
+fn the_rank_with_the_fewest_cards_prices_the_links_between_hosts() {
+    use crate::transport::{TRANSPORTS, capabilities};
+    let addresses = |cards: usize| {
+        let card = super::Listed { address: Some([192, 0, 2, 1].into()), is_own: true, is_proven: true };
+        Vec::from_iter(TRANSPORTS.iter().map(|factory| match factory.name() {
+            "rdma" => (cards > 0).then(|| postcard::to_allocvec(&vec![card; cards]).unwrap()),
+            _ => Some(Vec::new()),
+        }))
+    };
+    let topology = super::Topology::uniform(2, 1);
+    let bytes_per_microsecond = |cards: [usize; 2]| {
+        let [_, remote] = capabilities(&topology, cards.map(addresses).iter().map(Vec::as_slice));
+        remote.per_byte.recip().round()
+    };
+    assert_eq!([[2, 2], [2, 1], [2, 0]].map(bytes_per_microsecond), [24_000.0, 12_000.0, 3_000.0]);
+}
