@@ -318,7 +318,7 @@ fn every_plan_ends_with_the_right_result_on_any_topology_in_place_or_not() {
         let size = random.usize(1..=14);
         let (hosts, scattered) = (random.usize(1..=size), random.bool());
         let hosts = (0..size).map(|rank| if scattered { random.usize(..hosts) } else { rank * hosts / size });
-        let places = hosts.map(|host| Place::on_host(host)).collect();
+        let places = hosts.map(Place::on_host).collect();
         let planner = planner(Topology::new(places, seed % 4 == 0), "auto");
         for collective in Collective::ALL {
             let count = if collective == Collective::Barrier { 0 } else { [0, 1, 5, 17][random.usize(..4)] };

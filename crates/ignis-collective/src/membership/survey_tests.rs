@@ -21,8 +21,11 @@ struct Program {
 
 const CLOSES: Program = Program { calls: 10, count: 0, closes: Some(10), drops: None };
 
+/// When a rank closed, and with what result.
+type Closed = (u64, Result<(), Error>);
+
 /// For each rank: when and how its close ended, and how many ranks it has contacted that are not its neighbours.
-fn run(size: usize, program: impl Fn(usize) -> Program) -> Vec<(Option<(u64, Result<(), Error>)>, usize)> {
+fn run(size: usize, program: impl Fn(usize) -> Program) -> Vec<(Option<Closed>, usize)> {
     let new =
         |rank| (Membership::new(rank, size, 10 * LIMIT, 2 * LIMIT), FlightRecorder::new(), Duration::ZERO);
     let (mut ranks, mut outcomes) = (Vec::from_iter((0..size).map(new)), vec![None; size]);
