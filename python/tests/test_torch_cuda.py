@@ -48,7 +48,7 @@ pytestmark = needs_cuda
 @as_gpu_ranks(ranks=3)
 def test_collectives_blocking_or_not_with_copies_on_the_right_stream(rank):
     connect()
-    # The first launch of one of PyTorch's kernels waits for the whole GPU, so the first turn holds nothing up.
+    # The first launch of a kernel of PyTorch's waits for the whole GPU, so the first turn holds nothing up.
     for async_op, is_held in ((False, False), (False, True), (True, True)):
         summed, root, block = strided(0, 0), strided(rank, 7), strided(0)
         gathered, swapped = [strided(0) for _ in range(3)], full(0, 3)

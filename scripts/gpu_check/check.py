@@ -168,7 +168,7 @@ def _environment(options: Options, built: Path) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
     }
     if not options.rehearsal:
-        # Where PyTorch was installed without bytecode and cannot be written to, each import would compile it anew.
+        # A read-only PyTorch that was installed without bytecode would be compiled anew by each import.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         environment["PYTHONPYCACHEPREFIX"] = str(built.with_name("bytecode"))
     if not layout.WINDOWS:
