@@ -42,6 +42,11 @@ fn a_subgroup_costs_little_memory_and_no_descriptor_or_thread_and_gives_it_back(
     as_rank(|_| {
         let mut comm = Communicator::from_env()?;
         make_small_calls(&mut comm)?;
+        // A call that cannot end at once starts the progress thread.
+        let receive = comm.start_receive(vec![0u8], (comm.rank() + 1) % 4, 1).unwrap();
+        comm.barrier()?;
+        comm.send(&[1u8], (comm.rank() + 3) % 4, 1)?;
+        receive.wait()?;
         comm.barrier()?;
         let (memory, descriptors, threads, mappings) =
             (memory_kib(), count("fd"), count("task"), shared_mappings());
