@@ -50,6 +50,8 @@ class Communicators:
             what = "a group's first collective on a GPU, which makes its communicator,"
             refuse_capture(device, what, "make one on every rank before the capture")
             self.gpu = Gpu(self.host, device, self.recovers)
+            # PyTorch's first stream makes its whole pool and waits for the GPU, as only this call may.
+            self.gpu.own_stream(device)
             for _ in range(self._early_refusals):
                 self.gpu.comm.refuse()
         return self.gpu
