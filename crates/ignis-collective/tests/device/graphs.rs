@@ -82,9 +82,9 @@ fn a_graph_replays_many_times_after_a_long_pause() {
         let graph = sum_of(&mut this.comm, &buffer, &this.stream);
         this.host.barrier().unwrap();
         std::thread::sleep(Duration::from_millis(400));
-        // The driver queues 56 replays of a graph with a host function. The next holds up every thread's launches.
-        for _ in 0..2 {
-            (0..30).for_each(|_| replay(&graph, &this.stream));
+        // The driver queues few replays of a graph with a host function. The next holds up every thread's launches.
+        for _ in 0..12 {
+            (0..5).for_each(|_| replay(&graph, &this.stream));
             this.stream.synchronize().unwrap();
         }
         assert_eq!(this.download(&buffer), [1 << 60]);
