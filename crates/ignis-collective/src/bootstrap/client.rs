@@ -13,7 +13,9 @@ use super::connection::Connection;
 use super::contact::reach;
 use super::dialer::Dialer;
 use super::protocol::{ProcessKey, Request};
+use super::table::Forwarder;
 use super::{Applicant, RendezvousAddress, Stop};
+use crate::base::log::log;
 use crate::base::naming::Location;
 use crate::base::{lock, random};
 use crate::net::{Hello, SilenceLimits, encode};
@@ -21,6 +23,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long a rank whose join has failed keeps trying to tell the rendezvous that it has left.
 const LINGER: Duration = Duration::from_millis(500);
+
+/// How long a rank waits for its parent's table before it asks the rendezvous.
+const PARENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a join has ended.
 pub(crate) enum Outcome {
@@ -36,7 +41,8 @@ pub(crate) enum Outcome {
 
 pub(crate) struct Client<'a> {
     pub(super) connection: Arc<Mutex<Connection>>,
-    pub(super) doorbell: Doorbell,
+    pub(super) doorbell: Arc<Doorbell>,
+    pub(super) forwarder: Option<Forwarder>,
     pub(super) rank: usize,
     pub(super) size: usize,
     timeout: Option<Duration>,
@@ -72,32 +78,67 @@ impl<'a> Client<'a> {
         if let Some(lease) = applicant.lease {
             lease.repeat(Arc::<Mutex<Connection>>::downgrade(&connection));
         }
-        Ok(Self { connection, doorbell, rank, size, timeout, stop })
+        Ok(Self { connection, doorbell: Arc::new(doorbell), forwarder: None, rank, size, timeout, stop })
     }
 
     fn send(&self, request: Request) {
         lock(&self.connection).send(request);
     }
 
-    /// Contributes `payload`, and returns every rank's.
-    pub(super) fn round<T: Serialize + DeserializeOwned>(&mut self, payload: &T) -> Result<Vec<T>> {
+    /// Contributes `payload`, and returns this rank's answer.
+    pub(super) fn round<T: DeserializeOwned>(&mut self, payload: &impl Serialize) -> Result<T> {
         self.send(Request::Contribute(encode(payload)));
-        // What `stop` has seen may be the exit of a rank that heard the real cause first.
-        let payloads = self.reply(self.stop).map_err(|error| self.report(&error).unwrap_or(error))??;
-        let read =
-            payloads.iter().map(|payload| postcard::from_bytes(payload).ok()).collect::<Option<Vec<T>>>();
-        read.filter(|read| read.len() == self.size).ok_or_else(|| {
-            Error::new(ErrorKind::Connection, "the rendezvous sent a reply that cannot be read")
-        })
+        let answer = self.reply(self.stop).map_err(|error| self.first_cause(error))??;
+        postcard::from_bytes(&answer).map_err(|_| unreadable_reply())
     }
 
-    /// The rendezvous's next reply, or its loss. The outer error is the one that `stop` gave.
-    fn reply(&mut self, stop: Stop<'_>) -> Result<Result<Vec<Vec<u8>>>> {
+    /// Waits for the table, once the round that makes it has ended.
+    pub(super) fn table(&mut self) -> Result<Vec<u8>> {
+        // The other ranks' timeouts run meanwhile.
+        let patience = self.timeout.map_or(PARENT_TIMEOUT, |timeout| PARENT_TIMEOUT.min(timeout / 2));
+        let (forwarder, rank, mut has_asked) = (self.forwarder.take(), self.rank, false);
+        let begun = lock(&self.connection).clock.now();
+        let take = |connection: &mut Connection| {
+            if let Some(table) = connection.table.take() {
+                forwarder.iter().for_each(|forwarder| forwarder.forward(&table));
+                return Some(Ok(table));
+            } else if let Some(table) = forwarder.as_ref().and_then(Forwarder::table) {
+                return Some(Ok(table));
+            }
+            let is_parent_lost = forwarder.as_ref().is_some_and(Forwarder::is_parent_lost);
+            if !has_asked && (is_parent_lost || connection.clock.now() - begun >= patience) {
+                log!(DEBUG, rank, "asking the rendezvous for the table, since no rank has passed it on");
+                connection.send(Request::WantTable);
+                has_asked = true;
+            }
+            // No round can end before this rank has contributed, so only a failure can come.
+            connection.replies.pop_front().map(|reply| reply.and(Err(unreadable_reply())))
+        };
+        let table = self.wait(self.stop, take);
+        self.forwarder = forwarder;
+        table.map_err(|error| self.first_cause(error))?
+    }
+
+    /// What `stop` has seen may be the exit of a rank that heard the real cause first.
+    fn first_cause(&mut self, error: Error) -> Error {
+        self.report(&error).unwrap_or(error)
+    }
+
+    fn reply(&mut self, stop: Stop<'_>) -> Result<Result<Vec<u8>>> {
+        self.wait(stop, |connection| connection.replies.pop_front())
+    }
+
+    /// What `take` finds, or the loss of the rendezvous. The outer error is the one that `stop` gave.
+    fn wait(
+        &mut self,
+        stop: Stop<'_>,
+        mut take: impl FnMut(&mut Connection) -> Option<Result<Vec<u8>>>,
+    ) -> Result<Result<Vec<u8>>> {
         loop {
             let mut connection = lock(&self.connection);
             let limit = connection.serve();
-            if let Some(reply) = connection.replies.pop_front().or_else(|| connection.loss.clone().map(Err)) {
-                return Ok(reply);
+            if let Some(found) = take(&mut connection).or_else(|| connection.loss.clone().map(Err)) {
+                return Ok(found);
             }
             let waited = connection.clock.now() - connection.progressed;
             if let Some(timeout) = self.timeout.take_if(|timeout| waited >= *timeout) {
@@ -169,6 +210,10 @@ impl<'a> Client<'a> {
             stop().map_or(Ok(()), Err)?;
         }
     }
+}
+
+pub(super) fn unreadable_reply() -> Error {
+    Error::new(ErrorKind::Connection, "the rendezvous sent a reply that cannot be read")
 }
 
 impl Drop for Client<'_> {

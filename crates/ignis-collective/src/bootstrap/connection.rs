@@ -52,8 +52,9 @@ pub struct Connection {
     pub progress: Progress,
     /// When the rendezvous last had a new payload from any rank.
     pub progressed: Duration,
-    /// Each round's payloads, or the error that ends the join.
-    pub replies: VecDeque<Result<Vec<Vec<u8>>>>,
+    /// Each round's answer, or the error that ends the join.
+    pub replies: VecDeque<Result<Vec<u8>>>,
+    pub table: Option<Vec<u8>>,
     /// Why the rendezvous counts as lost, if it does.
     pub loss: Option<Error>,
     /// This end's address and the rendezvous's on the latest connection, unless the socket is local.
@@ -99,6 +100,7 @@ impl Connection {
             progress: Progress { holder_rank, heartbeat: limits.heartbeat(), ..Progress::default() },
             progressed: Duration::ZERO,
             replies: VecDeque::new(),
+            table: None,
             loss: None,
             ends: None,
             channel: None,
@@ -215,10 +217,11 @@ impl Connection {
             Reply::Farewell => self.is_dismissed = self.left.is_some(),
             _ if self.has_outcome => {}
             Reply::Round(number, _) if number != self.rounds => {}
-            Reply::Round(_, payloads) => {
+            Reply::Table(table) => self.table = Some(table),
+            Reply::Round(_, answer) => {
                 (self.progressed, self.rounds) = (now, self.rounds + 1);
                 self.has_outcome = self.rounds == ROUNDS;
-                self.replies.push_back(Ok(payloads));
+                self.replies.push_back(Ok(answer));
             }
             Reply::Failed(fault) => {
                 self.has_outcome = true;

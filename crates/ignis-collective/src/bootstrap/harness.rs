@@ -11,15 +11,16 @@ use super::UniqueId;
 use super::address::Role;
 use super::connection::Connection;
 use super::dialer::Dialer;
-use super::join::{RankInfo, places};
 use super::protocol::{Numbered, ROUNDS, Reply};
 use super::rendezvous::{Rendezvous, Verdict};
+use super::rounds::{Ports, RankInfo, Rounds};
 use crate::Error;
 use crate::base::{hex, random};
 use crate::endpoint::InterfaceAddress;
 use crate::harness::decode;
-use crate::model::topology::Topology;
-use crate::net::{Acceptor, Answer, Channel, Handshake, Hello, Key, Listeners, Preamble, SilenceLimits};
+use crate::net::{
+    Acceptor, Answer, Channel, Handshake, Hello, Key, Listeners, Preamble, SilenceLimits, encode,
+};
 
 /// Ids, the handshake and its framing, the rendezvous's rounds, and both sides of a session. The first byte chooses.
 pub fn bootstrap(bytes: &[u8]) -> usize {
@@ -31,11 +32,7 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
                 .map(|(rank, request): (u8, _)| rendezvous.hear(rank.into(), request, Duration::ZERO))
                 .count()
         }
-        1 => {
-            let infos: Vec<RankInfo> = decode(bytes).collect();
-            let domains: Vec<usize> = (0..infos.len()).collect();
-            Topology::new(places(&infos, &domains), false).size()
-        }
+        1 => rounds(bytes),
         2 => decode::<(Reply, InterfaceAddress)>(bytes)
             .inspect(|(reply, _)| {
                 if let Reply::Failed(fault) = reply {
@@ -73,6 +70,18 @@ pub fn bootstrap(bytes: &[u8]) -> usize {
             std::iter::from_fn(|| channel.receive::<Reply>().ok()?).count()
         }
     }
+}
+
+/// Ranks say anything that can be read in the rounds.
+fn rounds(bytes: &[u8]) -> usize {
+    let mut payloads: [Vec<Vec<u8>>; 4] = Default::default();
+    for (info, problem, unproven, ports) in decode::<(RankInfo, Option<String>, Vec<usize>, Ports)>(bytes) {
+        let said = [encode(&info), encode(&problem), encode(&unproven), encode(&ports)];
+        payloads.iter_mut().zip(said).for_each(|(round, payload)| round.push(payload));
+    }
+    let mut rounds = Rounds::default();
+    let _ = payloads.iter().enumerate().try_for_each(|(round, said)| rounds.answer(round, said).map(drop));
+    payloads[0].len()
 }
 
 /// Ranks dial, and send requests that may be repeated or out of order.

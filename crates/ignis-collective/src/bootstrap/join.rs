@@ -1,55 +1,31 @@
-//! What a rank says at the rendezvous. The first four rounds settle who is there, who has offered its leader a
-//! segment, whose segments the leaders could read, and where everyone listens.
+//! A rank's steps through the [rounds](super::rounds) that make the roster.
 
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeSet, HashMap};
 use std::io;
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ignis_os::limits::{describe, is_exhaustion};
 use ignis_os::{local, process};
-use serde::{Deserialize, Serialize};
 
-use super::client::Client;
+use super::client::{Client, unreadable_reply};
 use super::protocol::ProcessKey;
 use super::quota::Quotas;
+use super::rounds::{Introduction, Placement, Ports, RankInfo};
+use super::table::{Forwarder, Member, Own, ROOTS};
 use super::{Applicant, Launch, RendezvousAddress, locality};
-use crate::base::error::name_ranks;
 use crate::base::log::log;
-use crate::base::settings::{HostRanks, Settings, unreadable};
+use crate::base::settings::Settings;
 use crate::base::{MOST_RANKS, hex, lock, random};
 use crate::endpoint::{InterfaceOptions, Port, Roster};
 use crate::model::call::{check_rank, invalid};
-use crate::model::topology::{Place, Topology};
-use crate::net::{Binding, Exposure, Key, SilenceLimits};
-
+use crate::model::topology::Topology;
+use crate::net::{Binding, Key, SilenceLimits};
 use crate::{Error, ErrorKind, Result, algorithm, transport};
 
 /// How long a rank that cannot join looks for the rendezvous, to tell the others why.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct RankInfo {
-    /// Makes the job's key unguessable from outside, even with no secret.
-    nonce: [u8; 16],
-    host: [u8; 16],
-    process: ProcessKey,
-    /// Names the socket on which it takes offers of segments, or says why it cannot share memory.
-    sharing: Result<[u8; 12], String>,
-    /// A bit for each processor that it may run on.
-    processors: Vec<u8>,
-    numa_node: Option<u32>,
-    cache: Option<u32>,
-    quotas: Quotas,
-    /// Its own address and the rendezvous's, if it came over a network.
-    route: Option<(IpAddr, IpAddr)>,
-    /// Settings that all ranks must have alike.
-    shared_settings: [String; 4],
-    limits: SilenceLimits,
-}
 
 pub(crate) fn check_size(rank: usize, size: usize) -> Result<()> {
     if size == 0 || size > MOST_RANKS {
@@ -144,45 +120,42 @@ impl Client<'_> {
         let name = random();
         let listener = locality::probe().and_then(|()| local::Listener::bind(&proof_name(name)));
         let info = self.info(rendezvous, &settings, &host, listener.as_ref().map(|_| name).map_err(describe));
-        let infos = self.round(&info)?;
+        let Introduction { nonce, leader, heartbeat } = self.round(&info)?;
         // Every rank has arrived by now, so every rank hears the cause.
         let listener = self.share_or_tell(listener, &settings)?;
-        for (rank, info) in infos.iter().enumerate() {
-            if let Some((first, its)) =
-                infos[0].shared_settings.iter().zip(&info.shared_settings).find(|(first, its)| first != its)
-            {
-                let message =
-                    format!("rank 0 has {first}, but rank {rank} has {its}; give all ranks the same");
-                return Err(self.tell(Error::about(ErrorKind::Mismatch, [0, rank], message)));
-            }
+        let (rank, size, key) = (self.rank, self.size, rendezvous.key.derive(&nonce));
+        let placement = self.prove_locality(leader, listener.ok(), &key, &settings)?;
+        if let Some(why) = &placement.why_apart {
+            log!(WARN, rank, "this rank cannot share memory: {why}");
         }
-        let key = rendezvous.key.derive(&infos.iter().map(|info| info.nonce).collect::<Vec<_>>());
-        let domains = self.find_domains(&infos, listener.ok(), &key, &settings)?;
 
-        let needs_tcp = domains.iter().any(|&domain| domain != 0);
-        let binding = needs_tcp.then(|| choose_binding(&infos, self.rank, requested, &settings)).transpose();
-        let limits = SilenceLimits::of(&settings);
-        let heartbeat = infos.iter().map(|info| info.limits).fold(limits, SilenceLimits::min).heartbeat();
-        let (rank, own) = (self.rank, &infos[self.rank]);
-        let topology = Arc::new(Topology::new(places(&infos, &domains), settings.reproducible));
+        let source = info.route.map(|(own, _)| own);
+        let binding = placement.routes.as_ref().map(|it| it.choose_binding(source, requested, &settings));
         let options = InterfaceOptions {
-            thread: infos[..rank].iter().filter(|it| it.process == own.process).count(),
-            is_local: domains.iter().filter(|&&domain| domain == domains[rank]).count() > 1,
-            binding: self.or_tell(binding)?,
+            thread: placement.thread,
+            is_local: placement.is_local,
+            binding: self.or_tell(binding.transpose())?,
             is_encrypted: settings.encrypt,
             agent: None,
         };
-        let nodes = |infos: &[RankInfo]| -> Box<[_]> {
-            infos.iter().filter(|it| it.host == own.host).map(|it| it.numa_node).collect()
-        };
-        settings.met_on_host = Some(HostRanks { index: nodes(&infos[..rank]).len(), nodes: nodes(&infos) });
-        let port = self.or_tell(Port::reserve(options, &settings, self.size, key))?;
-        let members = self.round(&(port.address().clone(), port.number))?;
+        settings.met_on_host = Some(placement.host_ranks(info.numa_node));
+        let port = self.or_tell(Port::reserve(options, &settings, size, key))?;
+        let roster =
+            self.exchange_addresses(&port, Own { rank, key, settings: Arc::new(settings), heartbeat })?;
+        log!(DEBUG, rank, size, place = ?roster.topology.places[rank], address = ?port.address().tcp, "joined");
+        Ok((roster, port))
+    }
 
-        log!(DEBUG, rank, size = self.size, place = ?topology.places[rank], address = ?port.address().tcp, "joined");
-        let members = members.into_iter().map(|(address, port)| (Arc::new(address), port)).collect();
-        let (settings, limits, naming) = (Arc::new(settings), Mutex::new(limits), Mutex::default());
-        Ok((Roster { rank, identity: key, settings, topology, members, heartbeat, limits, naming }, port))
+    fn exchange_addresses(&mut self, port: &Port, own: Own) -> Result<Roster> {
+        let table_port = (self.size > ROOTS).then(|| port.reserve_another());
+        let table = table_port.as_ref().map(|port| port.number);
+        let relatives =
+            self.round(&Ports { address: port.address().clone(), communicator: port.number, table })?;
+        self.forwarder = table_port
+            .map(|port| Forwarder::open(port, own.clone(), self.size, relatives, Arc::clone(&self.doorbell)));
+        let rows = postcard::from_bytes::<Vec<Member>>(&self.table()?).ok();
+        let rows = self.or_tell(rows.filter(|rows| rows.len() == self.size).ok_or_else(unreadable_reply))?;
+        Ok(own.roster(rows.into_iter().map(|row| (row.place, (Arc::new(row.address), row.port)))))
     }
 
     fn info(
@@ -202,11 +175,13 @@ impl Client<'_> {
             processors[processor / 8] |= 1 << (processor % 8);
         }
         let route = lock(&self.connection).ends;
+        let required = transport::required(settings).ok().flatten();
         RankInfo {
             nonce: random(),
             host: blake3::hash(host.as_bytes()).as_bytes().as_chunks().0[0],
             process: ProcessKey::own(),
             sharing,
+            required: required.map(|it| (it.name().into(), it.needs_shared_memory())),
             processors,
             numa_node: ignis_os::numa::own_node(),
             cache: ignis_os::numa::own_cache(),
@@ -214,10 +189,7 @@ impl Client<'_> {
             route: route.map(|(own, far)| (own.ip(), far.ip())).filter(|(_, far)| !far.is_loopback()),
             shared_settings: [
                 rendezvous.kind.into(),
-                format!(
-                    "IGNIS_TRANSPORT={}",
-                    transport::required(settings).ok().flatten().map_or("auto", |it| it.name())
-                ),
+                format!("IGNIS_TRANSPORT={}", required.map_or("auto", |it| it.name())),
                 format!("IGNIS_ALGORITHM={}", algorithm::check(settings).unwrap_or("auto")),
                 format!("IGNIS_REPRODUCIBLE={}", u8::from(settings.reproducible)),
             ],
@@ -238,32 +210,19 @@ impl Client<'_> {
         }
     }
 
-    /// For each rank, the first of those that it uses shared memory with.
-    fn find_domains(
+    /// Offers this rank's leader a segment, or reads those of its followers.
+    fn prove_locality(
         &mut self,
-        infos: &[RankInfo],
+        leader: Option<([u8; 12], u32)>,
         listener: Option<local::Listener>,
         key: &Key,
         settings: &Settings,
-    ) -> Result<Vec<usize>> {
-        let required = transport::required(settings)?;
-        let wanted = required.is_none_or(|it| it.needs_shared_memory());
-        let mut first = HashMap::new();
-        let lead = |(rank, info): (usize, &RankInfo)| {
-            if wanted && info.sharing.is_ok() { *first.entry(info.host).or_insert(rank) } else { rank }
-        };
-        let leaders: Vec<usize> = infos.iter().enumerate().map(lead).collect();
-        let leader = &infos[leaders[self.rank]];
-        let offer = leader.sharing.as_ref().ok().filter(|_| leaders[self.rank] != self.rank);
-        let offer = offer.map(|&name| {
-            locality::offer(&proof_name(name), leader.process.id, key, self.rank, &self.doorbell)
+    ) -> Result<Placement> {
+        let offer = leader.map(|(name, process)| {
+            locality::offer(&proof_name(name), process, key, self.rank, &self.doorbell)
         });
         let offer = self.share_or_tell(offer.transpose(), settings)?;
-        let problems = self.round(&offer.as_ref().err().map(describe))?;
-
-        let followers: Vec<usize> = (0..self.size)
-            .filter(|&rank| rank != self.rank && leaders[rank] == self.rank && problems[rank].is_none())
-            .collect();
+        let followers: Vec<usize> = self.round(&offer.as_ref().err().map(describe))?;
         let proven = listener.map_or(Ok(Vec::new()), |listener| {
             locality::examine(&listener, followers.len(), key, &self.doorbell)
         });
@@ -271,95 +230,10 @@ impl Client<'_> {
             log!(WARN, rank = self.rank, "this rank cannot share memory: {}", describe(&error));
             Vec::new()
         });
-        let unproven: Vec<usize> = followers.into_iter().filter(|rank| !proven.contains(rank)).collect();
-        let unproven: BTreeSet<usize> = self.round(&unproven)?.into_iter().flatten().collect();
-
-        let why_apart = |rank: usize| {
-            let unread =
-                unproven.contains(&rank).then(|| format!("rank {} cannot read its memory", leaders[rank]));
-            infos[rank].sharing.clone().err().or_else(|| problems[rank].clone()).or(unread)
-        };
-        let domains: Vec<usize> =
-            (0..self.size).map(|rank| if why_apart(rank).is_some() { rank } else { leaders[rank] }).collect();
-        if let Some(why) = why_apart(self.rank).filter(|_| wanted) {
-            log!(WARN, rank = self.rank, "this rank cannot share memory: {why}");
-        }
-        let apart: Vec<usize> = (0..self.size).filter(|&rank| domains[rank] != 0).collect();
-        if let Some(required) = required.filter(|_| wanted && !apart.is_empty()) {
-            let why = (0..self.size)
-                .find_map(|rank| Some(format!("rank {rank}: {}", why_apart(rank)?)))
-                .unwrap_or("it is on another host".into());
-            let remedy = format!("rank 0 shares no memory with {} ({why}); use auto", name_ranks(&apart));
-            let message = unreadable("IGNIS_TRANSPORT", required.name(), remedy).to_string();
-            return Err(self.tell(Error::about(ErrorKind::InvalidSetting, apart, message)));
-        }
-        Ok(domains)
+        self.round(&Vec::from_iter(followers.into_iter().filter(|rank| !proven.contains(rank))))
     }
 }
 
 fn proof_name(name: [u8; 12]) -> String {
     format!("ignis-proof-{}", hex(&name))
-}
-
-pub(super) fn places(infos: &[RankInfo], domains: &[usize]) -> Vec<Place> {
-    struct Host<'a> {
-        first_rank: usize,
-        /// One for each of its ranks.
-        quotas: Vec<&'a Quotas>,
-        /// The processors that its ranks have between them.
-        processors: Vec<u8>,
-    }
-    let (mut hosts, mut indices) = (HashMap::new(), Vec::new());
-    for (rank, info) in infos.iter().enumerate() {
-        let new = Host { first_rank: rank, quotas: Vec::new(), processors: Vec::new() };
-        let Host { quotas, processors, .. } = hosts.entry(info.host).or_insert(new);
-        indices.push(quotas.len());
-        quotas.push(&info.quotas);
-        processors.resize(processors.len().max(info.processors.len()), 0);
-        processors.iter_mut().zip(&info.processors).for_each(|(all, own)| *all |= own);
-    }
-    let place = |((info, &domain), index_on_host): ((&RankInfo, &usize), usize)| {
-        let Host { first_rank, quotas, processors } = &hosts[&info.host];
-        let processors = processors.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
-        let crowding = info.quotas.crowding(quotas, processors);
-        let oversubscription = quotas.len().div_ceil(processors.max(1)).max(crowding);
-        let (host, is_throttled, node, cache) = (*first_rank, crowding > 1, info.numa_node, info.cache);
-        Place { domain, host, oversubscription, is_throttled, index_on_host, node, cache }
-    };
-    infos.iter().zip(domains).zip(indices).map(place).collect()
-}
-
-/// Listens beyond loopback only if some rank is on another host, or an address is forwarded.
-fn choose_binding(
-    infos: &[RankInfo],
-    rank: usize,
-    requested: Option<Binding>,
-    settings: &Settings,
-) -> Result<Binding> {
-    let routes = || infos.iter().filter_map(|info| Some((info, info.route?)));
-    let interfaces = if routes().next().is_some() { crate::net::interfaces()? } else { Vec::new() };
-    let is_ours = |address: IpAddr| interfaces.iter().any(|(_, ip)| *ip == address);
-    // Clones of one machine have equal hints, but not equal addresses.
-    let is_elsewhere = |info: &RankInfo, own: IpAddr| info.host != infos[rank].host || !is_ours(own);
-    let spans_hosts = routes()
-        .any(|(info, (own, far))| is_elsewhere(info, own) || !is_ours(far) && requested.is_none())
-        || routes().next().is_some() && infos.iter().any(|info| info.host != infos[0].host);
-    let exposure = Exposure::read(settings)?;
-    let is_direct = !exposure.is_forwarded();
-    let binding = match (requested, &settings.interface) {
-        (Some(binding), Some(wanted)) if spans_hosts && is_direct && binding.is_loopback() => {
-            let remedy = "ranks on other hosts cannot reach a loopback address";
-            return Err(unreadable(wanted.variable, &wanted.value, remedy));
-        }
-        (Some(binding), _) => binding,
-        _ if !spans_hosts && is_direct => Binding::loopback(),
-        _ => {
-            // Addresses that are known to work: the one that reached the rendezvous, and, on its own
-            // host, those at which the others reached it.
-            let remote = routes().filter(|&(info, (own, _))| is_elsewhere(info, own));
-            let reached = remote.map(|(_, (_, far))| far).filter(|&far| is_ours(far));
-            Binding::everywhere(&reached.chain(infos[rank].route.map(|(own, _)| own)).collect::<Vec<_>>())?
-        }
-    };
-    Ok(binding.exposed(exposure))
 }

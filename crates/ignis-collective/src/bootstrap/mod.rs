@@ -1,8 +1,8 @@
 //! How ranks find each other, and learn which of them share memory.
 //!
 //! They all dial one *rendezvous*, which holds a [`UniqueId`]'s address or the one that a launcher
-//! implies. It relays a few rounds in each of which every rank gets every rank's payload. Then it is gone,
-//! and no rank is special. The result is a roster, and the port that this rank has reserved for the communicator.
+//! implies. It holds a few rounds, in each of which every rank contributes a payload and gets an answer. Then it is
+//! gone, and no rank is special. The result is a roster, and the port that this rank has reserved for the communicator.
 
 mod address;
 mod client;
@@ -20,7 +20,12 @@ mod lookup;
 mod protocol;
 mod quota;
 mod rendezvous;
+mod rounds;
+#[cfg(test)]
+mod rounds_tests;
+mod routes;
 mod session;
+mod table;
 mod torch_store;
 
 use std::sync::{Arc, Mutex};

@@ -30,7 +30,7 @@ pub const RESUMES: u8 = 1;
 pub type Numbered = (u32, Request);
 
 /// Tells processes apart, even on hosts of one name and in containers that reuse ids.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessKey {
     pub id: u32,
     token: u64,
@@ -77,17 +77,21 @@ pub enum Request {
     Heartbeat,
     /// The last message of a rank that uses TCP. Until it comes, the rendezvous listens for that rank.
     Leave,
+    /// The rank's parent has not passed the table on.
+    WantTable,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     /// This is also the rendezvous's heartbeat.
     Waiting(Progress),
-    /// The round's number, and every rank's payload.
-    Round(usize, Vec<Vec<u8>>),
+    /// The round's number, and this rank's answer.
+    Round(usize, Vec<u8>),
     Failed(WireError),
     /// The answer to [`Request::Leave`].
     Farewell,
+    /// Every rank's place and address.
+    Table(Vec<u8>),
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! The rendezvous, which relays rounds in which every rank contributes a payload and gets all of them.
+//! The rendezvous, which holds [rounds](super::rounds) in which every rank contributes a payload and gets an answer.
 //!
 //! It also watches the ranks, and its word decides for all of them whether they have joined.
 
@@ -13,7 +13,9 @@ use ignis_os::poller::Poller;
 
 use super::address::Role;
 use super::protocol::{ProcessKey, Progress, RESUMES, ROUNDS, ROUNDS_BEFORE_LISTENING, Reply, Request};
+use super::rounds::Rounds;
 use super::session::Session;
+use super::table::ROOTS;
 use crate::base::MOST_RANKS;
 use crate::base::clock::RunningClock;
 use crate::base::error::name_ranks;
@@ -70,8 +72,9 @@ pub struct Rendezvous {
     arrivals: BTreeMap<usize, Option<Location>>,
     payloads: BTreeMap<usize, Vec<u8>>,
     round: usize,
-    /// The reply of the round before, for a rank whose connection has lost it.
-    last_round: Option<Reply>,
+    rounds: Rounds,
+    /// Each rank's reply in the round before, in case its connection has lost it.
+    last_round: Vec<Reply>,
     progress: Progress,
     next_report: Duration,
     next_heartbeat: Duration,
@@ -105,7 +108,8 @@ impl Rendezvous {
             arrivals,
             payloads,
             round: 0,
-            last_round: None,
+            rounds: Rounds::default(),
+            last_round: Vec::new(),
             progress: Progress {
                 holder: Location::here(),
                 holder_key: ProcessKey::own(),
@@ -235,9 +239,12 @@ impl Rendezvous {
     pub(super) fn accept(&mut self, hello: Hello, channel: Option<Channel>, now: Duration) -> usize {
         let rank = hello.from as usize;
         // A rank that has contributed to this round has had the reply of the last.
-        let missed = self.last_round.as_ref().filter(|_| !self.payloads.contains_key(&rank));
+        let missed = self.last_round.get(rank).filter(|_| !self.payloads.contains_key(&rank));
         if let Some(client) = self.clients.get_mut(&rank).filter(|client| client.is_dialled_by(&hello)) {
             client.resume(hello, channel);
+            if let Some(table) = self.rounds.table.as_ref().filter(|_| client.has_table && missed.is_some()) {
+                client.send(&Reply::Table(table.clone()));
+            }
             missed.into_iter().for_each(|reply| client.send(reply));
             client.send(&Reply::Waiting(self.progress.clone()));
         } else if let Some(client) = self.told.iter_mut().find(|client| client.is_dialled_by(&hello)) {
@@ -300,6 +307,7 @@ impl Rendezvous {
         };
         match request {
             Request::Heartbeat | Request::Leave => {}
+            Request::WantTable => self.send_table(rank),
             Request::Arrive { size, location, process, limits } => {
                 self.arrivals.insert(rank, Some(location));
                 self.welcome(rank, process, limits, now);
@@ -413,18 +421,34 @@ impl Rendezvous {
         }
         // Before any rank goes on, since it may then look for the next rendezvous.
         self.stop_admitting();
-        let reply = Reply::Round(self.round, std::mem::take(&mut self.payloads).into_values().collect());
+        let (round, payloads) =
+            (self.round, Vec::from_iter(std::mem::take(&mut self.payloads).into_values()));
+        let Ok(answers) = self.rounds.answer(round, &payloads).map_err(|error| self.fail(error, now)) else {
+            return true;
+        };
         self.round += 1;
         if self.round == ROUNDS_BEFORE_LISTENING {
             self.free_port_if_needed();
         }
         if self.round == ROUNDS {
-            (self.outcome, self.last_round) = (Some((reply, now)), None);
+            (self.outcome, self.last_round) = (Some((Reply::Round(round, Vec::new()), now)), Vec::new());
         } else {
-            self.clients.values_mut().for_each(|client| client.send(&reply));
-            self.last_round = Some(reply);
+            (0..ROOTS).for_each(|rank| self.send_table(rank));
+            self.last_round = answers.into_iter().map(|answer| Reply::Round(round, answer)).collect();
+            for (rank, client) in &mut self.clients {
+                self.last_round.get(*rank).into_iter().for_each(|reply| client.send(reply));
+            }
         }
         true
+    }
+
+    /// Sends the table, if there is one yet, and the rank has not been sent it.
+    fn send_table(&mut self, rank: usize) {
+        if let Some((table, client)) = self.rounds.table.as_ref().zip(self.clients.get_mut(&rank))
+            && !std::mem::replace(&mut client.has_table, true)
+        {
+            client.send(&Reply::Table(table.clone()));
+        }
     }
 
     /// A join that cannot resume its last rounds is better than one that fails for lack of a port.

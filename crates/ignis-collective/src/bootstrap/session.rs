@@ -28,6 +28,8 @@ pub struct Session {
     pub is_near: bool,
     /// Whether the rank has said that it needs nothing more.
     pub has_left: bool,
+    /// Whether the rank has been sent the table.
+    pub has_table: bool,
     channel: Option<Channel>,
     /// Whether a request has come on this connection. If none has, the rank may have given it up as it was made.
     is_in_use: bool,
@@ -52,6 +54,7 @@ impl Session {
             is_near: channel.as_ref().is_some_and(|it| it.is_local || it.socket.is_within_host()),
             is_local: channel.as_ref().is_some_and(|channel| channel.is_local),
             has_left: false,
+            has_table: false,
             channel,
             is_in_use: false,
             host_answered: now,

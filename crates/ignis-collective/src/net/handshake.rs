@@ -15,7 +15,7 @@ use super::Channel;
 use super::key_exchange::NoKeyExchange;
 
 /// Covers every wire and shared-memory format, and the plans. Raise it when any differs from the last release's.
-pub(crate) const PROTOCOL: u16 = 8;
+pub(crate) const PROTOCOL: u16 = 9;
 pub const MAGIC: [u8; 5] = *b"IGNIS";
 const PATTERN: &str = "Noise_NNpsk2_25519_AESGCM_BLAKE2s";
 /// The message of the pattern that the key is mixed into.

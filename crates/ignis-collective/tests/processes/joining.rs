@@ -146,7 +146,7 @@ fn strangers_are_dropped_and_delay_nobody() {
 #[test]
 fn another_version_is_a_clear_error_and_is_never_told_the_secret() {
     join_and_sum();
-    for protocol in [99, 7, 8] {
+    for protocol in [99, 8, 9] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let job = over_tcp(2, "127.0.0.1")
             .with("MASTER_PORT", listener.local_addr().unwrap().port())
@@ -155,7 +155,7 @@ fn another_version_is_a_clear_error_and_is_never_told_the_secret() {
         let (mut stream, _) = listener.accept().unwrap();
         // A preamble, and for today's protocol a challenge and an acceptance with a made-up proof.
         stream.write_all(&[&[22, 0, 0, 0][..], b"IGNIS", &[protocol], &[7; 16]].concat()).unwrap();
-        if protocol == 8 {
+        if protocol == 9 {
             let pattern = "Noise_NNpsk2_25519_AESGCM_BLAKE2s".parse().unwrap();
             let (mut handshake, mut challenge) =
                 (snow::Builder::new(pattern).build_initiator().unwrap(), [0; 48]);
@@ -165,7 +165,7 @@ fn another_version_is_a_clear_error_and_is_never_told_the_secret() {
                 .unwrap();
             rank.says(&["different secret"]);
         } else {
-            rank.says(&["Mismatch", "protocol 8", &format!("speaks {protocol}")]);
+            rank.says(&["Mismatch", "protocol 9", &format!("speaks {protocol}")]);
         }
         let mut heard = Vec::new();
         stream.read_to_end(&mut heard).unwrap();

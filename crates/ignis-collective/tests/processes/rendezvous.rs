@@ -15,6 +15,9 @@ use crate::joining::{PORT, connect, join_and_sum, over_tcp, own_address};
 /// How many messages the handshake has, and the first byte of a round's reply.
 const HANDSHAKE: usize = 4;
 const ROUND: u8 = 1;
+/// The first byte of the reply with the table, and the last of the request for it.
+const TABLE: u8 = 4;
+const WANT_TABLE: u8 = 6;
 
 pub fn join_twice() {
     as_rank(|_| (0..2).try_for_each(|_| check_sum(&mut Communicator::from_env()?, 100)));
@@ -29,6 +32,8 @@ enum Fate {
 }
 
 struct Message<'a> {
+    /// The rank's end of its connection.
+    source: Option<SocketAddr>,
     /// How many came before it on its connection.
     index: usize,
     is_reply: bool,
@@ -49,7 +54,8 @@ impl Relayed {
                 && length <= self.0[from].1.len()
             {
                 let bytes: Vec<u8> = self.0[from].1.drain(..length).collect();
-                match fate_of(Message { index: self.1, is_reply: from == 1, body: &bytes[4..] }) {
+                let source = self.0[0].0.peer_address();
+                match fate_of(Message { source, index: self.1, is_reply: from == 1, body: &bytes[4..] }) {
                     Fate::Pass => assert_eq!(self.0[1 - from].0.send(&[IoSlice::new(&bytes)])?, length),
                     fate => return Ok(fate),
                 }
@@ -61,19 +67,30 @@ impl Relayed {
 }
 
 /// Runs two ranks, of which rank 1 reaches the rendezvous through a relay, and checks what both say.
-/// Like a router, the relay passes on a refusal.
 fn run_with_relay(
+    job: impl Fn(Job, usize) -> Job,
+    fate_of: impl FnMut(Message<'_>) -> Fate + Send,
+    words: &[&str],
+) {
+    run_some_with_relay(2, &[1], job, fate_of, words)
+}
+
+/// Like a router, the relay passes on a refusal.
+fn run_some_with_relay(
+    size: usize,
+    relayed: &[usize],
     job: impl Fn(Job, usize) -> Job,
     mut fate_of: impl FnMut(Message<'_>) -> Fate + Send,
     words: &[&str],
 ) {
     let (far, near) = (own_address(), own_address());
     let [to, from] = [&far, &near].map(|host| SocketAddr::new(host.parse().unwrap(), PORT));
-    let (first, mut listener) = (job(over_tcp(2, &far), 0), Some(Socket::listen(from).unwrap()));
-    let second = job(first.with("MASTER_ADDR", &near), 1);
-    let first = first.start(0);
+    let (first, mut listener) = (job(over_tcp(size, &far), 0), Some(Socket::listen(from).unwrap()));
+    let mut ranks = vec![first.start(0)];
     drop(connect(&far));
-    let (ranks, (running, stopped)) = ([first, second.start(1)], std::sync::mpsc::channel::<()>());
+    let address = |rank| if relayed.contains(&rank) { &near } else { &far };
+    ranks.extend((1..size).map(|rank| job(first.with("MASTER_ADDR", address(rank)), rank).start(rank)));
+    let (running, stopped) = std::sync::mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let (mut live, mut silent) = (Vec::new(), Vec::new());
@@ -104,7 +121,7 @@ fn run_with_relay(
 /// Resets the connection in place of each message that it has not seen before. Handshakes differ, so only the
 /// place of their messages counts.
 fn lose_each_once(seen: &mut HashSet<(bool, Vec<u8>)>) -> impl FnMut(Message<'_>) -> Fate + Send {
-    |Message { index, is_reply, body }| {
+    |Message { index, is_reply, body, .. }| {
         let name = if index < HANDSHAKE { vec![u8::MAX, index as u8] } else { body.to_vec() };
         if seen.insert((is_reply, name)) { Fate::Reset } else { Fate::Pass }
     }
@@ -121,6 +138,33 @@ fn a_join_outlasts_a_reset_in_place_of_each_of_its_messages() {
     let mut seen = HashSet::new();
     run_with_relay(patient, lose_each_once(&mut seen), &["ok"]);
     assert_eq!(seen.iter().filter(|(is_reply, body)| *is_reply && body[0] == ROUND).count(), 5);
+}
+
+/// The rendezvous sends the table of addresses to ranks 0 to 15. Rank 17's parent is rank 1.
+#[test]
+fn a_high_rank_gets_the_table_from_its_parent() {
+    join_and_sum();
+    let fate_of = |message: Message<'_>| {
+        let is_table = message.index >= HANDSHAKE && message.is_reply && message.body[0] == TABLE;
+        if is_table { Fate::Reset } else { Fate::Pass }
+    };
+    run_some_with_relay(18, &[17], patient, fate_of, &["ok"]);
+}
+
+#[test]
+fn a_rank_whose_parent_has_no_table_gets_it_from_the_rendezvous() {
+    join_and_sum();
+    let (mut child, mut has_child_got_it) = (None, false);
+    let fate_of = |Message { source, index, is_reply, body }: Message<'_>| {
+        if index >= HANDSHAKE && !is_reply && body[1..] == [WANT_TABLE] {
+            child = source;
+        }
+        let is_table = index >= HANDSHAKE && is_reply && body[0] == TABLE;
+        has_child_got_it |= is_table && child.is_some() && child == source;
+        if is_table && !has_child_got_it { Fate::Reset } else { Fate::Pass }
+    };
+    run_some_with_relay(18, &[1, 17], patient, fate_of, &["ok"]);
+    assert!(has_child_got_it);
 }
 
 #[test]
