@@ -117,6 +117,24 @@ class Raw:
     ) -> Self: ...
 
 @final
+class TensorReader:
+    def __new__(cls, torch: object, elements: dict[Any, tuple[int | str, int]]) -> Self: ...
+    def raw(self, tensor: object | None) -> Raw | None: ...
+
+@final
+class CallReader:
+    def __new__(
+        cls, collective: Collective, options_class: type, tensors: TensorReader, operators: dict[int, str]
+    ) -> Self: ...
+
+@final
+class DirectCalls:
+    def __new__(cls, host: NativeComm | None) -> Self: ...
+    @property
+    def count(self) -> int: ...
+    def run(self, reader: CallReader, arguments: tuple[Any, ...]) -> bool: ...
+
+@final
 class Kind:
     EXACT: ClassVar[Kind]
     UP_TO: ClassVar[Kind]

@@ -15,7 +15,7 @@ type Any<'py> = Bound<'py, PyAny>;
 
 /// Names a collective. Python makes one for each, so that no call has to read a name.
 #[pyclass(frozen, module = "ignis._native")]
-pub struct Collective(dynamic::Collective);
+pub struct Collective(pub dynamic::Collective);
 
 #[pymethods]
 impl Collective {

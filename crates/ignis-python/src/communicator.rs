@@ -43,7 +43,7 @@ impl NativeComm {
     }
 
     /// Returns the communicator if it may take a call now, and frees the buffers of dropped calls.
-    fn ready(&self) -> PyResult<&dynamic::Communicator> {
+    pub fn ready(&self) -> PyResult<&dynamic::Communicator> {
         if self.closed.load(SeqCst) {
             return Err(misuse("the communicator is closed"));
         }

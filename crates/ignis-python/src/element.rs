@@ -72,9 +72,17 @@ pub fn of_code(code: u8, size: usize) -> ElementType {
 
 /// The operator on the carrier type that has the named effect on `element`.
 pub fn op(element: ElementType, name: &str) -> PyResult<Op> {
+    carrier_op(element, named_op(name)?)
+}
+
+pub fn named_op(name: &str) -> PyResult<Op> {
     let names = || OPERATORS.map(|(name, _)| name).join(", ");
     let found = OPERATORS.iter().find(|(known, _)| name.trim().eq_ignore_ascii_case(known));
-    let &(_, op) = found.ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))?;
+    found.map(|&(_, op)| op).ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))
+}
+
+/// The operator on the carrier type that has the effect of `op` on `element`.
+pub fn carrier_op(element: ElementType, op: Op) -> PyResult<Op> {
     if element == element.carrier().into()
         || element.located_number().is_some()
         || element.carrier() == DataType::I64

@@ -18,6 +18,7 @@ mod pending;
 mod rdma;
 mod registration;
 mod stream_end;
+mod torch;
 mod transfer;
 mod view;
 mod waiting;
@@ -50,6 +51,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::stream_end::{StreamEnd, is_capturing};
+    #[pymodule_export]
+    use crate::torch::{CallReader, DirectCalls, TensorReader};
     #[pymodule_export]
     use crate::{builder::Builder, builder::rename, calls::Collective, communicator::NativeComm, view::Raw};
     #[pymodule_export]

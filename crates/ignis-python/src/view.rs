@@ -29,11 +29,17 @@ pub struct View {
 /// Memory that the Python package describes itself. Tensors come this way, as DLPack costs microseconds.
 #[pyclass(frozen, module = "ignis._native")]
 pub struct Raw {
-    _owner: Py<PyAny>,
-    address: usize,
-    bytes: usize,
-    element: ElementType,
-    on_gpu: bool,
+    pub _owner: Py<PyAny>,
+    pub address: usize,
+    pub bytes: usize,
+    pub element: ElementType,
+    pub on_gpu: bool,
+}
+
+impl Raw {
+    pub fn region(&self) -> Region {
+        Region::new(self.address as *const u8, self.bytes)
+    }
 }
 
 #[pymethods]
@@ -51,7 +57,7 @@ impl Raw {
     }
 }
 
-fn described((kind, size): (Bound<'_, PyAny>, usize)) -> PyResult<ElementType> {
+pub fn described((kind, size): (Bound<'_, PyAny>, usize)) -> PyResult<ElementType> {
     Ok(match kind.cast::<PyString>() {
         Ok(name) => ElementType::named(name.to_str()?, size),
         Err(_) => element::of_code(kind.extract()?, size),

@@ -8,17 +8,12 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from .._calls import ALL_REDUCE
 from .._errors import RankLostError, TimedOutError
 from .._native import NativeComm, rename
-from ._batch import OPS
 from ._bootstrap import join, subgroup
-from ._collectives import Tensors
 from ._communicators import Communicators
-from ._features import ENDED_WORK, uncompiled
+from ._features import uncompiled
 from ._operations import Operations
-from ._tensors import raw_if_plain
-from ._work import seconds
 
 
 def new_options(name: str, timeout: timedelta, group_name: Any = "", ranks: Sequence[int] = ()) -> Any:
@@ -35,6 +30,8 @@ class BackendIgnis(Operations, c10d.Backend):
     supports_time_estimate = _supports_time_estimate = False
     #: Whether a shrink could not replace the group's lost store, and so left that to the next one.
     has_lost_store = False
+    # C++ searches the classes in turn for this name on every call, so the commonest call is in the first.
+    allreduce = Operations.allreduce
 
     def __init__(
         self, comm: NativeComm | None, rank: int, size: int, options: Any, recovers: bool = False
@@ -65,23 +62,6 @@ class BackendIgnis(Operations, c10d.Backend):
 
     def size(self) -> int:
         return self._size
-
-    @uncompiled
-    def allreduce(self, tensors: Tensors, opts: Any = None, **keywords: Any) -> Any:
-        """The commonest call skips the general steps, which would take a fifth of a small one's time."""
-        if (
-            type(opts) is c10d.AllreduceOptions
-            and not opts.asyncOp
-            and self._may_share_work()
-            and len(tensors) == 1
-            and (op := OPS.get(hash(opts.reduceOp)))
-            and (buffer := raw_if_plain(tensors[0]))
-        ):
-            self._calls += 1
-            call = (ALL_REDUCE, buffer, None, True, op, 0, None, None, seconds(opts.timeout), None)
-            self._comms.host.collective(call, True, 0)
-            return ENDED_WORK
-        return super().allreduce(tensors, opts=opts, **keywords)
 
     def set_timeout(self, timeout: timedelta) -> None:
         super().set_timeout(timeout)

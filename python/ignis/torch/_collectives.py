@@ -6,27 +6,30 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from .. import _calls as calls
 from .._errors import InvalidArgumentError
-from ._batch import Batch, read_op, read_root
+from .._native import CallReader, Collective
+from ._batch import OPS, Batch, read_op, read_root
 from ._communicators import Communicators
 from ._features import ENDED_WORK, uncompiled
 from ._profiling import Span
-from ._tensors import apart, joined, new_output, only, readable, writable
+from ._tensors import TENSOR_READER, apart, joined, new_output, only, readable, writable
 from ._work import Work
 
 Tensors = Sequence[Tensor]
+_Method = Callable[..., Work]
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[..., Work]]:
+def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], _Method]:
     """Makes a group's method of a function that adds calls to a batch and returns their outputs.
 
     `title` names it in the profiler. The function takes its outputs before its inputs.
     """
 
-    def decorate(describe: Callable[..., list[Tensor]]) -> Callable[..., Work]:
+    def decorate(describe: Callable[..., list[Tensor]]) -> _Method:
         buffers = describe.__code__.co_argcount - 3
 
         @uncompiled
@@ -56,6 +59,31 @@ def _collective(title: str) -> Callable[[Callable[..., list[Tensor]]], Callable[
     return decorate
 
 
+def _direct(collective: Collective, options_class: type) -> Callable[[_Method], _Method]:
+    """Lets a method's blocking calls on plain CPU tensors go straight to the library.
+
+    The general steps would take most of a small call's time. They remain for every other call.
+    """
+
+    def decorate(general: _Method) -> _Method:
+        if ENDED_WORK is None:
+            return general
+        reader = CallReader(collective, options_class, TENSOR_READER, OPS)
+
+        @uncompiled
+        @functools.wraps(general)
+        def method(self: "Collectives", *arguments: Any, **keywords: Any) -> Any:
+            # The first two tests are those of `_may_share_work`, without the cost of a call.
+            if self._coalescing is None and not _is_profiling() and not keywords:
+                if self._comms.direct.run(reader, arguments):
+                    return ENDED_WORK
+            return general(self, *arguments, **keywords)
+
+        return method
+
+    return decorate
+
+
 class Collectives:
     """Where releases of PyTorch differ in a method's name, it has both."""
 
@@ -64,6 +92,7 @@ class Collectives:
     _size: int
     #: The name that the program asked for.
     _backend_name: str
+    #: How many calls have begun, apart from those that `_comms.direct` counts.
     _calls = 0
     _coalescing: list[Work] | None = None
 
@@ -83,6 +112,7 @@ class Collectives:
             self._coalescing.append(work)
         return work
 
+    @_direct(calls.ALL_REDUCE, c10d.AllreduceOptions)
     @_collective("all_reduce")
     def allreduce(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor = only(tensors)
@@ -132,6 +162,7 @@ class Collectives:
             batch.add(calls.ALL_REDUCE, buffer, buffer, read_op(opts))
         return list(tensors)
 
+    @_direct(calls.BROADCAST, c10d.BroadcastOptions)
     @_collective("broadcast")
     def broadcast(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor, root = only(tensors), read_root(opts)
@@ -139,6 +170,7 @@ class Collectives:
         batch.add(calls.BROADCAST, buffer, buffer, root=root)
         return [tensor]
 
+    @_direct(calls.REDUCE, c10d.ReduceOptions)
     @_collective("reduce")
     def reduce(self, batch: Batch, opts: Any, tensors: Tensors) -> list[Tensor]:
         tensor, root = only(tensors), read_root(opts)
@@ -171,6 +203,7 @@ class Collectives:
         batch.add(calls.ALL_GATHER, apart(source, target, self._rank * source.nbytes), target)
         return output
 
+    @_direct(calls.ALL_GATHER, c10d.AllgatherOptions)
     @_collective("all_gather")
     def all_gather_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> list[Tensor]:
         return [self._gather_single(batch, output, tensor)]
@@ -195,6 +228,7 @@ class Collectives:
         batch.add(calls.REDUCE_SCATTER, source, target, read_op(opts))
         return output
 
+    @_direct(calls.REDUCE_SCATTER, c10d.ReduceScatterOptions)
     @_collective("reduce_scatter")
     def reduce_scatter_single(self, batch: Batch, opts: Any, output: Tensor, tensor: Tensor) -> list[Tensor]:
         return [self._scatter_single(batch, opts, output, tensor)]

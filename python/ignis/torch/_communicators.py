@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import Error, UsageError
-from .._native import NativeComm, say_goodbye
+from .._native import DirectCalls, NativeComm, say_goodbye
 from ._gpu import Gpu, refuse_capture
 from ._messages import Messages
 
@@ -27,6 +27,7 @@ class Communicators:
 
     def __init__(self, host: NativeComm | None, recovers: bool = False) -> None:
         self._host, self.recovers = host, recovers
+        self.direct = DirectCalls(host)
         self.gpu: Gpu | None = None
         self._messages = host and Messages(host, recovers)
         #: How many calls on CUDA tensors were refused before there was a communicator to count them.

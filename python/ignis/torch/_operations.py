@@ -26,7 +26,7 @@ class Operations(Collectives):
 
     @uncompiled
     def _get_sequence_number_for_group(self) -> int:
-        return self._calls
+        return self._calls + self._comms.direct.count
 
     def _set_sequence_number_for_group(self) -> None:
         """Every rank counts from 0, so there is nothing to agree on."""

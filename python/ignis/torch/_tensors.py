@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InvalidArgumentError
-from .._native import Raw
+from .._native import TensorReader
 
 #: What to copy once a call has ended: (to, from).
 Copies = list[tuple[Tensor, Tensor]]
@@ -22,8 +22,12 @@ _NAMES = {
     6: "bool",
 }
 _CODES = {getattr(torch, name): code for code, names in _NAMES.items() for name in names.split()}
-_ELEMENTS = {dtype: (code, dtype.itemsize) for dtype, code in _CODES.items()}
-_REAL_ELEMENTS = {dtype: element for dtype, element in _ELEMENTS.items() if not dtype.is_complex}
+_DTYPES = [*_CODES, *(it for it in vars(torch).values() if type(it) is torch.dtype)]
+_ELEMENTS = {it: (_CODES.get(it, str(it).removeprefix("torch.")), it.itemsize) for it in _DTYPES}
+
+TENSOR_READER = TensorReader(torch, _ELEMENTS)
+#: Describes the memory of a tensor that one of the functions below has returned.
+raw = TENSOR_READER.raw
 
 
 def only(given: Any) -> Any:
@@ -114,33 +118,9 @@ def apart(source: Tensor, target: Tensor, in_place_offset: int | None) -> Tensor
     return source.detach().clone() if overlaps and offset != in_place_offset else source
 
 
-def raw(tensor: Tensor | None) -> Raw | None:
-    """Describes the memory of a tensor that one of the functions above has returned."""
-    if tensor is None:
-        return None
-    element = _ELEMENTS.get(tensor.dtype) or (str(tensor.dtype).removeprefix("torch."), tensor.element_size())
-    address, size = tensor.data_ptr(), tensor.nbytes
-    # FSDP frees a tensor's storage and keeps its shape.
-    if size and tensor.storage_offset() * element[1] + size > tensor.untyped_storage().nbytes():
-        raise InvalidArgumentError("the tensor is larger than its storage, which may have been freed")
-    return Raw(tensor, address, size, element, tensor.is_cuda)
-
-
 def copy_back(copies: Copies) -> None:
     # This mode may write to parameters and to inference tensors, whichever thread it is on.
     with torch.inference_mode():
         for target, source in copies:
             # Autograd does not see Gloo's writes, and DDP broadcasts buffers that backward still needs.
             target.data.copy_(source)
-
-
-def raw_if_plain(tensor: Tensor) -> Raw | None:
-    """As `raw`, in the fewest steps, for real numbers on the CPU that need no copy. Otherwise None."""
-    element = _REAL_ELEMENTS.get(tensor.dtype)
-    is_dense = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
-    if not (element and is_dense and tensor.is_contiguous()) or tensor.is_neg():
-        return None
-    size = tensor.nbytes
-    if tensor.storage_offset() * element[1] + size > tensor.untyped_storage().nbytes():
-        return None
-    return Raw(tensor, tensor.data_ptr(), size, element, False)
