@@ -167,6 +167,13 @@ pub fn operations_of(work: impl FnOnce()) -> u64 {
     probe(Probe::Operations, 0) - before
 }
 
+/// How many times `work` asks the driver about a pointer from this thread.
+pub fn pointer_queries_of(work: impl FnOnce()) -> u64 {
+    let before = probe(Probe::PointerQueries, 0);
+    work();
+    probe(Probe::PointerQueries, 0) - before
+}
+
 /// How many of this process's kernels are running on a device.
 pub fn running_kernels(device: usize) -> u64 {
     probe(Probe::RunningKernels, device)

@@ -79,11 +79,13 @@ exports! {
     }
 
     fn cuPointerGetAttribute(value: Out<u32>, attribute: u32, address: u64) {
+        crate::probe::count_pointer_query();
         valid(attribute == CU_POINTER_ATTRIBUTE_ACCESS_FLAGS)?;
         value.set(space::find(address, 1).ok_or(CUDA_ERROR_INVALID_VALUE)?.rights(device::current()?))
     }
 
     fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const *mut c_void, address: u64) {
+        crate::probe::count_pointer_query();
         device::index(0)?;
         let range = space::find(address, 1);
         let owner = range.as_ref().map(|range| range.physical.as_ref().map(|physical| physical.device()));

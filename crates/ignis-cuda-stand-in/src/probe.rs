@@ -7,6 +7,7 @@ use crate::machine::MOST_DEVICES;
 use crate::{space, stream};
 
 thread_local!(static OPERATIONS: Cell<u64> = const { Cell::new(0) });
+thread_local!(static POINTER_QUERIES: Cell<u64> = const { Cell::new(0) });
 static RUNNING: [AtomicU64; MOST_DEVICES] = [const { AtomicU64::new(0) }; MOST_DEVICES];
 static HELD: [AtomicBool; MOST_DEVICES] = [const { AtomicBool::new(false) }; MOST_DEVICES];
 
@@ -17,10 +18,15 @@ pub enum Probe {
     Bytes,
     HoldKernels,
     ReleaseKernels,
+    PointerQueries,
 }
 
 pub fn count_operation() {
     OPERATIONS.set(OPERATIONS.get() + 1);
+}
+
+pub fn count_pointer_query() {
+    POINTER_QUERIES.set(POINTER_QUERIES.get() + 1);
 }
 
 pub fn as_kernel<T>(device: usize, run: impl FnOnce() -> T) -> T {
@@ -39,5 +45,6 @@ extern "C" fn ignis_stand_in_probe(question: Probe, device: usize) -> u64 {
         Probe::Bytes => space::bytes_on(device),
         Probe::HoldKernels => HELD[device].swap(true, SeqCst).into(),
         Probe::ReleaseKernels => HELD[device].swap(false, SeqCst).into(),
+        Probe::PointerQueries => POINTER_QUERIES.get(),
     }
 }

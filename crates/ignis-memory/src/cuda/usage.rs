@@ -23,6 +23,8 @@ pub fn is_unused() -> bool {
     !super::available() || SEEN_UNUSED.load(Relaxed) != IN_USE && has_no_context()
 }
 
+/// Every call needs both tests. The thread may have entered a context that is not a primary one, which only
+/// `current` shows. Another thread may have made a primary one, which only the expiry brings to light.
 fn has_no_context() -> bool {
     let (seen, now) = (SEEN_UNUSED.load(Relaxed), ticks());
     if matches!(Device::current(), Ok(None)) && seen != IN_USE {

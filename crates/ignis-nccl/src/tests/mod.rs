@@ -9,6 +9,7 @@ mod calls;
 mod device_api;
 mod environment;
 mod lifecycle;
+mod stand_in;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::{null, null_mut};
