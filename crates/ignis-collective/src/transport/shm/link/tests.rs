@@ -256,3 +256,19 @@ fn a_ring_grows_only_as_its_traffic_needs_and_loses_nothing_in_flight() {
     assert_eq!(sender.writer.capacity(), 64 << 10);
     sent.into_iter().for_each(check);
 }
+
+/// Every kernel with NUMA has node 0, so this needs no second one.
+#[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs a kernel with NUMA, and `mbind`, which containers refuse"]
+fn a_ring_prefers_the_node_of_its_reader() {
+    let policy = |peer_node| {
+        let mut pair = Pair::connect([Arc::new(Factory), Arc::new(Factory)], local_sockets()).unwrap();
+        pair.peer_node = peer_node;
+        let [LinkSlot::Shm(link), _] = &pair.open(1, 2) else { unreachable!() };
+        let start = format!("{:x} ", std::ptr::from_ref(link.outgoing.control()).addr());
+        let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+        maps.lines().find_map(|line| line.strip_prefix(&start)?.split(' ').next()).unwrap().to_owned()
+    };
+    assert_eq!([policy(Some(0)), policy(None)], ["prefer:0", "default"]);
+}
