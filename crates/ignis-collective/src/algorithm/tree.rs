@@ -15,7 +15,10 @@ impl Algorithm for BinomialTree {
 
     fn estimate(&self, model: &Model) -> Option<Estimate> {
         let max_len = match model.collective {
-            Collective::Broadcast if model.topology.domains.len() == 1 => usize::MAX,
+            // Fragments serve only to keep a rank busy that passes them on.
+            Collective::Broadcast if model.topology.domains.len() == 1 || model.topology.size() == 2 => {
+                usize::MAX
+            }
             Collective::Broadcast | Collective::Reduce if model.may_reorder_across_domains => {
                 PIPELINE_BYTES / model.partial_size
             }

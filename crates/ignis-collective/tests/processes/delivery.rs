@@ -6,7 +6,7 @@ use crate::job::{Job, as_rank, check_sum, listen, say, transports};
 
 /// Few enough for the sender's socket to hold, and more than the receiver's does.
 pub const MESSAGES: u8 = if cfg!(windows) { 1 } else { 12 };
-/// The most that is sent before its receive is posted.
+/// The most that is always sent before its receive is posted.
 pub const EAGER_BYTES: usize = 32 << 10;
 
 /// Opens the links between two ranks.

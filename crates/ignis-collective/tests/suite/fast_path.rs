@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use ignis::Op;
+use ignis::{Communicator, Op, Transport};
 
-use crate::support::{TIME_LIMIT, on_ranks};
+use crate::support::{TIME_LIMIT, on_ranks, run_each};
 
 #[test]
 fn calls_are_right_in_more_shapes_than_the_plan_cache_holds() {
@@ -53,6 +53,33 @@ fn messages_keep_their_order_when_only_some_take_the_fast_path() {
                 comm.receive(&mut buffer, sender, 5).unwrap();
                 assert!(buffer == message, "message {number}, of {length} bytes");
             }
+        }
+    });
+}
+
+#[test]
+fn medium_sends_over_tcp_need_no_round_trip_and_leave_room_for_small_ones() {
+    const MEDIUM: usize = 128 << 10;
+    let mut ranks = Communicator::builder().timeout(TIME_LIMIT).transport(Transport::Tcp).local(2).unwrap();
+    run_each(&mut ranks, |comm| {
+        if comm.rank() == 0 {
+            // The receiver asks for this one only after it has had the last.
+            comm.send(&vec![0u8; MEDIUM], 1, 0).unwrap();
+            let rest = Vec::from_iter(
+                (1..=250).map(|value| comm.start_send(vec![value as u8; MEDIUM], 1, 0).unwrap()),
+            );
+            comm.send(&[7u8], 1, 0).unwrap();
+            comm.send(&[8u8], 1, 1).unwrap();
+            rest.into_iter().for_each(|send| drop(send.wait().unwrap()));
+        } else {
+            let (mut small, mut medium) = ([0u8], vec![255u8; MEDIUM]);
+            comm.receive(&mut small, 0, 1).unwrap();
+            for value in 0..=250 {
+                comm.receive(&mut medium, 0, 0).unwrap();
+                assert!(medium == vec![value; MEDIUM], "{value}");
+            }
+            comm.receive(&mut small, 0, 0).unwrap();
+            assert_eq!(small, [7]);
         }
     });
 }

@@ -9,7 +9,7 @@ use crate::transport::Header;
 
 /// The largest message that is always sent before its receive is posted.
 pub const LARGEST_EAGER: usize = 32 << 10;
-/// The largest that is sent so if a shared-memory link has room to spare for it.
+/// The largest that is sent so if its link has room to spare for it.
 pub const LARGEST_SHORT: usize = 128 << 10;
 
 /// What a receive needs to know of a message to match it.

@@ -14,6 +14,10 @@ const RESERVE: usize = 2 << 20;
 /// A receiver gives credit in steps of this size.
 const STEP: usize = 1 << 20;
 
+/// How much of a network's window is open to messages that are not promised to be eager. It is more than a step, which
+/// may stay in use although the receiver keeps up.
+const SPARE: usize = 2 * STEP;
+
 /// How much of the window a message takes.
 pub fn weight(bytes: usize) -> usize {
     bytes + 64
@@ -42,6 +46,11 @@ impl Window {
         let fits = self.used + weight(message.bytes) <= self.size + if has_reserve { RESERVE } else { 0 };
         self.used += if fits { weight(message.bytes) } else { 0 };
         fits
+    }
+
+    /// As `take`, for a longer message. On a network that saves it a round trip, which takes as long as its bytes.
+    pub fn take_spare(&mut self, message: Envelope) -> bool {
+        self.size == FAR && self.used + weight(message.bytes) <= SPARE && self.take(message)
     }
 
     pub fn credit(&mut self, weight: usize) {

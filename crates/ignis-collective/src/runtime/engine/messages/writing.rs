@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::frame::{Envelope, Frame, LARGEST_EAGER};
+use super::frame::{Envelope, Frame, LARGEST_EAGER, LARGEST_SHORT};
 use super::{LANE, Links, Matcher};
 use crate::model::message::Message;
 use crate::transport::{Cursor, Direction, ZeroCopy};
@@ -20,6 +20,8 @@ impl Matcher {
                 return state.outbox.push_back(Frame::Eager(envelope, id));
             }
             state.window.deferred.push_back((id, envelope));
+        } else if bytes <= LARGEST_SHORT && state.window.take_spare(envelope) {
+            return state.outbox.push_back(Frame::Eager(envelope, id));
         }
         state.outbox.push_back(Frame::RequestToSend(envelope, id));
         self.call(id).awaits_clearance = true;
