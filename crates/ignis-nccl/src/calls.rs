@@ -10,7 +10,7 @@ use ignis::dynamic::{
 use ignis::{Op, Result, Source, cuda};
 
 use crate::abi::{self, CallConfig, Stream};
-use crate::comm::{Comm, Handle};
+use crate::handle::Handle;
 use crate::status::invalid;
 use crate::{group, operators};
 
@@ -36,11 +36,11 @@ fn is_on_host(stream: Stream) -> bool {
 /// The buffers and the stream are valid for [`submit`], and so is any scalar that the operator points to.
 #[inline(always)]
 pub unsafe fn collective(which: Collective, given: Arguments, comm: Handle, stream: Stream) -> Result<()> {
-    let comm = comm.get().inspect_err(group::fail)?;
-    let communicator = comm.ready().inspect_err(group::fail)?;
     // Passing a call from one form to the next would take a good part of a small one's time.
     if !group::is_open()
         && is_on_host(stream)
+        && let Some(comm) = comm.borrow()
+        && let Ok(communicator) = comm.ready()
         && let Some(op) = operators::built_in(given.op)
         && let Ok(call) = &describe(which, given, op, communicator.host().size())
     {
@@ -48,7 +48,7 @@ pub unsafe fn collective(which: Collective, given: Arguments, comm: Handle, stre
         return unsafe { communicator.run_on_host(call) };
     }
     // SAFETY: the buffers, the stream and the operator's scalar are valid, as this function requires.
-    unsafe { any_collective(which, given, &comm, stream) }
+    unsafe { any_collective(which, given, comm, stream) }
 }
 
 /// # Safety
@@ -73,8 +73,14 @@ pub unsafe fn configured(
 /// # Safety
 /// The buffers and the stream are valid for [`submit`], and so is any scalar that the operator points to.
 #[inline(never)]
-unsafe fn any_collective(which: Collective, arguments: Arguments, comm: &Comm, stream: Stream) -> Result<()> {
-    let communicator = comm.communicator()?;
+unsafe fn any_collective(
+    which: Collective,
+    arguments: Arguments,
+    comm: Handle,
+    stream: Stream,
+) -> Result<()> {
+    let comm = comm.get().inspect_err(group::fail)?;
+    let communicator = comm.ready().inspect_err(group::fail)?;
     let call = describe(which, arguments, Op::Sum, communicator.host().size());
     // SAFETY: the operator's scalar is valid now, and the buffers and the stream as long as `submit` needs.
     unsafe {
@@ -106,17 +112,25 @@ type Buffer = (*const u8, usize, c_int);
 /// The buffer and the stream are valid for [`submit`].
 #[inline(always)]
 pub unsafe fn message(sends: bool, buffer: Buffer, peer: c_int, comm: Handle, stream: Stream) -> Result<()> {
-    let describe = || {
-        let data_type = abi::data_type(buffer.2)?.into();
-        let (region, peer) = (region(buffer.0, buffer.1, 1, data_type)?, abi::natural("peer", peer)?);
-        let route = if sends { Route::To(peer) } else { Route::From(Source::Rank(peer)) };
-        Ok(Message::new(route, 0, data_type, region))
-    };
-    match (describe(), is_on_host(stream)) {
-        (Ok(message), true) if group::is_open() && group::defer_message(comm, message) => Ok(()),
-        // SAFETY: the buffer and the stream stay valid as long as `submit` needs.
-        (message, is_on_host) => unsafe { any_message(message, is_on_host, comm, stream) },
+    let is_on_host = is_on_host(stream);
+    if is_on_host
+        && group::is_open()
+        && let Ok((route, element, region)) = describe_message(sends, buffer, peer)
+        && group::defer_message(comm, || Message::new(route, 0, element, region))
+    {
+        return Ok(());
     }
+    let message = describe_message(sends, buffer, peer);
+    let message = message.map(|(route, element, region)| Message::new(route, 0, element, region));
+    // SAFETY: the buffer and the stream stay valid as long as `submit` needs.
+    unsafe { any_message(message, is_on_host, comm, stream) }
+}
+
+#[inline(always)]
+fn describe_message(sends: bool, buffer: Buffer, peer: c_int) -> Result<(Route, ElementType, Region)> {
+    let element = abi::data_type(buffer.2)?.into();
+    let (region, peer) = (region(buffer.0, buffer.1, 1, element)?, abi::natural("peer", peer)?);
+    Ok((if sends { Route::To(peer) } else { Route::From(Source::Rank(peer)) }, element, region))
 }
 
 /// # Safety

@@ -1,10 +1,11 @@
-//! What an `ncclComm_t` points to.
+//! What an `ncclComm_t` stands for.
+
+#![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ignis::cuda::{self, Device};
@@ -12,49 +13,13 @@ use ignis::dynamic::{Communicator, lock};
 use ignis::{Error, Result};
 use ignis_os::registrable::Registrable;
 
+use crate::handle::Entry;
 use crate::operators::Operators;
-use crate::status::{invalid, misuse};
+use crate::status::misuse;
 
 const NOT_READY: &str =
     "the communicator is not ready; end the group, or wait until ncclCommGetAsyncError gives ncclSuccess";
 
-/// `ncclComm_t`: null, or a weak reference that is never released. Only an unsafe export can be given another.
-///
-/// So one thread may abort a communicator while another calls it, and a stale handle is an error.
-/// That costs about 200 bytes for each communicator ever made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Handle(*const Comm);
-
-// SAFETY: a handle is a `Weak<Comm>`, and `Comm` is `Send` and `Sync`.
-unsafe impl Send for Handle {}
-// SAFETY: a shared handle allows only what a shared `Weak<Comm>` does.
-unsafe impl Sync for Handle {}
-
-impl Handle {
-    pub const NULL: Self = Self(std::ptr::null());
-
-    pub fn of(comm: &Arc<Comm>) -> Self {
-        Self(Arc::downgrade(comm).into_raw())
-    }
-
-    #[inline]
-    pub fn is_of(self, comm: &Arc<Comm>) -> bool {
-        self.0 == Arc::as_ptr(comm)
-    }
-
-    #[inline]
-    pub fn get(self) -> Result<Arc<Comm>> {
-        if self == Self::NULL {
-            return Err(invalid("the communicator is null"));
-        }
-        // SAFETY: the handle came from `of`, and its weak count is never given back.
-        let weak = ManuallyDrop::new(unsafe { Weak::from_raw(self.0) });
-        weak.upgrade().ok_or_else(|| invalid("the communicator has been destroyed or aborted"))
-    }
-}
-
-#[derive(Default)]
 pub struct Comm {
     /// This is unset while the communicator is being made.
     pub made: OnceLock<Result<Arc<Communicator>>>,
@@ -70,15 +35,25 @@ pub struct Comm {
     pub operators: Operators,
     /// By their handles. Memory from `ncclMemAlloc` needs no listing of its own.
     pub registrations: Mutex<BTreeMap<usize, Option<Registrable>>>,
-    /// This reference keeps the communicator alive until it is destroyed.
-    itself: Mutex<Option<Arc<Self>>>,
+    pub entry: &'static Entry,
 }
 
 impl Comm {
     pub fn new(blocking: bool) -> Arc<Self> {
-        let comm = Arc::new(Self { blocking, ..Self::default() });
-        *lock(&comm.itself) = Some(Arc::clone(&comm));
-        comm
+        let (made, creations, operators, registrations) = Default::default();
+        let [aborted, revoked, suspended, is_failure_logged] = Default::default();
+        Entry::register(|entry| Self {
+            made,
+            creations,
+            blocking,
+            aborted,
+            revoked,
+            suspended,
+            is_failure_logged,
+            operators,
+            registrations,
+            entry,
+        })
     }
 
     pub fn device(&self) -> Result<Device> {
@@ -92,11 +67,11 @@ impl Comm {
         self.device().map(|device| device.ordinal() as c_int).or_else(undecided)
     }
 
-    /// Lets the communicator be dropped once no call is using it.
+    /// Lets the communicator be dropped once no call is using it. It has been shut down, or has had no call.
     pub fn release(&self) {
         // The program may free its buffers now, although another thread's call still holds the communicator.
         drop(std::mem::take(&mut *lock(&self.registrations)));
-        lock(&self.itself).take();
+        self.entry.release();
     }
 
     #[inline]

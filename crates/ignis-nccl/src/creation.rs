@@ -9,8 +9,9 @@ use ignis::dynamic::{Communicator, DeviceChoice, DeviceTuning, Interrupted};
 use ignis::{Error, ErrorKind, Result};
 
 use crate::abi::{self, Config};
-use crate::comm::{Comm, Handle};
+use crate::comm::Comm;
 use crate::group;
+use crate::handle::Handle;
 use crate::status::{Status, misuse};
 
 type Make = Box<dyn FnOnce(Interrupted<'_>) -> Result<Option<Communicator>> + Send>;

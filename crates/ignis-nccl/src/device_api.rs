@@ -10,7 +10,8 @@ use std::ptr::null_mut;
 use ignis::Result;
 
 use crate::abi::{self, give};
-use crate::comm::{Comm, Handle};
+use crate::comm::Comm;
+use crate::handle::Handle;
 use crate::status::{invalid, misuse};
 
 /// `ncclWindow_t`.

@@ -12,8 +12,8 @@ use ignis::dynamic::Collective;
 
 use crate::abi::{self, CallConfig, Config, Id, Stream, give};
 use crate::calls::{self, Arguments};
-use crate::comm::Handle;
 use crate::device_api::{self, Properties, Team, Window};
+use crate::handle::Handle;
 use crate::status::{self, Status, attempt, guard, misuse};
 use crate::{creation, group, lifecycle, memory};
 

@@ -3,11 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use ignis::dynamic::{GroupCall, Message, Work, refuse_group, run_group};
+use ignis::dynamic::{Communicator, GroupCall, Message, Work, refuse_group, run_group};
 use ignis::{Error, Result};
 
-use crate::comm::{Comm, Handle};
+use crate::comm::Comm;
 use crate::creation::{self, Creation};
+use crate::handle::Handle;
 use crate::status::{Status, misuse};
 
 #[derive(Default)]
@@ -58,16 +59,21 @@ pub fn defer(call: GroupCall) {
 
 /// As [`defer`], for a send or a receive in host memory, if the group has only such calls on `comm`. Returns whether it
 /// has taken the message, which it does only if that is good.
-#[inline]
-pub fn defer_message(comm: Handle, message: Message) -> bool {
+///
+/// The message is made where it is kept. Copying one that has just been written would stall the processor.
+#[inline(always)]
+pub fn defer_message(comm: Handle, make: impl FnOnce() -> Message) -> bool {
     GROUP.with_borrow_mut(|group| {
         if group.exchanging.is_none() && group.calls.is_empty() {
             group.exchanging = comm.get().ok();
         }
-        let exchanging = group.exchanging.as_ref().filter(|exchanging| comm.is_of(exchanging));
-        let is_good =
-            exchanging.is_some_and(|it| it.ready().is_ok_and(|it| it.check_message(&message).is_ok()));
-        group.messages.extend(is_good.then_some(message));
+        let exchanging = group.exchanging.as_ref().filter(|exchanging| comm == Handle::of(exchanging));
+        let Some(Ok(communicator)) = exchanging.map(|it| it.ready()) else { return false };
+        let index = group.messages.len();
+        group.messages.reserve(1);
+        group.messages.push(make());
+        let is_good = communicator.check_message(&group.messages[index]).is_ok();
+        group.messages.truncate(index + usize::from(is_good));
         is_good
     })
 }
@@ -91,16 +97,17 @@ pub unsafe fn end() -> Result<Status> {
     if is_open() {
         return Ok(Status::Success);
     }
-    let exchange = GROUP.with_borrow_mut(|group| {
+    let exchange = |group: &mut Group| {
         let is_whole = group.error.is_none() && group.creations.is_empty();
-        Some((group.exchanging.take_if(|_| is_whole)?, std::mem::take(&mut group.messages)))
-    });
-    if let Some((comm, mut messages)) = exchange {
+        let comm = group.exchanging.take_if(|_| is_whole)?;
         // SAFETY: the messages are in host memory, which is valid until this returns.
-        let outcome = unsafe { comm.communicator()?.run_messages(&messages, None, &mut |_, _| ()) };
-        messages.clear();
-        GROUP.with_borrow_mut(|group| group.messages = messages);
-        return outcome.map(Status::from).map_err(|error| comm.report(error));
+        let run = |it: &Arc<Communicator>| unsafe { it.run_messages(&group.messages, None, &mut |_, _| ()) };
+        let outcome = comm.communicator().and_then(run).map_err(|error| comm.report(error));
+        group.messages.clear();
+        Some(outcome)
+    };
+    if let Some(outcome) = GROUP.with_borrow_mut(exchange) {
+        return outcome.map(Status::from);
     }
     let mut group = GROUP.take();
     let (calls, Group { creations, error, .. }) = (std::mem::take(group.calls()), group);

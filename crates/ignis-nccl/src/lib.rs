@@ -11,6 +11,7 @@ mod device_api;
 mod environment;
 mod exports;
 mod group;
+mod handle;
 mod lifecycle;
 mod memory;
 mod operators;

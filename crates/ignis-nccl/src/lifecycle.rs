@@ -10,9 +10,10 @@ use ignis::dynamic::{Communicator, Interrupted};
 use ignis::{ErrorKind, Result, ShrinkOptions};
 
 use crate::abi::{self, Id, natural};
-use crate::comm::{Comm, Handle};
+use crate::comm::Comm;
 use crate::creation::{Constructor, Creation, run_together};
 use crate::environment::options;
+use crate::handle::Handle;
 use crate::status::{self, Status, invalid, misuse};
 
 /// How long the abort of an idle communicator waits for the peers to finish this rank's last calls.
@@ -194,8 +195,9 @@ pub fn revoke(comm: &Comm, flags: c_int) -> Result<()> {
 /// Frees the communicator whatever it returns. The error is one that the caller has yet to hear of.
 pub fn destroy(comm: &Comm) -> Result<()> {
     comm.await_creations();
+    let closed = comm.communicator().map_or(Ok(()), |communicator| communicator.close(false, None));
     comm.release();
-    match comm.communicator().map_or(Ok(()), |communicator| communicator.close(false, None)) {
+    match closed {
         // Programs end with an abort as often as with a destroy, so a peer's abort is no error here.
         Err(error) if error.kind() == ErrorKind::Aborted => Ok(()),
         outcome => outcome,
@@ -204,12 +206,12 @@ pub fn destroy(comm: &Comm) -> Result<()> {
 
 pub fn abort(comm: &Comm) -> Result<()> {
     comm.aborted.store(true, SeqCst);
-    comm.release();
     // A creation ends by itself, and touches none of the caller's memory. `shut_down` waits for the calls.
     if let Ok(communicator) = comm.communicator() {
         // Some clients, such as cudarc, end every communicator with an abort, however well it has worked.
         communicator.abort_after_peers(ABORT_GRACE);
         communicator.shut_down();
     }
+    comm.release();
     Ok(())
 }

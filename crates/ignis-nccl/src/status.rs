@@ -11,7 +11,7 @@ use ignis::dynamic::lock;
 use ignis::{Error, ErrorKind, Result};
 use ignis_os::fork::ForkSafe;
 
-use crate::comm::Handle;
+use crate::handle::Handle;
 
 /// `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -92,9 +92,9 @@ impl Communicator {
     /// As for [`run`](Self::run).
     #[inline]
     pub unsafe fn run_on_host(&self, call: &Call) -> Result<()> {
-        self.count_on_host(true);
+        let count = |holds_engine| self.gpu.iter().for_each(|gpu| gpu.count_host_collective(holds_engine));
         // SAFETY: the caller leaves the memory to the call until this returns.
-        unsafe { self.run(call, None) }
+        unsafe { self.executor().run_counted(call, None, count) }.map_err(|error| self.report(error))
     }
 
     #[inline]

@@ -98,6 +98,8 @@ pub struct DeviceExecutor {
     on_failure: OnFailure,
     /// How many collectives have been made, refused or captured, in GPU or host memory.
     collectives: AtomicU64,
+    /// More of them, which were counted under the lock of the host's engine, with no atomic addition.
+    locked_collectives: AtomicU64,
 }
 
 impl DeviceExecutor {
@@ -120,7 +122,9 @@ impl DeviceExecutor {
             let (topology, device) = (Arc::new(DeviceTopology::connect(&mut setup, tuning)?), setup.device);
             let on_failure = setup.settings.on_failure.unwrap_or(tuning.on_failure);
             let (host, enqueuer, collectives) = (Arc::clone(host), OnceLock::new(), 0.into());
-            let mut this = Self { host, topology, leaders: None, enqueuer, on_failure, collectives };
+            let locked_collectives = 0.into();
+            let mut this =
+                Self { host, topology, leaders: None, enqueuer, on_failure, collectives, locked_collectives };
             if this.topology.has_leaders() {
                 this.leaders = communicator.split(this.topology.is_leader().then_some(0), 0, interrupted)?;
             }
@@ -196,7 +200,16 @@ impl DeviceExecutor {
     /// Returns the number of a new collective. Kernels compare these, since they cannot see the flight recorder.
     #[inline]
     pub(crate) fn count_collective(&self) -> u64 {
-        self.collectives.fetch_add(1, Relaxed) + 1
+        self.collectives.fetch_add(1, Relaxed) + 1 + self.locked_collectives.load(Relaxed)
+    }
+
+    /// Counts a collective on the host.
+    #[inline]
+    pub(crate) fn count_host_collective(&self, holds_engine: bool) {
+        match holds_engine {
+            true => self.locked_collectives.store(self.locked_collectives.load(Relaxed) + 1, Relaxed),
+            false => _ = self.count_collective(),
+        }
     }
 
     /// Checks a call, and reserves the proxy thread for it. This may run a user's code, so it holds no lock.

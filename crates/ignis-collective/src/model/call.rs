@@ -357,11 +357,11 @@ fn uneven_blocks(
 
 #[inline]
 pub(crate) fn check_rank(role: &str, rank: usize, size: usize) -> Result<usize> {
-    if rank < size {
-        Ok(rank)
-    } else {
-        Err(invalid(format!("the {role} is {rank}, but the ranks are 0 to {}", size - 1)))
+    #[cold]
+    fn out_of_range(role: &str, rank: usize, size: usize) -> Error {
+        invalid(format!("the {role} is {rank}, but the ranks are 0 to {}", size - 1))
     }
+    if rank < size { Ok(rank) } else { Err(out_of_range(role, rank, size)) }
 }
 
 #[cold]

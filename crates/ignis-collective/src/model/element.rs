@@ -12,13 +12,15 @@ use ignis_reduce::{DataType, Kind, Op, Pair, Plain};
 /// Its code has 30 bits, so that it fits in the headers of calls and messages. The low 4 are the `DataType`'s own
 /// code or one of the kinds below, and the rest say which type of that kind it is. Those 4 bits have no room
 /// for the 8-bit floats, which are among the named types.
-#[derive(Clone, Copy, Debug, Eq)]
+#[derive(Clone, Copy, Eq)]
 pub struct ElementType {
-    code: u32,
-    size: u32,
-    /// Whether the memory may hold only 0 and 1. Other ranks see an ordinary `bool`.
-    is_rust_bool: bool,
+    /// The code, [`RUST_BOOL`], and in the high half the size. Separate fields would be written one by one and then
+    /// copied together, which stalls the processor.
+    bits: u64,
 }
+
+/// The memory may hold only 0 and 1. Other ranks see an ordinary `bool`.
+const RUST_BOOL: u64 = 1 << 31;
 
 /// The rest is an index into `NAMES`.
 const NAMED: u32 = 12;
@@ -130,7 +132,7 @@ impl ElementType {
 
     #[inline]
     const fn new(code: u32, size: u32) -> Self {
-        Self { code, size, is_rust_bool: false }
+        Self { bits: code as u64 | (size as u64) << 32 }
     }
 
     #[inline]
@@ -143,7 +145,7 @@ impl ElementType {
     pub fn of<T: Plain>() -> Self {
         match Kind::of::<T>() {
             Kind::Number(data_type) => data_type.into(),
-            Kind::Bool => Self { is_rust_bool: true, ..Self::BOOL },
+            Kind::Bool => Self { bits: Self::BOOL.bits | RUST_BOOL },
             Kind::Complex(F32) => Self::COMPLEX64,
             Kind::Complex(_) => Self::COMPLEX128,
             Kind::Located(data_type) => Self::listed(LOCATED + data_type as usize),
@@ -161,14 +163,14 @@ impl ElementType {
 
     /// The type of the number, if this is a [`located`](Self::located) type.
     pub fn located_number(self) -> Option<DataType> {
-        let index = (self.code as usize >> 4).checked_sub(LOCATED).filter(|_| self.code & 15 == NAMED)?;
+        let index = (self.code() as usize >> 4).checked_sub(LOCATED).filter(|_| self.code() & 15 == NAMED)?;
         DataType::ALL.get(index).copied()
     }
 
     /// Whether this is Rust's `bool`, for which a byte above 1 is undefined behaviour.
     #[inline]
     pub(crate) fn is_rust_bool(self) -> bool {
-        self.is_rust_bool
+        self.bits & RUST_BOOL != 0
     }
 
     /// What the kernels run for `op` on this type, or else why the two do not go together.
@@ -234,7 +236,7 @@ impl ElementType {
 
     #[inline]
     pub(crate) fn code(self) -> u32 {
-        self.code
+        (self.bits & (RUST_BOOL - 1)) as u32
     }
 
     /// Reads a code that may have come from another rank.
@@ -255,32 +257,32 @@ impl ElementType {
     /// The size of one element in bytes.
     #[inline]
     pub fn size(self) -> usize {
-        self.size as usize
+        (self.bits >> 32) as usize
     }
 
     /// The `DataType` that this is, if it is one with a Rust type and so with a code of its own.
     #[inline]
     pub fn native(self) -> Option<DataType> {
-        DataType::ALL.get(self.code as usize).copied()
+        DataType::ALL.get(self.code() as usize).copied()
     }
 
     /// The type as which the elements are moved and reduced.
     #[inline]
     pub fn carrier(self) -> DataType {
-        match self.code & 15 {
-            NAMED => NAMES[self.code as usize >> 4].1,
+        match self.code() & 15 {
+            NAMED => NAMES[self.code() as usize >> 4].1,
             _ => self.native().unwrap_or(U8),
         }
     }
 
     /// Whether this stands for a call that makes a communicator.
     pub(crate) fn names_a_call(self) -> bool {
-        (self.code & 15, self.size) == (NAMED, EXCHANGED)
+        (self.code() & 15, self.size()) == (NAMED, EXCHANGED as usize)
     }
 
     /// Says how much `bytes` are, as in `3 elements of complex64`.
     pub(crate) fn amount(self, bytes: usize) -> String {
-        let unit = if self.code & 15 == LARGE && self.size == 1 { "bytes" } else { "elements" };
+        let unit = if self.code() & 15 == LARGE && self.size() == 1 { "bytes" } else { "elements" };
         format!("{} {unit} of {self}", bytes / self.size())
     }
 }
@@ -309,14 +311,20 @@ impl From<DataType> for ElementType {
 impl PartialEq for ElementType {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        self.code == other.code
+        self.code() == other.code()
+    }
+}
+
+impl fmt::Debug for ElementType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "ElementType({self})")
     }
 }
 
 impl fmt::Display for ElementType {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rest, size) = (self.code >> 4, u64::from(self.size));
-        match self.code & 15 {
+        let (rest, size) = (self.code() >> 4, self.size() as u64);
+        match self.code() & 15 {
             NAMED => formatter.write_str(NAMES[rest as usize].0),
             SIZED => {
                 // In the order of `Family`, with the lengths that NumPy puts in its names.

@@ -134,14 +134,14 @@ impl Message {
         if let Tag::Value(tag) = self.tag { Some(tag) } else { None }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn signature(&self) -> Signature {
         let (tag, bytes) = (self.tag().unwrap_or(0), self.region.bytes);
         Signature::message(self.is_send(), self.element, self.peer(), tag, bytes)
             .receiving(self.tag, self.fit)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, size: usize) -> Result<()> {
         self.peer().map(|peer| check_rank("peer", peer, size)).transpose()?;
         if self.is_send() && self.tag == Tag::Any {

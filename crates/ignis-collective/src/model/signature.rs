@@ -117,6 +117,7 @@ impl Signature {
     }
 
     /// A send or a receive, for the recorder.
+    #[inline]
     pub fn message(sends: bool, element: ElementType, peer: Option<usize>, tag: u32, bytes: usize) -> Self {
         let (call, peer) = (if sends { SEND } else { RECEIVE }, peer.unwrap_or(ANY_RANK) as u64);
         let mut count = bytes as u64 >> element.carrier().size().trailing_zeros();
@@ -130,6 +131,7 @@ impl Signature {
     }
 
     /// The same receive, with what it accepts.
+    #[inline]
     pub fn receiving(self, tag: Tag, fit: Fit) -> Self {
         let fit = match fit {
             Fit::Exact => 0,

@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use super::completion::Completion;
 use super::deferral::{Deferral, Request};
 use super::delivery::{Receipts, deliver_at_exit, warn};
 use super::engine::{Begun, Engine, Launched, Patience, Submission};
+use super::engine_lock::{EngineLock, EngineLockGuard, wait_for};
 use super::external::ExternalCalls;
 use super::handle::CallHandle;
 use super::progress::ProgressThread;
@@ -28,7 +29,7 @@ use crate::{Error, ErrorKind, Received, Result, lock};
 /// A communicator's calls, on untyped memory and from any thread.
 pub struct Executor {
     pub(crate) state: Arc<State>,
-    engine: Mutex<Engine>,
+    engine: EngineLock<Engine>,
     receipts: Arc<Receipts>,
     /// `None` once the communicator is closed.
     resources: Mutex<Option<Resources>>,
@@ -52,7 +53,7 @@ struct Resources {
 
 /// The locked engine. Dropping it unlocks the engine, and only then runs the user's code that has become due.
 pub(super) struct EngineGuard<'a> {
-    engine: ManuallyDrop<MutexGuard<'a, Engine>>,
+    engine: ManuallyDrop<EngineLockGuard<'a, Engine>>,
     executor: &'a Executor,
     pub is_progress_thread: bool,
 }
@@ -121,7 +122,7 @@ impl Executor {
     ) -> Arc<Self> {
         let receipts = Arc::default();
         let executor = Self {
-            engine: Mutex::new(Engine::new(Arc::clone(&state), Arc::clone(&receipts))),
+            engine: EngineLock::new(Engine::new(Arc::clone(&state), Arc::clone(&receipts))),
             receipts,
             state,
             resources: Mutex::new(Some(Resources {
@@ -174,19 +175,18 @@ impl Executor {
         }
     }
 
-    /// The engine catches its own panics, so its lock is never poisoned.
     #[inline]
     pub(super) fn try_engine(&self) -> Option<EngineGuard<'_>> {
-        self.engine.try_lock().ok().map(|engine| self.guard(engine))
+        self.engine.try_lock().map(|engine| self.guard(engine))
     }
 
     /// Keeps every other thread out of the engine, without running any of the user's code afterwards.
     pub(super) fn lock_engine(&self) -> impl Sized {
-        lock(&self.engine)
+        wait_for(&self.engine)
     }
 
     #[inline]
-    fn guard<'a>(&'a self, engine: MutexGuard<'a, Engine>) -> EngineGuard<'a> {
+    fn guard<'a>(&'a self, engine: EngineLockGuard<'a, Engine>) -> EngineGuard<'a> {
         EngineGuard { engine: ManuallyDrop::new(engine), executor: self, is_progress_thread: false }
     }
 
@@ -196,10 +196,27 @@ impl Executor {
     /// The call's memory is valid. Nothing else writes its input, or uses its output, meanwhile.
     #[inline]
     pub unsafe fn run(self: &Arc<Self>, call: &Call, interrupted: Interrupted<'_>) -> Result<()> {
+        // SAFETY: the call's memory is as `run_counted` needs it.
+        unsafe { self.run_counted(call, interrupted, |_| ()) }
+    }
+
+    /// As `run`. First it calls `count`, and tells it whether the engine's lock keeps other threads out meanwhile.
+    ///
+    /// # Safety
+    /// As for `run`.
+    #[inline(always)]
+    pub(crate) unsafe fn run_counted(
+        self: &Arc<Self>,
+        call: &Call,
+        interrupted: Interrupted<'_>,
+        count: impl FnOnce(bool),
+    ) -> Result<()> {
         self.state.check_process()?;
+        let engine = self.try_engine();
+        count(engine.is_some());
         // SAFETY: the call's memory stays valid until this returns, which is after the call has ended either way.
         unsafe {
-            let Some(mut engine) = self.try_engine() else {
+            let Some(mut engine) = engine else {
                 return self.run_in_full(None, call, None, interrupted);
             };
             match engine.repeat(call, Patience::Blocking) {
@@ -305,7 +322,7 @@ impl Executor {
     }
 
     /// Checks a send or a receive, so that a group can be refused before any of it is queued.
-    #[inline]
+    #[inline(always)]
     pub fn check_message(&self, message: &Message) -> Result<()> {
         self.state.check_process().and_then(|()| message.check(self.state.topology.size()))
     }
@@ -383,7 +400,7 @@ impl Executor {
 
     /// Waits until no call is in flight.
     pub(crate) fn drain(&self) {
-        while !self.guard(lock(&self.engine)).drive(Engine::is_idle, false) {}
+        while !self.guard(wait_for(&self.engine)).drive(Engine::is_idle, false) {}
     }
 
     /// Waits for every call in flight that can still match, then until its data has been delivered and the peers
@@ -412,12 +429,12 @@ impl Executor {
 
     /// Whether no thread is at work on a call.
     pub(super) fn is_at_rest(&self) -> bool {
-        self.state.outstanding() == 0 && self.engine.try_lock().is_ok()
+        self.state.outstanding() == 0 && !self.engine.is_locked()
     }
 
     /// Whether calls are in flight, and no thread is at work on them.
     pub(super) fn is_unattended(&self) -> bool {
-        self.state.outstanding() > 0 && self.engine.try_lock().is_ok()
+        self.state.outstanding() > 0 && !self.engine.is_locked()
     }
 
     /// Waits until the data of the calls that have ended is delivered, for a rank that can be given no error.
@@ -455,9 +472,9 @@ impl Executor {
         self.deliver_or_warn();
         self.state.report(Input::Leave);
         let resources = lock(&self.resources).take();
-        self.guard(lock(&self.engine)).close();
+        self.guard(wait_for(&self.engine)).close();
         drop(resources);
         // Links may have arrived until the port closed.
-        self.guard(lock(&self.engine)).close();
+        self.guard(wait_for(&self.engine)).close();
     }
 }

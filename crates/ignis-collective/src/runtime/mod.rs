@@ -10,6 +10,7 @@ mod completion;
 mod deferral;
 mod delivery;
 mod engine;
+mod engine_lock;
 mod executor;
 mod external;
 mod handle;

@@ -173,6 +173,25 @@ fn abort_ends_a_call_on_another_thread_and_the_handle_goes_stale() {
 }
 
 #[test]
+fn a_communicator_can_be_ended_while_other_threads_keep_calling_it() {
+    for end in [ncclCommAbort, ncclCommDestroy].repeat(20) {
+        let [comm] = init_all();
+        let started = std::sync::Barrier::new(3);
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| {
+                    started.wait();
+                    while reduce_in_place(&mut [1], SUM, comm) == Success {}
+                });
+            }
+            started.wait();
+            assert_ne!(unsafe { end(comm) }, InternalError, "{}", last_error());
+        });
+        fails(reduce_in_place(&mut [1], SUM, comm), InvalidArgument, "destroyed");
+    }
+}
+
+#[test]
 fn a_root_hears_of_a_mismatch_by_the_time_it_destroys() {
     let comms = init_all::<2>();
     on_threads(&comms, |rank, comm| unsafe {

@@ -15,8 +15,8 @@ use std::ffi::{CStr, c_int};
 use std::ptr::{null, null_mut};
 
 use crate::abi::{Id, Stream};
-use crate::comm::Handle;
 use crate::exports::*;
+use crate::handle::Handle;
 use crate::status::Status::{self, *};
 
 const I32: c_int = 2;

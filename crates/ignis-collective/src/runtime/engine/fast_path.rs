@@ -215,8 +215,11 @@ impl ShortPlan {
             }
             let receivers = || sends.iter().map(|send| send.0);
 
-            // Sleeping peers are usually woken last. With large messages that would delay them too long.
-            if sends.first().is_some_and(|send| send.1.bytes > LEAST_CHUNK) {
+            // Looking for sleepers takes a fence, which costs nothing while this rank waits anyway. On a crowded host
+            // they are woken last, unless large messages would delay them too long.
+            let wakes_early =
+                sends.first().is_some_and(|send| !links.is_oversubscribed || send.1.bytes > LEAST_CHUNK);
+            if wakes_early {
                 links.wake_shared(LANE, receivers(), [].into_iter());
             }
             for [from, into] in &round.copies {
@@ -241,7 +244,7 @@ impl ShortPlan {
                     }
                 }
             }
-            let mut wakes = !sends.is_empty();
+            let mut wakes = !sends.is_empty() && !wakes_early;
             for arrival in arrivals {
                 let take = |link: &mut ShmLink| link.take_short(arrival.bytes, !self.has_sends);
                 wakes |= links.shared(LANE, arrival.peer).is_some_and(take);

@@ -81,7 +81,7 @@ impl Links {
     }
 
     /// As `shared`, once a frame has come. It gives up after some microseconds, and leaves the wait to the passes.
-    #[inline]
+    #[inline(always)]
     pub fn await_frame(&mut self, lane: Lane, peer: usize, patience: Patience) -> Option<&mut ShmLink> {
         let LinkSlot::Shm(link) = &mut self.table[peer][lane as usize] else { return None };
         let (polls, mut yields) = match (patience, self.is_oversubscribed) {

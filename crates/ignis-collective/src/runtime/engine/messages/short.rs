@@ -47,7 +47,7 @@ impl Matcher {
     ///
     /// # Safety
     /// The receive has been checked, its memory is valid and unshared, and no call is posted.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn receive_short(&mut self, receive: &Message, links: &mut Links) -> Option<(Received, bool)> {
         let (peer, region) = (receive.peer()?, receive.region);
         let state = self.peers.get_mut(peer)?.as_mut()?;
@@ -57,22 +57,30 @@ impl Matcher {
         if is_long || !has_buffer || receive.element.is_rust_bool() || !self.arrivals.is_empty() {
             return None;
         }
+        // Most messages are just what their receive says, and all that can be worked out while the peer's is on its way.
+        let (element, signature) = (receive.element, receive.signature());
+        let likely = Envelope { element, tag: receive.tag().unwrap_or(0), bytes: region.bytes };
+        let ([kind, bytes, _], mut received) =
+            (Frame::Eager(likely, 0).pack(), likely.received(peer, element));
         let link = links.await_frame(LANE, peer, Patience::Blocking)?;
         let header = link.next_header()?;
-        let Frame::Eager(envelope, _) = Frame::unpack(header)? else { return None };
-        if receive.tag().is_some_and(|tag| tag != envelope.tag) || !envelope.fits(receive) {
-            return None;
+        if (header[0], header[1]) != (kind, bytes) {
+            let Frame::Eager(envelope, _) = Frame::unpack(header)? else { return None };
+            if receive.tag().is_some_and(|tag| tag != envelope.tag) || !envelope.fits(receive) {
+                return None;
+            }
+            received = envelope.received(peer, element);
         }
-        let payload = link.peek_short(&header, envelope.bytes)?;
-        if envelope.bytes > 0 {
+        let payload = link.peek_short(&header, received.bytes)?;
+        if received.bytes > 0 {
             // SAFETY: the message fits the receive's memory, and lies in the link until it is taken.
-            unsafe { region.start.copy_from_nonoverlapping(payload, envelope.bytes) };
+            unsafe { region.start.copy_from_nonoverlapping(payload, received.bytes) };
         }
-        let tells = link.take_short(envelope.bytes, false);
+        let tells = link.take_short(received.bytes, false);
         state.closing = None;
-        links.state.recorder.messages.enter(receive.signature());
-        links.state.traffic[peer].count(Direction::Receive, envelope.bytes);
-        self.release(peer, weight(envelope.bytes), links);
-        Some((envelope.received(peer, receive.element), tells))
+        links.state.recorder.messages.enter(signature);
+        links.state.traffic[peer].count(Direction::Receive, received.bytes);
+        self.release(peer, weight(received.bytes), links);
+        Some((received, tells))
     }
 }

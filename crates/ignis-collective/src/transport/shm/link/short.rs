@@ -23,7 +23,7 @@ impl ShmLink {
     ///
     /// # Safety
     /// `payload` is valid for `bytes`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send_short(&mut self, header: &Header, payload: *const u8, bytes: usize) -> bool {
         if self.is_sending || bytes >= LEAST_MAPPED && SharedRegion::containing(payload, bytes).is_some() {
             return false;
@@ -76,14 +76,15 @@ impl ShmLink {
     }
 
     /// The header in the next frame, unless a message is being read. It stays until `take_short`.
-    #[inline]
+    #[inline(always)]
     pub fn next_header(&self) -> Option<Header> {
-        let frame = self.reader.peek(&self.incoming.control().ring).filter(|_| self.left == 0)?;
-        Some(std::array::from_fn(|index| frame.words[index]))
+        let ring = &self.incoming.control().ring;
+        let [first, second, third, ..] = self.reader.peek(ring).filter(|_| self.left == 0)?.words;
+        Some([first, second, third])
     }
 
     /// The payload of the next frame, if that is the whole of the expected message. It stays until `take_short`.
-    #[inline]
+    #[inline(always)]
     pub fn peek_short(&self, header: &Header, bytes: usize) -> Option<*const u8> {
         let ring = &self.incoming.control().ring;
         let words = self.reader.words(ring, 0);
@@ -104,7 +105,7 @@ impl ShmLink {
     }
 
     /// Returns whether the peer may need waking.
-    #[inline]
+    #[inline(always)]
     pub fn take_short(&mut self, bytes: usize, sender_runs_ahead: bool) -> bool {
         let ring = &self.incoming.control().ring;
 
