@@ -106,6 +106,8 @@ class Communicator(_Base, ObjectCollectives):
     def __init__(self, comm: NativeComm) -> None:
         super().__init__(comm)
         self.start = Starter(comm)
+        # Python finds an instance's attributes sooner than its class's, which shows in a small call's time.
+        self._waits, self._stream = True, 0
 
     @classmethod
     def from_env(cls, **settings: Unpack[Settings]) -> Self:

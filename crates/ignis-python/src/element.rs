@@ -77,7 +77,8 @@ pub fn op(element: ElementType, name: &str) -> PyResult<Op> {
 
 pub fn named_op(name: &str) -> PyResult<Op> {
     let names = || OPERATORS.map(|(name, _)| name).join(", ");
-    let found = OPERATORS.iter().find(|(known, _)| name.trim().eq_ignore_ascii_case(known));
+    let trimmed = name.trim();
+    let found = OPERATORS.iter().find(|(known, _)| trimmed.eq_ignore_ascii_case(known));
     found.map(|&(_, op)| op).ok_or_else(|| invalid(format!("the operator is {name:?}; use {}", names())))
 }
 

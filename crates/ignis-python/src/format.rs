@@ -13,7 +13,7 @@ use crate::error::invalid;
 
 /// The type of a buffer that has this format, and elements of `size` bytes.
 pub fn element(format: &str, size: usize) -> PyResult<ElementType> {
-    if without_names(format).any(|letter| letter == 'O') {
+    if format.contains('O') && without_names(format).any(|letter| letter == 'O') {
         return Err(invalid("the buffer holds Python objects, which mean nothing to another rank"));
     }
     let is_big_endian = format.starts_with(['>', '!']) && size > 1;

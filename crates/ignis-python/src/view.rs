@@ -72,8 +72,9 @@ pub fn through_arrays<'py>(function: &str, object: &Bound<'py, PyAny>) -> PyResu
     module.bind(py).call_method1(function, (object,)).map_err(|error| refused(py, "the array", error))
 }
 
-/// A buffer-protocol view. It is boxed, since its exporter may point into it.
-pub struct Exported(Box<ffi::Py_buffer>);
+/// A buffer-protocol view. It stays in its box, since its exporter may point into it.
+#[repr(transparent)]
+pub struct Exported(ffi::Py_buffer);
 
 // SAFETY: the view is tied to no thread, and is released with the GIL held.
 unsafe impl Send for Exported {}
@@ -87,11 +88,12 @@ impl Exported {
     }
 
     /// Views an object, whatever its strides.
-    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Box<Self>> {
         let mut buffer = Box::new(ffi::Py_buffer::new());
         // SAFETY: the object is live, and the buffer is writable.
         match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_RECORDS_RO) } {
-            0 => Ok(Self(buffer)),
+            // SAFETY: `Self` has the layout of the view, which is now filled.
+            0 => Ok(unsafe { Box::from_raw(Box::into_raw(buffer).cast()) }),
             _ => Err(refused(object.py(), "the buffer", PyErr::fetch(object.py()))),
         }
     }
@@ -110,7 +112,7 @@ impl Exported {
 impl Drop for Exported {
     fn drop(&mut self) {
         // SAFETY: `PyObject_GetBuffer` filled the view, and it is released once.
-        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut self.0) });
     }
 }
 
@@ -121,7 +123,7 @@ fn is_jax_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 impl View {
     /// Views a buffer or a DLPack tensor. GPU memory is made ready for use on `stream`.
     pub fn of(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
-        if let Ok(raw) = object.cast::<Raw>() {
+        if let Ok(raw) = object.cast_exact::<Raw>() {
             let &Raw { address, bytes, element, on_gpu, .. } = raw.get();
             let _owner = Box::new(raw.clone().unbind());
             return Ok(Self { address, bytes, element, on_gpu, writable: true, _owner });
@@ -158,7 +160,7 @@ impl View {
 
     /// NumPy and JAX have the buffer protocol, but not for every type or device. Those go another way.
     fn of_exporter(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Self> {
-        if let Ok(pinned) = object.cast::<PinnedMemory>() {
+        if let Ok(pinned) = object.cast_exact::<PinnedMemory>() {
             return pinned.get().view();
         }
         match Exported::of(object) {
@@ -177,7 +179,7 @@ impl View {
         }
     }
 
-    fn of_exported(exported: Exported) -> PyResult<Self> {
+    fn of_exported(exported: Box<Exported>) -> PyResult<Self> {
         let buffer = exported.fields();
         // SAFETY: the buffer has been filled.
         if unsafe { ffi::PyBuffer_IsContiguous(buffer, b'C' as _) } == 0 {
@@ -189,7 +191,7 @@ impl View {
             element: format::element(&exported.format().to_string_lossy(), buffer.itemsize as usize)?,
             writable: buffer.readonly == 0,
             on_gpu: false,
-            _owner: Box::new(exported),
+            _owner: exported,
         })
     }
 

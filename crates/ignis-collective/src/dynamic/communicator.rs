@@ -19,7 +19,9 @@ pub struct Communicator {
     pub(super) gpu: Option<Box<DeviceExecutor>>,
     pub(super) host: HostCommunicator,
     pub(super) kept: Mutex<Vec<Kept>>,
-    /// Which of those to look at next.
+    /// Whether there are any, which spares most calls the lock. It changes under that lock.
+    pub(super) has_kept: AtomicBool,
+    /// Which of them to look at next.
     pub(super) next_kept: AtomicUsize,
     /// The buffers of calls that a CUDA graph may replay.
     pub(super) captured: Mutex<Vec<Buffers>>,
@@ -59,6 +61,7 @@ impl Communicator {
             gpu: None,
             host,
             kept: Mutex::default(),
+            has_kept: false.into(),
             next_kept: 0.into(),
             captured: Mutex::default(),
             prefers_gpu: false.into(),

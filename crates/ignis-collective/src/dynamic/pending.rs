@@ -248,7 +248,7 @@ impl Communicator {
 
     /// Holds `buffers` until `pending` has ended and `free_finished` is called.
     pub fn keep(&self, pending: &Pending, buffers: Buffers) {
-        lock(&self.kept).push(Kept { on_host: pending.clone(), on_stream: None, buffers: Some(buffers) });
+        self.add_kept(Kept { on_host: pending.clone(), on_stream: None, buffers: Some(buffers) });
     }
 
     /// What the settings choose for a call on a GPU that fails. It overrides a binding's default.
@@ -297,18 +297,23 @@ impl Communicator {
         // A call that fails may have been queued in part, but one that is refused has not.
         if queued.is_ok() || self.known_error().is_some() {
             end.record(&stream)?;
-            lock(&self.kept).push(Kept {
-                on_host: Pending::default(),
-                on_stream: Some(end),
-                buffers: Some(buffers),
-            });
+            self.add_kept(Kept { on_host: Pending::default(), on_stream: Some(end), buffers: Some(buffers) });
         }
         queued
+    }
+
+    fn add_kept(&self, buffers: Kept) {
+        let mut kept = lock(&self.kept);
+        kept.push(buffers);
+        self.has_kept.store(true, Relaxed);
     }
 
     /// Drops, on this thread, the kept buffers whose calls have ended.
     #[inline]
     pub fn free_finished(&self) {
+        if !self.has_kept.load(Relaxed) {
+            return;
+        }
         let mut kept = lock(&self.kept);
         let finished: Vec<_> = if self.has_gpu() {
             // Calls on a GPU end in order, and asking about one is a call to the driver.
@@ -324,6 +329,7 @@ impl Communicator {
             };
             (0..8).filter_map(look).collect()
         };
+        self.has_kept.store(!kept.is_empty(), Relaxed);
         // A destructor is the user's code, so the lock goes first.
         drop((kept, finished));
     }

@@ -31,7 +31,7 @@ fn of_any(pieces: &Bound<'_, PyAny>) -> PyResult<Vec<Piece>> {
 }
 
 /// An array of Python objects is read as a sequence, and so is one whose type has no format.
-fn exported(pieces: &Bound<'_, PyAny>) -> Option<Exported> {
+fn exported(pieces: &Bound<'_, PyAny>) -> Option<Box<Exported>> {
     Exported::is_offered(pieces).then(|| Exported::of(pieces).ok())?.filter(|array| array.format() != c"O")
 }
 
