@@ -66,7 +66,8 @@ impl<'a> Client<'a> {
         let wire =
             reach(rendezvous, applicant, &mut dialer, &doorbell, limits, timeout.unwrap_or(Duration::MAX))?;
         let holder_rank = rendezvous.is_rank_zeros().then_some(0);
-        let mut connection = Connection::new(dialer, holder_rank, limits, Arc::clone(&applicant.awaited));
+        let mut connection =
+            Connection::new(dialer, size, holder_rank, limits, Arc::clone(&applicant.awaited));
         connection.attach(wire);
         connection.send(Request::Arrive {
             size,

@@ -13,7 +13,7 @@ use ignis_os::liveness::LivenessWatch;
 
 use super::contact::tcp;
 use super::dialer::Dialer;
-use super::protocol::{Progress, RESUMES, ROUNDS, Reply, Request};
+use super::protocol::{Progress, RESUMES, Reply, Request, round_count};
 use crate::base::clock::RunningClock;
 use crate::base::lock;
 use crate::endpoint::Periodic;
@@ -66,8 +66,9 @@ pub struct Connection {
     is_dialling: bool,
     /// All that this rank has asked, to repeat on a new connection.
     requests: Vec<Request>,
-    /// How many rounds have ended.
+    /// How many rounds have ended, and how many there are.
     rounds: usize,
+    round_count: usize,
     has_outcome: bool,
     /// When this rank said that it needs nothing more.
     left: Option<Duration>,
@@ -89,6 +90,7 @@ impl Connection {
     /// `holder_rank` is the rank that holds the rendezvous, if that is known before it has said.
     pub fn new(
         mut dialer: Dialer,
+        size: usize,
         holder_rank: Option<usize>,
         limits: SilenceLimits,
         awaited: Arc<Mutex<Vec<usize>>>,
@@ -109,6 +111,7 @@ impl Connection {
             is_dialling: false,
             requests: Vec::new(),
             rounds: 0,
+            round_count: round_count(size),
             has_outcome: false,
             left: None,
             is_dismissed: false,
@@ -220,7 +223,7 @@ impl Connection {
             Reply::Table(table) => self.table = Some(table),
             Reply::Round(_, answer) => {
                 (self.progressed, self.rounds) = (now, self.rounds + 1);
-                self.has_outcome = self.rounds == ROUNDS;
+                self.has_outcome = self.rounds == self.round_count;
                 self.replies.push_back(Ok(answer));
             }
             Reply::Failed(fault) => {

@@ -11,7 +11,7 @@ use super::UniqueId;
 use super::address::Role;
 use super::connection::Connection;
 use super::dialer::Dialer;
-use super::protocol::{Numbered, ROUNDS, Reply};
+use super::protocol::{Numbered, Reply, round_count};
 use super::rendezvous::{Rendezvous, Verdict};
 use super::rounds::{Ports, RankInfo, Rounds};
 use crate::Error;
@@ -109,10 +109,10 @@ fn sessions(bytes: &[u8]) -> usize {
 fn replies(bytes: &[u8]) -> usize {
     let limits = SilenceLimits { peer_timeout: Duration::from_secs(30), pause_timeout: None };
     let dialer = Dialer::new(Vec::new(), Key::new(&[]), Hello::default(), limits.peer_timeout);
-    let mut connection = Connection::new(dialer, None, limits, Default::default());
+    let mut connection = Connection::new(dialer, 2, None, limits, Default::default());
     let count = decode(bytes).map(|reply| (connection.take(reply), connection.serve())).count();
     let replies = &connection.replies;
-    assert!(replies.len() <= ROUNDS && replies.iter().rev().skip(1).all(Result::is_ok));
+    assert!(replies.len() <= round_count(2) && replies.iter().rev().skip(1).all(Result::is_ok));
     count
 }
 

@@ -155,6 +155,10 @@ impl Client<'_> {
             .map(|port| Forwarder::open(port, own.clone(), self.size, relatives, Arc::clone(&self.doorbell)));
         let rows = postcard::from_bytes::<Vec<Member>>(&self.table()?).ok();
         let rows = self.or_tell(rows.filter(|rows| rows.len() == self.size).ok_or_else(unreadable_reply))?;
+        // A rank that opened its port now would take a neighbour that still waits for the table for lost.
+        if self.forwarder.is_some() {
+            self.round::<()>(&())?;
+        }
         Ok(own.roster(rows.into_iter().map(|row| (row.place, (Arc::new(row.address), row.port)))))
     }
 

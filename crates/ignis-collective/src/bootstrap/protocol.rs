@@ -18,8 +18,11 @@ use crate::base::naming::Location;
 use crate::base::random;
 use crate::net::SilenceLimits;
 
-/// Four rounds make the roster. In the last, each rank says that it has reached its neighbours.
-pub const ROUNDS: usize = 5;
+/// How many [rounds](super::rounds) a join of `size` ranks has.
+pub fn round_count(size: usize) -> usize {
+    5 + usize::from(size > super::table::ROOTS)
+}
+
 /// The ranks open their own listeners after this many.
 pub const ROUNDS_BEFORE_LISTENING: usize = 3;
 

@@ -12,7 +12,7 @@ use ignis_os::doorbell::Doorbell;
 use ignis_os::poller::Poller;
 
 use super::address::Role;
-use super::protocol::{ProcessKey, Progress, RESUMES, ROUNDS, ROUNDS_BEFORE_LISTENING, Reply, Request};
+use super::protocol::{ProcessKey, Progress, RESUMES, ROUNDS_BEFORE_LISTENING, Reply, Request, round_count};
 use super::rounds::Rounds;
 use super::session::Session;
 use super::table::ROOTS;
@@ -430,7 +430,7 @@ impl Rendezvous {
         if self.round == ROUNDS_BEFORE_LISTENING {
             self.free_port_if_needed();
         }
-        if self.round == ROUNDS {
+        if self.round == round_count(self.size()) {
             (self.outcome, self.last_round) = (Some((Reply::Round(round, Vec::new()), now)), Vec::new());
         } else {
             (0..ROOTS).for_each(|rank| self.send_table(rank));
@@ -520,7 +520,7 @@ impl Rendezvous {
                 self.told.push(client);
             }
         }
-        if others_know(&self.clients, &mut self.told) {
+        if others_know(&self.clients, &mut self.told, Session::is_delivered) {
             self.told.extend(std::mem::take(&mut self.clients).into_values().map(tell));
         }
         // This comes before the farewells, after which rank 0 may open its next rendezvous.
@@ -543,7 +543,10 @@ impl Rendezvous {
             }
             _ => self.is_admitting,
         };
-        !awaits_more && others_know(&self.clients, &mut self.told)
+        // A rank that is running has had time to dial again. Any other finds the reply in its socket, if it goes on.
+        let has_waited = self.outcome.as_ref().is_some_and(|(_, until)| self.is_overdue(*until + LATECOMERS));
+        let is_told = if has_waited { Session::has_reached_host } else { Session::is_delivered };
+        !awaits_more && others_know(&self.clients, &mut self.told, is_told)
     }
 
     fn lose(&mut self, rank: usize, now: Duration) {
@@ -564,6 +567,10 @@ impl Rendezvous {
 }
 
 /// Whether the last reply has reached the ranks of all other processes that have come.
-fn others_know(untold: &BTreeMap<usize, Session>, told: &mut [Session]) -> bool {
-    untold.values().all(|client| client.is_holder) && told.iter_mut().all(Session::is_delivered)
+fn others_know(
+    untold: &BTreeMap<usize, Session>,
+    told: &mut [Session],
+    is_told: fn(&mut Session) -> bool,
+) -> bool {
+    untold.values().all(|client| client.is_holder) && told.iter_mut().all(is_told)
 }

@@ -6,7 +6,8 @@
 //! | 1 | why it could not offer its leader a segment, if it could not | the ranks that have offered it one |
 //! | 2 | those whose segments it could not read | [`Placement`] |
 //! | 3 | [`Ports`] | [`Relatives`] |
-//! | 4 | nothing, once it has reached its neighbours | nothing |
+//! | 4, if the table goes down a tree | nothing, once it has the table | nothing |
+//! | the last | nothing, once it has reached its neighbours | nothing |
 //!
 //! A rank is told only what concerns it, so a round's answers take O(N) bytes in all. The one thing that every rank
 //! needs whole is the [table](super::table).

@@ -92,7 +92,12 @@ impl Session {
 
     /// Whether the rank has all that was sent, with no need to say so.
     pub fn is_delivered(&mut self) -> bool {
-        !self.may_resume() && self.channel.as_mut().is_none_or(Channel::is_delivered)
+        !self.may_resume() && self.has_reached_host()
+    }
+
+    /// Whether nothing is still on its way to the rank's host.
+    pub fn has_reached_host(&mut self) -> bool {
+        self.channel.as_mut().is_none_or(Channel::is_delivered)
     }
 
     pub fn watch(&self) -> Option<Watch<'_>> {

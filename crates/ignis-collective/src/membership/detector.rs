@@ -320,8 +320,9 @@ impl Membership {
     pub(super) fn check_left(&mut self, peer: usize, recorder: &FlightRecorder) {
         let (rank, made) = (self.contacts.rank, recorder.collectives.entered());
         if let Some(completed) = self.contacts.entry(peer).left_after.filter(|&completed| completed < made) {
+            let calls = if completed == 1 { "call" } else { "calls" };
             let message = format!(
-                "rank {peer} exited or dropped its communicator after {completed} calls, but rank {rank} has made {made}"
+                "rank {peer} exited or dropped its communicator after {completed} {calls}, but rank {rank} has made {made}"
             );
             self.spread(Failure::new(&Error::about(ErrorKind::RankLost, [peer], message), None, completed));
         }

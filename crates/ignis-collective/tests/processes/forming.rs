@@ -81,6 +81,20 @@ fn a_stop_ends_the_wait_for_a_late_rank() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn the_first_rank_does_not_wait_to_tell_a_stopped_one_that_the_join_has_failed() {
+    join_without_rank_3();
+    let job = over_tcp(4, &own_address()).with("IGNIS_TIMEOUT", "none").with("IGNIS_PEER_TIMEOUT", 1000);
+    let mut ranks: Vec<Rank> = (0..3).map(|rank| job.start(rank)).collect();
+    all_say(&ranks, &["waiting"]);
+    crate::linux::signal(&ranks[1], libc::SIGSTOP);
+    ranks.push(job.with("IGNIS_REPRODUCIBLE", 1).start(3));
+    ranks[0].says(&["Mismatch", "IGNIS_REPRODUCIBLE"]);
+    crate::linux::signal(&ranks[1], libc::SIGCONT);
+    ranks[1].says(&["Mismatch", "IGNIS_REPRODUCIBLE"]);
+}
+
 /// Kills this process when it first connects to an IPv4 address.
 #[cfg(target_os = "linux")]
 fn die_at_first_dial() {

@@ -27,6 +27,8 @@ pub fn join_twice() {
 enum Fate {
     Pass,
     Reset,
+    /// Only this message is left out.
+    Skip,
     /// Nothing passes from then on, not even the end of the connection.
     Silence,
 }
@@ -57,6 +59,7 @@ impl Relayed {
                 let source = self.0[0].0.peer_address();
                 match fate_of(Message { source, index: self.1, is_reply: from == 1, body: &bytes[4..] }) {
                     Fate::Pass => assert_eq!(self.0[1 - from].0.send(&[IoSlice::new(&bytes)])?, length),
+                    Fate::Skip => {}
                     fate => return Ok(fate),
                 }
                 self.1 += 1;
@@ -165,6 +168,27 @@ fn a_rank_whose_parent_has_no_table_gets_it_from_the_rendezvous() {
     };
     run_some_with_relay(18, &[1, 17], patient, fate_of, &["ok"]);
     assert!(has_child_got_it);
+}
+
+#[test]
+fn a_rank_that_waits_for_the_table_is_not_taken_for_lost() {
+    const PEER_TIMEOUT: Duration = Duration::from_secs(6);
+    join_and_sum();
+    let (mut since, mut deprived) = (None, HashSet::new());
+    let fate_of = |Message { source, index, is_reply, body }: Message<'_>| {
+        let is_table = index >= HANDSHAKE && is_reply && body[0] == TABLE;
+        let is_over = since.is_some_and(|since: Instant| since.elapsed() > PEER_TIMEOUT * 5 / 4);
+        if is_table && !is_over {
+            since.get_or_insert_with(Instant::now);
+            deprived.insert(source);
+            return Fate::Skip;
+        }
+        // The rendezvous sends the table again on the next connection.
+        if is_over && deprived.remove(&source) { Fate::Reset } else { Fate::Pass }
+    };
+    let job = |job: Job, _| job.with("IGNIS_PEER_TIMEOUT", PEER_TIMEOUT.as_secs());
+    run_some_with_relay(18, &[1, 17], job, fate_of, &["ok"]);
+    assert!(since.is_some());
 }
 
 #[test]
