@@ -45,7 +45,13 @@ pub fn main(options: &Options) -> Result<i32> {
         ("IGNIS_JOB", random_hex::<8>()?),
         ("IGNIS_TOKEN", random_hex::<32>()?),
     ];
-    let mut supervisor = Supervisor::new(options.keep_going);
+    let cannot_start = |rank: usize, error: std::io::Error| {
+        let why = ignis_os::limits::describe(&error);
+        crate::complain(format_args!("cannot start {:?} as rank {rank}: {why}", options.command[0]));
+        // Shells use these two statuses for a command that is missing or cannot run.
+        Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 })
+    };
+    let (mut supervisor, mut outputs) = (Supervisor::new(options.keep_going), Vec::new());
     for rank in 0..options.ranks {
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).envs(shared.clone());
@@ -61,11 +67,14 @@ pub fn main(options: &Options) -> Result<i32> {
             command
                 .env("PYTHONUNBUFFERED", std::env::var_os("PYTHONUNBUFFERED").unwrap_or_else(|| "1".into()));
         }
-        if let Err(error) = supervisor.start(command) {
-            let why = ignis_os::limits::describe(&error);
-            crate::complain(format_args!("cannot start {:?} as rank {rank}: {why}", options.command[0]));
-            // Shells use these two statuses for a command that is missing or cannot run.
-            return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
+        match supervisor.start(command) {
+            Ok(output) => outputs.push(output),
+            Err(error) => return cannot_start(rank, error),
+        }
+    }
+    for (rank, output) in outputs.into_iter().enumerate() {
+        if let Err(error) = supervisor.watch(rank, output) {
+            return cannot_start(rank, error);
         }
     }
     supervisor.wait()

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use ignis_os::job::{self, Interruption, Tree};
+use ignis_os::job::{self, Interruption, Output, Tree};
 
 use super::output::relay;
 use crate::{Result, complain};
@@ -62,12 +62,17 @@ impl Supervisor {
         }
     }
 
-    /// Starts the next rank.
-    pub fn start(&mut self, command: Command) -> io::Result<()> {
-        let rank = self.ranks.len();
+    /// Starts the next rank, and returns its output for [`watch`](Self::watch).
+    pub fn start(&mut self, command: Command) -> io::Result<Output> {
         let (tree, output) = Tree::spawn(command)?;
-        self.report_after(tree.waiter()?, Event::Ended(rank))?;
         self.ranks.push(Some(tree));
+        Ok(output)
+    }
+
+    /// Starts the threads that follow a rank. Start all ranks first, since every thread makes later forks slower.
+    pub fn watch(&mut self, rank: usize, output: Output) -> io::Result<()> {
+        let Some(tree) = &self.ranks[rank] else { return Ok(()) };
+        self.report_after(tree.waiter()?, Event::Ended(rank))?;
         if let (Some(out), Some(errors)) = output {
             self.pass_on(rank, out, io::stdout(), "standard output")?;
             self.pass_on(rank, errors, io::stderr(), "standard error")?;

@@ -43,6 +43,10 @@ fn warning(name: &str) -> Option<String> {
     if is_known(if cfg!(windows) { &capitals } else { name }) {
         return None;
     }
+    // Most variables are other programs', and comparing each with every setting would take a millisecond.
+    if strsim::osa_distance(&String::from_iter(capitals.chars().take(6)), "IGNIS_") > 2 {
+        return None;
+    }
     let distance = |setting: &&str| strsim::osa_distance(&capitals, setting);
     // A name that was cut short or extended is nearer than its distance says.
     let overlaps = |setting: &str| setting.starts_with(&capitals) || capitals.starts_with(setting);

@@ -9,7 +9,7 @@ use ignis_os::doorbell::Doorbell;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::connection::Connection;
+use super::connection::{Background, Connection};
 use super::contact::reach;
 use super::dialer::Dialer;
 use super::protocol::{ProcessKey, Request};
@@ -41,6 +41,7 @@ pub(crate) enum Outcome {
 
 pub(crate) struct Client<'a> {
     pub(super) connection: Arc<Mutex<Connection>>,
+    _background: Arc<Background>,
     pub(super) doorbell: Arc<Doorbell>,
     pub(super) forwarder: Option<Forwarder>,
     pub(super) rank: usize,
@@ -76,10 +77,20 @@ impl<'a> Client<'a> {
             limits,
         });
         let connection = Arc::new(Mutex::new(connection));
+        let background = Arc::new(Background::new(Arc::clone(&connection)));
         if let Some(lease) = applicant.lease {
-            lease.repeat(Arc::<Mutex<Connection>>::downgrade(&connection));
+            lease.repeat(Arc::<Background>::downgrade(&background));
         }
-        Ok(Self { connection, doorbell: Arc::new(doorbell), forwarder: None, rank, size, timeout, stop })
+        Ok(Self {
+            connection,
+            _background: background,
+            doorbell: Arc::new(doorbell),
+            forwarder: None,
+            rank,
+            size,
+            timeout,
+            stop,
+        })
     }
 
     fn send(&self, request: Request) {

@@ -318,10 +318,24 @@ impl Connection {
     }
 }
 
-impl Periodic for Mutex<Connection> {
+/// Has the endpoint thread serve a connection while the joining thread is busy.
+pub struct Background {
+    connection: Arc<Mutex<Connection>>,
+    /// How often to look whether it is. On a crowded host, many waiting ranks that look often slow the others down.
+    period: Duration,
+}
+
+impl Background {
+    pub fn new(connection: Arc<Mutex<Connection>>) -> Self {
+        let period = (lock(&connection).heartbeat() / 4).min(TICK * 2);
+        Self { connection, period }
+    }
+}
+
+impl Periodic for Background {
     fn run(&self) -> Duration {
         // The joining thread holds the lock only while it serves the connection itself.
-        let Ok(mut connection) = self.try_lock() else { return TICK / 4 };
+        let Ok(mut connection) = self.connection.try_lock() else { return self.period };
         let limit = connection.serve();
         // No socket wakes this thread for the steps of a handshake.
         if connection.is_dialling { limit.min(TICK / 10) } else { limit }
