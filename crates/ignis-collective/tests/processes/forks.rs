@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use ignis::memory::{PinnedMemory, SharedMemory};
 use ignis::{Communicator, Op, Result};
 use ignis_os::descriptors::StandardError;
+use ignis_os::fork::is_postponing;
 
 use crate::job::{Job, all_say, as_rank};
 
@@ -26,7 +27,8 @@ static ALLOCATOR: Forking = Forking;
 unsafe impl GlobalAlloc for Forking {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let is_new = || SEEN.get(layout.size() / 8).is_some_and(|seen| !seen.swap(true, SeqCst));
-        if IS_ARMED.load(SeqCst) && layout.align() >= 8 && is_new() {
+        // Where Ignis postpones forks, another thread's would have had to wait.
+        if IS_ARMED.load(SeqCst) && layout.align() >= 8 && !is_postponing() && is_new() {
             fork_and_wait();
         }
         // SAFETY: the caller keeps the contract of `alloc`.

@@ -69,6 +69,11 @@ fn wait_until(condition: impl Fn() -> bool) -> bool {
     true
 }
 
+/// Whether this thread is postponing forks, so that no other thread could fork now.
+pub fn is_postponing() -> bool {
+    DEPTH.get() > 0
+}
+
 /// The work itself may fork, as a driver does that starts a helper program.
 fn own_share() -> usize {
     DEPTH.get().min(1)

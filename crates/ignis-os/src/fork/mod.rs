@@ -44,6 +44,8 @@ impl Generation {
 pub(crate) use barrier::Postponed;
 #[cfg(linux)]
 pub(crate) use barrier::forks_begun;
+#[cfg(unix)]
+pub use barrier::is_postponing;
 
 /// Runs `work`, and makes another thread that forks meanwhile wait for it, though for no more than two seconds.
 pub fn postpone<T>(work: impl FnOnce() -> T) -> T {
